@@ -1,0 +1,1 @@
+"""The `ncf-bench` suites."""

@@ -1,0 +1,1 @@
+"""Kernels for NCF: tensors in, tensors out. Private to ncf_fast; start at `contract`."""
