@@ -1,0 +1,236 @@
+"""What a back end implements. `reference` is its plain PyTorch form, and its definition.
+
+Callers have checked shapes, dtypes and devices. No operation reads a GPU's results back to the
+host or allocates anything the size of a table, and only `update_rows` changes its arguments.
+
+An index outside its table is never followed. On the CPU it raises IndexError. On a GPU the
+Triton kernels mask it, make its scores and the loss NaN, and raise IndexError from a later call.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .architecture import Architecture
+
+# The coarsest rounding allowed in a matmul's inputs. Sums are always at least fp32.
+Precision = Literal["fp32", "tf32", "bf16"]
+LossKind = Literal["bpr", "bce", "softmax", "given"]
+RuleKind = Literal["sgd", "adam", "adagrad"]
+
+
+class Table(NamedTuple):
+    """The two parts of every row, each with any row stride and adjacent columns."""
+
+    mlp: Tensor | None  # [rows, mlp_dim]
+    gmf: Tensor | None  # [rows, factors]
+
+    @classmethod
+    def from_packed(cls, packed: Tensor, architecture: Architecture) -> "Table":
+        split = architecture.mlp_dim
+        if split and architecture.factors:
+            return cls(packed[:, :split], packed[:, split:])
+        return cls(packed, None) if split else cls(None, packed)
+
+    @property
+    def parts(self) -> list[Tensor]:
+        return [part for part in self if part is not None]
+
+    @property
+    def rows(self) -> int:
+        return self.parts[0].shape[0]
+
+
+class Model(NamedTuple):
+    architecture: Architecture
+    user: Table
+    item: Table
+    head: Tensor  # [head_size], contiguous; fp32, or fp64 with fp64 tables
+    precision: Precision = "fp32"
+
+
+class Batch(NamedTuple):
+    """Indices are contiguous int64. B may be 0."""
+
+    users: Tensor  # [B]
+    items: Tensor  # [B, C]; under BPR and softmax, column 0 is the positive
+    # [K] negatives of every user, with C = 1: only under softmax, if `shares_negatives`.
+    shared: Tensor | None = None
+    # Int64 scalar, with dropout. Unit u of pair b * C + c is kept when `counter.keeps` says so.
+    seed: Tensor | None = None
+
+    @property
+    def item_ids(self) -> Tensor:
+        """The item behind each row of `Gradients.item_rows`."""
+        flat = self.items.flatten()
+        return flat if self.shared is None else torch.cat([flat, self.shared])
+
+
+class Objective(NamedTuple):
+    """The loss is `scale * sum(weight * (term + l2 * squared norms of the rows the term reads))`.
+
+    | kind    | terms      | term                                            |
+    | bpr     | [B, C - 1] | softplus(s_neg - s_pos)                         |
+    | bce     | [B, C]     | softplus(s) - target * s                        |
+    | softmax | [B, 1]     | -log softmax(s / temperature)[0]                |
+    | given   | [B, C]     | target * s, so `target` is a gradient per score |
+
+    Under BPR and softmax the output bias cancels: its gradient is exactly zero.
+    """
+
+    kind: LossKind
+    target: Tensor | None = None  # shaped as the terms, contiguous, of the head's dtype
+    weight: Tensor | None = None  # likewise
+    l2: float = 0.0
+    temperature: float = 1.0
+    scale: float = 1.0
+
+
+def terms_per_user(kind: LossKind, columns: int) -> int:
+    return {"bpr": columns - 1, "softmax": 1}.get(kind, columns)
+
+
+class Gradients(NamedTuple):
+    """One packed row for each index in the batch, so duplicates are not yet summed."""
+
+    user_rows: Tensor  # [B, width]
+    item_rows: Tensor  # [B * C + K, width]
+    head: Tensor  # [head_size]
+
+
+class Result(NamedTuple):
+    """Fresh contiguous tensors of the head's dtype."""
+
+    value: Tensor  # scores [B, C], or the scalar loss
+    # With BatchNorm, [2, sum(hidden)]: each unit's mean and biased variance over all B * C pairs.
+    statistics: Tensor | None = None
+    gradients: Gradients | None = None
+
+
+class Halves(NamedTuple):
+    """What users or items contribute to a score by themselves: contiguous, of the head's dtype.
+
+    A pair's first layer is `relu(user.mlp + item.mlp)` and its GMF logit is `user.gmf . item.gmf`.
+    """
+
+    mlp: Tensor | None  # [n, hidden[0]]
+    gmf: Tensor | None  # [n, factors]
+
+    @property
+    def rows(self) -> int:
+        return next(part for part in self if part is not None).shape[0]
+
+    def sliced(self, rows: slice) -> "Halves":
+        return Halves(*(None if part is None else part[rows] for part in self))
+
+
+class Seen(NamedTuple):
+    """User u must not get position `indices[j] - first`, for j from `starts[u]` up to `ends[u]`.
+
+    Lists may be unsorted and may repeat. Positions outside the ranked items are ignored.
+    """
+
+    starts: Tensor  # [users] int64
+    ends: Tensor  # [users] int64
+    indices: Tensor  # int32, contiguous
+    first: int = 0
+
+    def sliced(self, users: slice) -> "Seen":
+        return Seen(self.starts[users], self.ends[users], self.indices, self.first)
+
+
+class Rule(NamedTuple):
+    """One optimizer step. `step` and `lr` are tensors so that a CUDA graph sees them change."""
+
+    kind: RuleKind  # Adagrad keeps one accumulator a row
+    step: Tensor  # int64 scalar on the table's device, counting from 1
+    lr: Tensor  # fp32 scalar on the table's device
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0  # coupled: adds weight_decay * row to the row's summed gradient
+
+
+@dataclass
+class RowState:
+    """An optimizer's memory of one table: contiguous, and fp32 unless the table is fp64."""
+
+    mean: Tensor | None = None  # Adam: shaped as the table
+    square: Tensor | None = None  # Adam: shaped as the table. Adagrad: [rows]
+    # [rows] int32 scratch with arbitrary contents, which a back end may make once and keep here.
+    owners: Tensor | None = None
+
+
+class Pairs(NamedTuple):
+    """Distinct training pairs, sorted by user and then item."""
+
+    users: Tensor  # [N] int32
+    items: Tensor  # [N] int32
+    offsets: Tensor  # [num_users + 1] int64: where each user's pairs start
+    num_items: int
+    # For weighted negatives: int64 running sums, from 0, of a positive mass per item.
+    item_mass: Tensor | None = None  # [num_items + 1], over the catalog; the total is under 2^31
+    seen_mass: Tensor | None = None  # [N + 1], over `items`
+
+
+class Backend(Protocol):
+    """A module with these functions."""
+
+    NAME: str
+
+    def unsupported(self, model: Model) -> str | None:
+        """Why `score` and `loss` cannot take this model (nor `top_k` its head), or None."""
+
+    def unsupported_table(self, table: Tensor) -> str | None:
+        """Why no operation can take a table of this device and dtype, or None."""
+
+    def score(self, model: Model, batch: Batch) -> Result:
+        """Logits [B, C]."""
+
+    def loss(self, model: Model, batch: Batch, objective: Objective, gradients: bool) -> Result:
+        """The loss and, if asked for, all its gradients."""
+
+    def top_k(
+        self, model: Model, users: Halves, items: Halves, seen: Seen | None, k: int
+    ) -> tuple[Tensor, Tensor]:
+        """Each user's best scores and their int64 positions in `items`, both [users, k].
+
+        There is at least one user, and 1 <= k <= items. Ties go to the lower position, NaN ranks
+        first, and (-inf, -1) pads. Memory stays bounded however many users there are. The model
+        has neither BatchNorm nor dropout, and its tables are not read.
+        """
+
+    def update_rows(
+        self, table: Tensor, state: RowState, ids: Tensor | None, gradients: Tensor, rule: Rule
+    ) -> None:
+        """Sum the gradients of equal ids, then update each such row once.
+
+        `table` is [rows, width] with adjacent columns, or contiguous [rows]. `ids` is int64 [n], or
+        None for every row in order. `gradients` is contiguous, of the state's dtype, and with
+        `ids` may be overwritten. Adam is torch's SparseAdam with `ids` and its Adam without; they
+        differ in where eps goes. A bf16 table is rounded as `counter.round_to_bf16` does it. Under
+        `torch.use_deterministic_algorithms`, this and `loss` give equal bits from run to run.
+        """
+
+    def sample(self, pairs: Pairs, positions: Tensor, negatives: int, seed: Tensor) -> Batch:
+        """The pairs at int64 `positions`, each with `negatives` items that its user has not seen.
+
+        A draw depends on the seed, the position and the column alone, and is the same on every
+        back end. No user at these positions has seen every item.
+        """
+
+
+def check_indices(indices: Tensor, rows: int, name: str) -> None:
+    """The bounds check for tensors that are on the host already."""
+    if indices.is_cpu and indices.numel():
+        for index in map(int, indices.aminmax()):
+            if not 0 <= index < rows:
+                raise IndexError(f"{name} index {index} is out of range for a table of {rows} rows")
+
+
+def check_batch(model: Model, batch: Batch) -> None:
+    check_indices(batch.users, model.user.rows, "user")
+    check_indices(batch.items, model.item.rows, "item")
+    if batch.shared is not None:
+        check_indices(batch.shared, model.item.rows, "item")

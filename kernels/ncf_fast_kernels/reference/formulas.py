@@ -1,0 +1,131 @@
+"""The models and losses of He et al. 2017, as formulas on gathered rows."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..architecture import BATCH_NORM_EPS, COSINE_EPS
+from ..contract import Batch, Gradients, Model, Objective, Precision, Result, Table, check_batch
+from ..counter import keeps
+
+
+def gather(table: Table, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    """Packed rows, [*ids.shape, width]."""
+    return torch.cat([F.embedding(ids, part) for part in table.parts], -1).to(dtype)
+
+
+def linear(inputs: Tensor, weight: Tensor, precision: Precision) -> Tensor:
+    if precision == "bf16" and inputs.dtype == torch.float32:
+        inputs, weight = inputs.bfloat16().float(), weight.bfloat16().float()
+    return inputs @ weight.T
+
+
+def tower(model: Model, inputs: Tensor, seed: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+    """The last activations of [pairs, 2 * mlp_dim] inputs, and each layer's batch statistics."""
+    architecture, head = model.architecture, model.head
+    x, statistics = inputs, []
+    for layer in architecture.layers:
+        x = F.relu(linear(x, layer.weight_of(head), model.precision) + layer.bias_of(head))
+        if architecture.batch_norm:
+            variance, mean = torch.var_mean(x, dim=0, correction=0)
+            scale, shift = layer.norm_of(head)
+            x = (x - mean) * torch.rsqrt(variance + BATCH_NORM_EPS) * scale + shift
+            statistics.append(torch.stack([mean, variance]))
+        if architecture.dropout:
+            assert seed is not None
+            pairs = torch.arange(len(x), device=x.device)
+            units = layer.first_unit + torch.arange(layer.outputs, device=x.device)
+            x = x * keeps(seed, pairs, units, architecture.dropout) / (1 - architecture.dropout)
+    return x, statistics
+
+
+def gmf_part(model: Model, rows: Tensor, *, weighted: bool) -> Tensor:
+    """p or q of the GMF product. The output weights h go with one of the two."""
+    architecture = model.architecture
+    part = rows[..., architecture.mlp_dim :]
+    if architecture.cosine:
+        part = F.normalize(part, dim=-1, eps=COSINE_EPS)
+    if weighted and architecture.has_output:
+        part = part * model.head[architecture.gmf_output : architecture.output_bias]
+    return part
+
+
+def logits(model: Model, p: Tensor, q: Tensor, seed: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+    """h . [tower([p; q]); p * q], less the bias, of users [B, width] and items [B, C, width]."""
+    architecture = model.architecture
+    gmf = gmf_part(model, p, weighted=True)[:, None] * gmf_part(model, q, weighted=False)
+    if not architecture.hidden:
+        return gmf.sum(-1), []
+    split = architecture.mlp_dim
+    inputs = torch.cat([p[:, None, :split].expand(-1, q.shape[1], -1), q[..., :split]], -1)
+    x, statistics = tower(model, inputs.flatten(0, 1), seed)
+    h = model.head[architecture.tower_output : architecture.gmf_output]
+    return gmf.sum(-1) + (x @ h).view(q.shape[:2]), statistics
+
+
+def with_bias(model: Model, scores: Tensor) -> Tensor:
+    return scores + model.head[-1] if model.architecture.has_output else scores
+
+
+def terms(objective: Objective, scores: Tensor, p_square: Tensor, q_square: Tensor) -> Tensor:
+    """The weighted terms, from scores [B, C] and squared row norms [B, 1] and [B, C]."""
+    if objective.kind == "bpr":
+        term = -F.logsigmoid(scores[:, :1] - scores[:, 1:])
+        q_square = q_square[:, :1] + q_square[:, 1:]
+    elif objective.kind == "softmax":
+        term = -F.log_softmax(scores / objective.temperature, 1)[:, :1]
+        q_square = q_square.sum(1, keepdim=True)
+    else:
+        assert objective.target is not None
+        term = objective.target * scores
+        if objective.kind == "bce":
+            term = -F.logsigmoid(-scores) - term
+    if objective.l2:
+        term = term + objective.l2 * (p_square + q_square)
+    return term if objective.weight is None else term * objective.weight
+
+
+def score(model: Model, batch: Batch) -> Result:
+    check_batch(model, batch)
+    p = gather(model.user, batch.users, model.head.dtype)
+    q = gather(model.item, batch.items, model.head.dtype)
+    with torch.autocast(p.device.type if p.is_cuda else "cpu", enabled=False):
+        scores, statistics = logits(model, p, q, batch.seed)
+    return Result(with_bias(model, scores), torch.cat(statistics, 1) if statistics else None)
+
+
+def loss(model: Model, batch: Batch, objective: Objective, gradients: bool) -> Result:
+    check_batch(model, batch)
+    pairs = batch.items.numel()
+
+    def formula(
+        p: Tensor, rows: Tensor, head: Tensor
+    ) -> tuple[Tensor, tuple[Tensor, list[Tensor]]]:
+        varied = model._replace(head=head)
+        q = rows[:pairs].unflatten(0, batch.items.shape)
+        scores, statistics = logits(varied, p, q, batch.seed)
+        q_square = q.square().sum(-1)
+        if batch.shared is not None:
+            shared = gmf_part(varied, rows[pairs:], weighted=False)
+            shared_scores = linear(gmf_part(varied, p, weighted=True), shared, model.precision)
+            scores = torch.cat([scores, shared_scores], 1)
+            q_square = q_square + rows[pairs:].square().sum()
+        if objective.kind in ("bce", "given"):  # the others cancel the bias
+            scores = with_bias(varied, scores)
+        total = terms(objective, scores, p.square().sum(1, keepdim=True), q_square).sum()
+        return objective.scale * total, (objective.scale * total, statistics)
+
+    p = gather(model.user, batch.users, model.head.dtype)
+    rows = gather(model.item, batch.item_ids, model.head.dtype)
+    with torch.autocast(p.device.type if p.is_cuda else "cpu", enabled=False):
+        if gradients:
+            # torch.func differentiates even inside a custom op, where autograd is switched off.
+            differentiate = torch.func.grad(formula, argnums=(0, 1, 2), has_aux=True)
+            grads, (value, statistics) = differentiate(p, rows, model.head)
+        else:
+            value, statistics = formula(p, rows, model.head)[1]
+    return Result(
+        value,
+        torch.cat(statistics, 1) if statistics else None,
+        Gradients(*(grad.contiguous() for grad in grads)) if gradients else None,
+    )
