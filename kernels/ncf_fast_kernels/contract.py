@@ -174,6 +174,10 @@ class Pairs(NamedTuple):
     seen_mass: Tensor | None = None  # [N + 1], over `items`
 
 
+class KernelError(RuntimeError):
+    """A kernel failed its first-use check on this machine. The arguments are untouched."""
+
+
 class Backend(Protocol):
     """A module with these functions."""
 
