@@ -1,0 +1,127 @@
+"""Bring a column from any library into Arrow, and move ids between integers and text."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ncf_fast.data.messages import first_line
+
+TEXT = pa.large_string()
+
+_PLAIN_INTEGER = r"^(0|-?[1-9][0-9]{0,18})(\.0+)?$"
+_INT64 = np.iinfo(np.int64)
+_ONE_TYPE = {"string", "integer", "floating", "datetime", "date", "empty"}
+
+
+def to_arrow(values: Any, what: str) -> pa.ChunkedArray:
+    """Convert a list, array, tensor or Series, sharing its memory where Arrow can."""
+    if hasattr(values, "to_arrow"):
+        values = values.to_arrow()
+    if not isinstance(values, pa.Array | pa.ChunkedArray):
+        values = _from_python(values, what)
+    column = pa.chunked_array([values]) if isinstance(values, pa.Array) else values
+    if pa.types.is_dictionary(column.type):
+        chunks = [_without_views(chunk.dictionary).take(chunk.indices) for chunk in column.chunks]
+        return pa.chunked_array(chunks or [pa.array([], TEXT)])
+    return _without_views(column)
+
+
+def _without_views(column: pa.Array) -> pa.Array:
+    # Polars hands over string views, which few Arrow functions take.
+    is_view = pa.types.is_string_view(column.type)
+    return column.cast(TEXT) if is_view or pa.types.is_null(column.type) else column
+
+
+def _from_python(values: Any, what: str) -> pa.Array:
+    if isinstance(values, str | bytes) or not hasattr(values, "__iter__"):
+        raise ValueError(f"{what} must be a sequence, not one {type(values).__name__}")
+    if not hasattr(values, "__array__"):
+        values = np.fromiter(values, dtype=object)
+    elif not isinstance(values, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
+        values = np.asarray(values)
+    if values.ndim != 1:
+        raise ValueError(f"{what} must be one-dimensional, not of shape {values.shape}")
+    if values.dtype != object or pd.api.types.infer_dtype(values) in _ONE_TYPE:
+        try:
+            return pa.array(values, from_pandas=True)
+        except (OverflowError, pa.ArrowException):
+            pass  # Integers beyond 64 bits, or mixed categories: they become text below.
+    return pa.array([_text_of(value, what) for value in values], TEXT)
+
+
+def _text_of(value: Any, what: str) -> str | None:
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if isinstance(value, list | tuple | dict | set | np.ndarray):
+        raise ValueError(f"{what} must be numbers or text, not a {type(value).__name__}")
+    if pd.isna(value):
+        return None
+    if isinstance(value, float) and math.isfinite(value) and value.is_integer():
+        _refuse_rounded(abs(value), np.float64, what)
+        return str(int(value))
+    return value.decode() if isinstance(value, bytes) else str(value)
+
+
+def _refuse_rounded(largest: float, dtype: Any, what: str) -> None:
+    if largest >= 2 ** (np.finfo(dtype).nmant + 1):
+        raise ValueError(
+            f"{what} such as {largest:g} are stored as {np.dtype(dtype)}, which has rounded "
+            "them; load them as integers or as text"
+        )
+
+
+def is_text(column: pa.ChunkedArray) -> bool:
+    return pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
+
+
+def as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Spell a column as text, with whole floats as integers: 7.0 is "7"."""
+    if not pa.types.is_floating(column.type):
+        return column.cast(TEXT)
+    whole = pc.and_(pc.equal(pc.floor(column), column), pc.less(pc.abs(column), 2.0**53))
+    digits = column.cast(pa.int64(), safe=False).cast(TEXT)
+    return pc.if_else(pc.is_nan(column), None, pc.if_else(whole, digits, column.cast(TEXT)))
+
+
+def id_column(values: Any, what: str) -> pa.ChunkedArray:
+    """Return ids as int64 or as text, with null where one is missing."""
+    column = to_arrow(values, what)
+    if is_text(column):
+        return column
+    if pa.types.is_floating(column.type):
+        _refuse_rounded(pc.max(pc.abs(column)).as_py() or 0.0, column.type.to_pandas_dtype(), what)
+    if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
+        try:
+            return column.cast(pa.int64())
+        except pa.ArrowInvalid:
+            pass  # A fraction, or an unsigned integer beyond int64.
+    try:
+        return as_text(column)
+    except pa.ArrowException as error:
+        raise ValueError(f"{what} must be integers or text: {first_line(error)}") from None
+
+
+def plain_integers(texts: pa.Array) -> pa.Array:
+    """Read "7" and "7.0" as 7, and anything else ("007", "+7", beyond int64) as null."""
+    digits = pc.if_else(pc.match_substring_regex(texts, _PLAIN_INTEGER), texts, None)
+    if pc.any(pc.match_substring(digits, ".")).as_py():
+        digits = pc.replace_substring_regex(digits, r"\.0+$", "")
+    try:
+        return digits.cast(pa.int64())
+    except pa.ArrowInvalid:
+        numbers = (None if text is None else int(text) for text in digits.to_pylist())
+        fitting = [n if n is not None and _INT64.min <= n <= _INT64.max else None for n in numbers]
+        return pa.array(fitting, pa.int64())
+
+
+def distinct_values(column: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
+    """Return a column's distinct values and each row's int32 place among them, -1 for null."""
+    chunks = column.dictionary_encode().chunks
+    if not chunks:
+        return pa.array([], column.type), np.empty(0, np.int32)
+    places = np.concatenate([chunk.indices.fill_null(-1).to_numpy() for chunk in chunks])
+    return chunks[-1].dictionary, places

@@ -1,0 +1,94 @@
+"""Decide which column of a table plays which role."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from ncf_fast.data.messages import listed, option, shown
+from ncf_fast.data.source import Source
+
+Column: TypeAlias = str | int | None
+
+
+def _with_id(nouns: str) -> set[str]:
+    return {noun + suffix for noun in nouns.split() for suffix in ("", "id")}
+
+
+USUAL_NAMES = {
+    "user": _with_id("user customer visitor reviewer member") | {"uid"},
+    "item": _with_id("item movie product article book track song artist game business")
+    | {"iid", "asin", "isbn", "sku"},
+    "rating": {"rating", "ratings", "score", "stars", "overall", "bookrating"},
+    "weight": {"weight"},
+    "timestamp": {"timestamp", "time", "ts", "date", "datetime", "createdat"}
+    | {"eventtime", "eventdate", "invoicedate", "unixreviewtime"},
+    "title": {"title", "name", "movietitle", "booktitle", "itemname", "productname"},
+}
+
+
+def plain_name(name: object) -> str:
+    """Drop case, punctuation and RecBole's type: ``User_ID:token`` is ``userid``."""
+    untyped = re.sub(r":(token|float)(_seq)?$", "", str(name).strip().casefold())
+    return re.sub(r"[\W_]", "", untyped)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns that the caller named."""
+
+    user: Column = None
+    item: Column = None
+    rating: Column = None
+    weight: Column = None
+    timestamp: Column = None
+
+    def header_words(self) -> set[str]:
+        """The plain names that mark a line as the header."""
+        named = (name for name in vars(self).values() if isinstance(name, str))
+        words = {plain_name(name) for name in named if not name.isdecimal()}
+        return words.union(*USUAL_NAMES.values()) - {""}
+
+
+def describe(source: Source) -> str:
+    if source.has_header:
+        return f"the columns are {listed(source.names)}"
+    return f"there is no header, and the first row is {listed(source.names)}"
+
+
+def named_column(source: Source, role: str, wanted: str | int) -> int:
+    """Find a column by its name, exact or plain, or else by its 0-based position."""
+    if isinstance(wanted, str) and source.has_header:
+        for spelling in (str, plain_name):
+            names = [spelling(name) for name in source.names]
+            if names.count(spelling(wanted)) > 1:
+                raise ValueError(
+                    f"several columns are named {shown(wanted)}; "
+                    f"pass {option(role)} as a 0-based position"
+                )
+            if spelling(wanted) in names:
+                return names.index(spelling(wanted))
+    if str(wanted).isdecimal() and int(wanted) < len(source.names):
+        return int(wanted)
+    raise ValueError(
+        f"there is no column {shown(wanted)}: {describe(source)}; "
+        f"pass {option(role)} as a name or a 0-based position"
+    )
+
+
+def usual_columns(source: Source, role: str, taken: Collection[int] = ()) -> list[int]:
+    """The free columns whose name is usual for ``role``."""
+    names = map(plain_name, source.names if source.has_header else ())
+    return [at for at, name in enumerate(names) if name in USUAL_NAMES[role] and at not in taken]
+
+
+def usual_column(source: Source, role: str, taken: Collection[int], fallback: int | None) -> int:
+    """Find the one column with a usual name, or the ``fallback`` where there is no header."""
+    matches = usual_columns(source, role, taken)
+    if len(matches) == 1:
+        return matches[0]
+    is_free = fallback is not None and fallback < len(source.names) and fallback not in taken
+    if fallback is not None and is_free and not source.has_header:
+        return fallback
+    cause = "several columns could be" if matches else "no column is recognised as"
+    raise ValueError(f"{cause} the {role}: {describe(source)}; pass {option(role)}")

@@ -1,0 +1,195 @@
+"""Who interacted with what: the one data type that training and evaluation take."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from ncf_fast.data.columns import Column, Columns
+from ncf_fast.data.formats import frame_source, open_source
+from ncf_fast.data.ids import Ids, number_ids
+from ncf_fast.data.messages import counted
+from ncf_fast.data.pairs import Pairs
+from ncf_fast.data.read import Filters, read_pairs
+from ncf_fast.data.source import TextOptions, naming_file
+from ncf_fast.data.values import parse_numbers, parse_timestamps
+from ncf_fast.data.write import write_table
+
+
+class Interactions:
+    """Distinct (user, item) pairs, with a weight and a timestamp each if given.
+
+    A repeated pair is merged: its weights add up and its earliest timestamp stands. Ids are
+    numbered in sorted order, and pairs are sorted by user row, then item row.
+    """
+
+    def __init__(
+        self, users: Any, items: Any, *, weights: Any = None, timestamps: Any = None
+    ) -> None:
+        user_ids, user_rows = number_ids(users, "user ids")
+        item_ids, item_rows = number_ids(items, "item ids")
+        weights = None if weights is None else parse_numbers(weights, "weights")
+        timestamps = None if timestamps is None else parse_timestamps(timestamps)
+        for name, values in (
+            ("items", item_rows),
+            ("weights", weights),
+            ("timestamps", timestamps),
+        ):
+            if values is not None and len(values) != len(user_rows):
+                raise ValueError(
+                    f"users and {name} differ in length: {len(user_rows):,} and {len(values):,}"
+                )
+        for kind, rows in (("user", user_rows), ("item", item_rows)):
+            if missing := int(np.count_nonzero(rows < 0)):
+                raise ValueError(
+                    f"the {kind} id is missing in {counted(missing, 'row')}; "
+                    "Interactions.from_frame drops such rows"
+                )
+        self._pairs = Pairs(user_ids, item_ids, user_rows, item_rows, weights, timestamps).merged()
+
+    @classmethod
+    def _of(cls, pairs: Pairs) -> Interactions:
+        data = cls.__new__(cls)
+        data._pairs = pairs
+        return data
+
+    @classmethod
+    def read(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        format: str | None = None,
+        user: Column = None,
+        item: Column = None,
+        rating: Column = None,
+        weight: Column = None,
+        timestamp: Column = None,
+        timestamp_format: str | None = None,
+        min_rating: float | None = None,
+        min_user_count: int | None = None,
+        min_item_count: int | None = None,
+        delimiter: str | None = None,
+        header: bool | None = None,
+        skip_rows: int | None = None,
+        encoding: str | None = None,
+    ) -> Interactions:
+        """Read delimited text, JSON Lines, Parquet, adjacency lists or lists of negatives.
+
+        Columns go by name or 0-based position; usual names are recognised. Rows that are
+        dropped or merged are counted in warnings on the ``ncf_fast`` logger.
+        """
+        columns = Columns(user, item, rating, weight, timestamp)
+        filters = Filters(min_rating, min_user_count, min_item_count)
+        text = TextOptions(delimiter, header, skip_rows or 0, encoding)
+        with naming_file(path):
+            source = open_source(Path(path), format, text, columns.header_words())
+            return cls._of(read_pairs(source, columns, filters, timestamp_format))
+
+    @classmethod
+    def from_frame(
+        cls,
+        frame: Any,
+        *,
+        user: Column = None,
+        item: Column = None,
+        rating: Column = None,
+        weight: Column = None,
+        timestamp: Column = None,
+        timestamp_format: str | None = None,
+        min_rating: float | None = None,
+        min_user_count: int | None = None,
+        min_item_count: int | None = None,
+    ) -> Interactions:
+        """Take a pandas or Polars DataFrame or an Arrow table, with the options of `read`."""
+        columns = Columns(user, item, rating, weight, timestamp)
+        filters = Filters(min_rating, min_user_count, min_item_count)
+        return cls._of(read_pairs(frame_source(frame), columns, filters, timestamp_format))
+
+    @classmethod
+    def from_sparse(cls, matrix: Any, *, weighted: bool = False) -> Interactions:
+        """Take the non-zero entries of a SciPy users-by-items matrix; ids are its indices."""
+        if not hasattr(matrix, "tocoo") or matrix.ndim != 2:
+            raise ValueError(f"expected a 2-D SciPy sparse matrix, not {type(matrix).__name__}")
+        entries = matrix.tocoo()
+        if not (entries.data >= 0).all():
+            raise ValueError("the matrix has negative or NaN entries; keep only the interactions")
+        present = entries.data != 0
+        weights = entries.data[present] if weighted else None
+        return cls(entries.row[present], entries.col[present], weights=weights)
+
+    def select(self, keep: np.ndarray) -> Interactions:
+        """Return the pairs where the boolean mask ``keep`` is true, numbered afresh."""
+        keep = np.asarray(keep)
+        if keep.dtype != bool or keep.shape != (len(self),) or not keep.any():
+            raise ValueError(f"keep must be a mask of {len(self):,} booleans, not all false")
+        return self._of(self._pairs.select(keep))
+
+    def to_frame(self) -> pd.DataFrame:
+        """Return the columns user and item, then weight and timestamp where present."""
+        return self._to_table().to_pandas()
+
+    def write(self, path: str | os.PathLike[str]) -> None:
+        """Write CSV, TSV or Parquet, by suffix and optionally ``.gz``, that `read` restores."""
+        table = self._to_table()
+        if self._pairs.input_order is not None:
+            table = table.take(
+                np.argsort(self._pairs.input_order)
+            )  # Ties in time keep their order.
+        with naming_file(path):
+            write_table(table, Path(path))
+
+    def _to_table(self) -> pa.Table:
+        columns = {
+            "user": self.user_ids.to_arrow().take(self.user_rows),
+            "item": self.item_ids.to_arrow().take(self.item_rows),
+            "weight": self.weights,
+            "timestamp": self.timestamps,
+        }
+        return pa.table({name: values for name, values in columns.items() if values is not None})
+
+    @property
+    def user_ids(self) -> Ids:
+        return self._pairs.user_ids
+
+    @property
+    def item_ids(self) -> Ids:
+        return self._pairs.item_ids
+
+    @property
+    def user_rows(self) -> np.ndarray:
+        """Each pair's row in `user_ids`: int32, ascending."""
+        return self._pairs.user_rows
+
+    @property
+    def item_rows(self) -> np.ndarray:
+        """Each pair's row in `item_ids`: int32, ascending within a user."""
+        return self._pairs.item_rows
+
+    @property
+    def weights(self) -> np.ndarray | None:
+        return self._pairs.weights
+
+    @property
+    def timestamps(self) -> np.ndarray | None:
+        """Numbers as int64 or float64; dates as datetime64 in UTC."""
+        return self._pairs.timestamps
+
+    @property
+    def num_users(self) -> int:
+        return len(self.user_ids)
+
+    @property
+    def num_items(self) -> int:
+        return len(self.item_ids)
+
+    def __len__(self) -> int:
+        return len(self._pairs)
+
+    def __repr__(self) -> str:
+        sizes = ((self.num_users, "user"), (self.num_items, "item"), (len(self), "pair"))
+        return f"Interactions({', '.join(counted(*size) for size in sizes)})"

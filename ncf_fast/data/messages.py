@@ -1,0 +1,36 @@
+"""The wording that errors and warnings about input share."""
+
+import logging
+from collections.abc import Sequence
+
+logger = logging.getLogger("ncf_fast")
+
+_COLUMN_OPTIONS = {"user", "item", "rating", "weight", "timestamp", "title"}
+_MOST_LISTED = 20
+
+
+def option(name: str, value: str | None = None) -> str:
+    """Spell an option for Python and for the command line: ``encoding= (--encoding)``."""
+    flag = f"--{name}-column" if name in _COLUMN_OPTIONS else "--" + name.replace("_", "-")
+    if value is None:
+        return f"{name}= ({flag})"
+    return f'{name}="{value}" ({flag} {value})'
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def shown(value: object) -> str:
+    """Quote a value from the user's data, on one short line."""
+    text = repr(value)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def listed(values: Sequence[object]) -> str:
+    text = ", ".join(shown(value) for value in values[:_MOST_LISTED])
+    return text + (", ..." if len(values) > _MOST_LISTED else "")
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]

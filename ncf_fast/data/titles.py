@@ -1,0 +1,82 @@
+"""Item titles from a side file, for display."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ncf_fast.data.arrays import as_text, to_arrow
+from ncf_fast.data.columns import (
+    Column,
+    Columns,
+    describe,
+    named_column,
+    plain_name,
+    usual_columns,
+)
+from ncf_fast.data.formats import open_source
+from ncf_fast.data.ids import Ids
+from ncf_fast.data.messages import counted, logger
+from ncf_fast.data.read import read_ids, without_padding
+from ncf_fast.data.source import Source, TextOptions, naming_file
+
+
+class Titles:
+    """A title for each of some items."""
+
+    def __init__(self, item_ids: Ids, titles: pa.ChunkedArray) -> None:
+        self._item_ids = item_ids
+        self._titles = titles
+
+    def __len__(self) -> int:
+        return len(self._item_ids)
+
+    def of(self, item_ids: Any) -> np.ndarray:
+        """Return each item's title, or "" where it has none."""
+        rows = self._item_ids.find(item_ids)
+        return self._titles.take(pa.array(rows, mask=rows < 0)).fill_null("").to_numpy()
+
+
+def read_titles(
+    path: str | os.PathLike[str],
+    *,
+    item: Column = None,
+    title: Column = None,
+    delimiter: str | None = None,
+    header: bool | None = None,
+    encoding: str | None = None,
+) -> Titles:
+    """Read a table of item ids and titles, such as ``movies.csv``, ``movies.dat`` or ``u.item``."""
+    options = TextOptions(delimiter, header, encoding=encoding)
+    words = Columns(item, title).header_words() | {"id"}
+    with naming_file(path):
+        source = open_source(Path(path), None, options, words)
+        positions = [_choose(source, "item", item, 0), _choose(source, "title", title, 1)]
+        if positions[0] == positions[1]:
+            raise ValueError("the ids and the titles must be different columns")
+        loaded = dict(zip(sorted(positions), source.load(sorted(positions)), strict=True))
+        ids, rows = read_ids(loaded[positions[0]], "item", source.is_padded)
+        titles = as_text(to_arrow(loaded[positions[1]], "titles"))
+    numbers, firsts = np.unique(rows, return_index=True)
+    if ignored := len(rows) - len(ids):
+        logger.warning("ignored %s with a missing or repeated item id", counted(ignored, "title"))
+    titles = titles.take(firsts[numbers >= 0])
+    return Titles(ids, without_padding(titles) if source.is_padded else titles)
+
+
+def _choose(source: Source, role: str, wanted: Column, fallback: int) -> int:
+    if wanted is not None:
+        return named_column(source, role, wanted)
+    matches = usual_columns(source, role)
+    if role == "item" and source.has_header and not matches:
+        matches = [at for at, name in enumerate(source.names) if plain_name(name) == "id"]
+    if len(matches) == 1:
+        return matches[0]
+    if not source.has_header or len(source.names) == 2:
+        return fallback
+    raise ValueError(
+        f"cannot tell which column is the {role}: {describe(source)}; "
+        f"name exactly one of them {role!r}, or pass {role}= to read_titles"
+    )

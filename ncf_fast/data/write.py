@@ -1,0 +1,70 @@
+"""Write a table so that a crash leaves the old file or the new one, whole."""
+
+import gzip
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import BinaryIO
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+
+from ncf_fast.data.arrays import is_text
+from ncf_fast.data.messages import shown
+from ncf_fast.data.source import format_suffix, is_gzipped
+
+_DELIMITER_BY_SUFFIX = {".csv": ",", ".tsv": "\t"}
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Open a sibling of ``path`` that takes its place once the block has succeeded."""
+    sibling = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with open(sibling, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        sibling.replace(path)
+    except OSError as error:
+        if error.filename == str(sibling):
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
+    finally:
+        sibling.unlink(missing_ok=True)
+
+
+def write_table(table: pa.Table, path: Path) -> None:
+    suffix = format_suffix(path)
+    if suffix in _DELIMITER_BY_SUFFIX:
+        _check_text_survives(table)
+    elif suffix != ".parquet":
+        raise ValueError("the name must end in .csv, .tsv or .parquet, optionally with .gz")
+    with (
+        replacing(path) as file,
+        gzip.GzipFile("", "wb", 6, file, mtime=0)
+        if is_gzipped(path)
+        else nullcontext(file) as sink,
+    ):
+        if suffix == ".parquet":
+            pyarrow.parquet.write_table(table, sink)
+        else:
+            delimiter = _DELIMITER_BY_SUFFIX[suffix]
+            sink.write(f"{delimiter.join(table.column_names)}\n".encode())
+            options = pyarrow.csv.WriteOptions(include_header=False, delimiter=delimiter)
+            pyarrow.csv.write_csv(table, sink, options)
+
+
+def _check_text_survives(table: pa.Table) -> None:
+    for column in filter(is_text, table.columns):
+        is_padded = pc.not_equal(pc.utf8_trim_whitespace(column), column)
+        fragile = column.filter(pc.or_(is_padded, pc.match_substring_regex(column, r"[\r\x00]")))
+        if len(fragile):
+            raise ValueError(
+                f"the id {shown(fragile[0].as_py())} would not read back from text as it is; "
+                "write a .parquet file"
+            )
