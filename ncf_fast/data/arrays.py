@@ -91,7 +91,7 @@ def id_column(values: Any, what: str) -> pa.ChunkedArray:
     """Return ids as int64 or as text, with null where one is missing."""
     column = to_arrow(values, what)
     if is_text(column):
-        return column
+        return column.cast(pa.int64()) if _is_counting_numbers(column) else column
     if pa.types.is_floating(column.type):
         _refuse_rounded(pc.max(pc.abs(column)).as_py() or 0.0, column.type.to_pandas_dtype(), what)
     if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
@@ -103,6 +103,15 @@ def id_column(values: Any, what: str) -> pa.ChunkedArray:
         return as_text(column)
     except pa.ArrowException as error:
         raise ValueError(f"{what} must be integers or text: {first_line(error)}") from None
+
+
+def _is_counting_numbers(texts: pa.ChunkedArray) -> bool:
+    """A quick test for the commonest ids, which spares hashing their text."""
+    if not pc.all(pc.ascii_is_decimal(texts)).as_py():
+        return False
+    lengths = pc.binary_length(texts)
+    has_leading_zero = pc.and_(pc.starts_with(texts, "0"), pc.greater(lengths, 1))
+    return pc.max(lengths).as_py() <= 18 and not pc.any(has_leading_zero).as_py()
 
 
 def plain_integers(texts: pa.Array) -> pa.Array:

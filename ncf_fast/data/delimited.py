@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -10,8 +11,8 @@ import pyarrow as pa
 import pyarrow.csv
 
 from ncf_fast.data.layout import Layout, find_layout
-from ncf_fast.data.messages import counted, first_line, logger, option
-from ncf_fast.data.source import Source, TextOptions, text_blocks
+from ncf_fast.data.messages import counted, logger, option
+from ncf_fast.data.source import Source, TextOptions, occurrences, parse_blocks, text_blocks
 
 # Split at commas or tabs, these would pass for tables with strange ids.
 _LOOKALIKES = {"jsonl": r'\s*(\[\s*)?\{\s*"', "negatives": r"\s*\(\d+, ?\d+\)\s"}
@@ -30,52 +31,54 @@ def delimited_source(path: Path, options: TextOptions, header_words: set[str]) -
 def _load(
     path: Path, encoding: str | None, layout: Layout, positions: list[int]
 ) -> list[pa.ChunkedArray]:
-    chunks: list[list[pa.Array]] = [[] for _ in positions]
-    repeated_headers = 0
-    for line_number, block in text_blocks(path, encoding, layout.lines_before_data, quoted=True):
-        if layout.header_line is not None and layout.header_line in block:  # Files joined by cat.
-            header = f"(?m)^\ufeff?{re.escape(layout.header_line)}$"
-            block, count = re.subn(header, "", block)
-            repeated_headers += count
-        table = _parse(layout.dialect.standardise(block), line_number, layout, positions)
-        for column_chunks, column in zip(chunks, table.columns, strict=True):
-            column_chunks.extend(column.chunks)
-    if repeated_headers:
-        logger.warning("dropped %s that repeated the header", counted(repeated_headers, "line"))
-    return [pa.chunked_array(column_chunks, pa.string()) for column_chunks in chunks]
+    blocks = text_blocks(path, encoding, layout.lines_before_data, quoted=True)
+    if layout.header_line is not None:
+        blocks = _without_repeats(layout.header_line, blocks)
+    return parse_blocks(partial(_parse, layout, positions), blocks, len(positions))
 
 
-def _parse(block: str, line_number: int, layout: Layout, positions: list[int]) -> pa.Table:
+def _without_repeats(header: str, blocks: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    """Blank out the headers of files that were joined end to end."""
+    repeats = 0
+    for line_number, block in blocks:
+        if header in block:
+            block, count = re.subn(f"(?m)^\ufeff?{re.escape(header)}$", "", block)
+            repeats += count
+        yield line_number, block
+    if repeats:
+        logger.warning("dropped %s that repeated the header", counted(repeats, "line"))
+
+
+def _parse(
+    layout: Layout, positions: list[int], line_number: int, block: str
+) -> list[pa.ChunkedArray]:
+    block = layout.dialect.standardise(block)
+    try:
+        columns = _read_csv(block, layout, positions)
+    except pa.ArrowInvalid:
+        empty_row = rf"(?m)^[ \t\x1a{re.escape(layout.dialect.separator)}]+$"
+        block = re.sub(empty_row, "", block)
+        _check_records(block, line_number, layout)
+        return _read_csv(block, layout, positions)
+    quotes = occurrences('"', block)
+    if quotes % 2 or (quotes and len(columns[0]) < occurrences("\n", block)):
+        _check_records(block, line_number, layout)  # An open quote may have swallowed rows.
+    return columns
+
+
+def _read_csv(block: str, layout: Layout, positions: list[int]) -> list[pa.ChunkedArray]:
+    utf8 = block.encode()
     names = [str(position) for position in range(len(layout.first_row))]
-    separator = layout.dialect.separator
-    parse = partial(
-        pyarrow.csv.read_csv,
-        parse_options=pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
-        convert_options=pyarrow.csv.ConvertOptions(
+    return pyarrow.csv.read_csv(
+        pa.BufferReader(utf8),
+        pyarrow.csv.ReadOptions(column_names=names, block_size=len(utf8) + 1, use_threads=False),
+        pyarrow.csv.ParseOptions(delimiter=layout.dialect.separator, newlines_in_values=True),
+        pyarrow.csv.ConvertOptions(
             include_columns=[names[position] for position in positions],
             column_types=dict.fromkeys(names, pa.string()),
+            check_utf8=False,
         ),
-    )
-
-    def parse_text(text: str) -> pa.Table:
-        utf8 = text.encode()
-        options = pyarrow.csv.ReadOptions(
-            column_names=names, block_size=len(utf8) + 1, use_threads=False
-        )
-        return parse(pa.BufferReader(utf8), options)
-
-    try:
-        table = parse_text(block)
-    except pa.ArrowInvalid:
-        block = re.sub(rf"(?m)^[ \t\x1a{re.escape(separator)}]+$", "", block)  # Empty rows.
-        _check_records(block, line_number, layout)
-        try:
-            return parse_text(block)
-        except pa.ArrowInvalid as error:
-            raise ValueError(f"cannot be read as a table: {first_line(error)}") from None
-    if '"' in block and table.num_rows < block.count("\n"):
-        _check_records(block, line_number, layout)  # An open quote may have swallowed rows.
-    return table
+    ).columns
 
 
 def _check_records(block: str, first_line_number: int, layout: Layout) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ncf_fast.data.arrays import TEXT, distinct_values, id_column, is_text, plain_integers
+from ncf_fast.data.arrays import TEXT, distinct_values, id_column, is_text, plain_integers, to_arrow
 from ncf_fast.data.messages import shown
 
 # One binary search in Arrow strings costs about as much as hashing this many of them.
@@ -89,7 +89,7 @@ class Ids:
 
     def rows(self, wanted: Any, kind: str = "user") -> np.ndarray:
         """Return each wanted id's row; an unknown one raises `UnknownIdError`."""
-        column = id_column(wanted, f"{kind} ids")
+        column = to_arrow(wanted, f"{kind} ids")
         rows = self.find(column)
         unknown = np.flatnonzero(rows < 0)
         if len(unknown):
@@ -145,9 +145,14 @@ class Ids:
 
     def _find_integers(self, wanted: pa.ChunkedArray) -> np.ndarray:
         ascending, rows = self._sorted
-        known, numbers = ascending.to_numpy(), wanted.fill_null(0).to_numpy()
+        known, numbers = (
+            ascending.to_numpy(),
+            (wanted.fill_null(0) if wanted.null_count else wanted).to_numpy(),
+        )
         places = np.searchsorted(known, numbers).clip(max=len(known) - 1)
-        found = (known[places] == numbers) & wanted.is_valid().to_numpy()
+        found = known[places] == numbers
+        if wanted.null_count:
+            found &= wanted.is_valid().to_numpy()
         return np.where(found, places if rows is None else rows[places], -1)
 
     def _find_text(self, text: str | None) -> int:

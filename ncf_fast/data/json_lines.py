@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.json
 
-from ncf_fast.data.arrays import TEXT, as_text, to_arrow
-from ncf_fast.data.source import Source, TextOptions, text_blocks
+from ncf_fast.data.arrays import as_text, to_arrow
+from ncf_fast.data.source import Source, TextOptions, parse_blocks, text_blocks
 
 _SAMPLE_RECORDS = 1000
 _ARROW_TYPES = {int: pa.int64(), float: pa.float64()}
@@ -48,23 +50,29 @@ def _load(
     path: Path, options: TextOptions, fields: list[tuple[str, pa.DataType]], positions: list[int]
 ) -> list[pa.ChunkedArray]:
     schema = pa.schema([fields[position] for position in positions])
-    chunks: list[list[pa.Array]] = [[] for _ in positions]
-    for line_number, block in text_blocks(path, options.encoding, options.skip_rows):
-        for column_chunks, column in zip(chunks, _parse(block, line_number, schema), strict=True):
-            column_chunks.extend(as_text(column).chunks)
-    return [pa.chunked_array(column_chunks, TEXT) for column_chunks in chunks]
+    blocks = text_blocks(path, options.encoding, options.skip_rows)
+    return parse_blocks(partial(_parse_as_text, schema), blocks, len(positions))
+
+
+def _parse_as_text(schema: pa.Schema, line_number: int, block: str) -> list[pa.ChunkedArray]:
+    return [as_text(column).cast(pa.string()) for column in _parse(block, line_number, schema)]
 
 
 def _parse(block: str, line_number: int, schema: pa.Schema) -> list[pa.ChunkedArray]:
     utf8 = block.encode()
-    try:
-        return pyarrow.json.read_json(
+    with suppress(pa.ArrowInvalid):
+        columns = pyarrow.json.read_json(
             pa.BufferReader(utf8),
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(utf8) + 1),
             pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
         ).columns
-    except pa.ArrowInvalid:
-        # Arrow wants one type in a field, but 7 and "a7" may both be ids.
-        records = list(_records(block, line_number))
-        fields = {name: [record.get(name) for record in records] for name in schema.names}
-        return [to_arrow(values, f"the values of {name!r}") for name, values in fields.items()]
+        if not any(map(_may_be_rounded, columns)):
+            return columns
+    # Arrow wants one type in a field, but 7, "a7" and 2**70 may all be ids.
+    records = list(_records(block, line_number))
+    fields = {name: [record.get(name) for record in records] for name in schema.names}
+    return [to_arrow(values, f"the values of {name!r}") for name, values in fields.items()]
+
+
+def _may_be_rounded(column: pa.ChunkedArray) -> bool:
+    return column.type == pa.float64() and (pc.max(pc.abs(column)).as_py() or 0) >= 2**53

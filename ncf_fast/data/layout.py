@@ -5,8 +5,10 @@ import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from ncf_fast.data.columns import plain_name
 from ncf_fast.data.messages import counted, listed, logger, option
@@ -41,12 +43,21 @@ class Dialect:
             text = re.sub(r'("[^"\n]*")|^ +| +$|( ) +', r"\1\2", text, flags=re.MULTILINE)
         elif self.separator != self.delimiter:
             text = text.replace(self.delimiter, self.separator)
-        if '\\"' in text:
+        if "\\" in text and '\\"' in text:  # One character is far quicker to rule out.
             # MySQL writes a quote as \". In standard CSV that pair can only end a value.
             escape = re.compile(rf'\\"[^"{re.escape(self.separator)}]')
             lines = text.split("\n")
             text = "\n".join(x.replace('\\"', '""') if escape.search(x) else x for x in lines)
-        return text
+        return self._quote_literal_quotes(text) if '"' in text else text
+
+    def _quote_literal_quotes(self, text: str) -> str:
+        """Protect an unquoted value such as ``"Weird Al" Yankovic``, whose quotes are its own."""
+        ends = rf"\x{ord(self.separator):02x}\n"
+        pattern = rf'(^|[{ends}])("[^"{ends}]+" *[^" {ends}][^{ends}]*)'
+        # Arrow's search is many times faster than Python's, and nearly always finds nothing.
+        if not pc.match_substring_regex(pa.scalar(text), pattern).as_py():
+            return text
+        return re.sub(pattern, lambda m: '{}"{}"'.format(m[1], m[2].replace('"', '""')), text)
 
     def rows(self, text: str) -> list[Row]:
         """Parse a sample, leaving out its empty rows."""
@@ -71,7 +82,7 @@ class Layout:
 
 def find_layout(text: str, options: TextOptions, header_words: set[str]) -> Layout:
     """Lay out ``text``, the start of a file after its skipped rows."""
-    lines = list(islice(text.split("\n", _SAMPLE_LINES), _SAMPLE_LINES))
+    lines = text.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
     sample = "\n".join(lines)
     dialect = Dialect(options.delimiter or _find_delimiter(sample))
     rows = dialect.rows(sample)
@@ -82,15 +93,16 @@ def find_layout(text: str, options: TextOptions, header_words: set[str]) -> Layo
         logger.warning("skipped %s above the header", counted(titles, "line"))
         rows = rows[titles:]
     first = rows[0]
-    if len(first.cells) < 2:
+    may_be_lists = dialect.delimiter == " " and options.delimiter is None
+    if len(first.cells) < 2 and not may_be_lists:
         raise ValueError(
             f"line {options.skip_rows + first.start + 1} has one column, {listed(first.cells)}; "
             f"pass {option('skip_rows')} if it is a title, or else {option('delimiter')}"
         )
     has_header = _is_header(rows, header_words) if options.header is None else options.header
-    if dialect.delimiter == " " and not (options.delimiter or has_header or width == 2):
+    if may_be_lists and not has_header and len(first.cells) != 2:
         raise ValueError(
-            f"lines of space-separated values may be lists of items or a table; pass "
+            "lines of space-separated values may be lists of items or a table; pass "
             f"{option('format', 'adjacency')} for lists, or delimiter=' ' (--delimiter ' ')"
         )
     if has_header:
@@ -152,6 +164,8 @@ def _is_header(rows: list[Row], header_words: set[str]) -> bool:
     # pandas heads unnamed columns 0, 1, 2.
     is_counting = len(first) > 2 and all(cell == str(at) for at, (cell, _) in enumerate(columns))
     if like_names and not like_data:
+        if not words:
+            logger.warning("took the first row, %s, for a header", listed(first))
         return True
     if like_data and not is_counting and (not like_names or _recurs(columns)):
         return False

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ncf_fast.data.ids import Ids
+from ncf_fast.data.ids import Ids, number_ids
 from ncf_fast.data.messages import counted, logger
 from ncf_fast.data.values import check_weights
 
@@ -35,6 +35,18 @@ class Pairs:
         why = self.why_no_timestamps
         return Pairs(user_ids, item_ids, user_rows, item_rows, weights, timestamps, order, why)
 
+    def retyped(self) -> Pairs:
+        """Make ids integers where the only text, such as "Total", was in rows now dropped."""
+        user_ids, users = number_ids(self.user_ids, "user ids")
+        item_ids, items = number_ids(self.item_ids, "item ids")
+        return replace(
+            self,
+            user_ids=user_ids,
+            item_ids=item_ids,
+            user_rows=users[self.user_rows],
+            item_rows=items[self.item_rows],
+        )
+
     def merged(self) -> Pairs:
         """Sort the pairs and merge repeats: weights add up, and the earliest time stands."""
         if len(self) == 0:
@@ -43,8 +55,9 @@ class Pairs:
         keys *= len(self.item_ids)
         keys += self.item_rows
         has_extras = self.weights is not None or self.timestamps is not None
-        order = np.argsort(keys).astype(np.min_scalar_type(-len(keys))) if has_extras else None
-        keys.sort()
+        order = _sort_with_order(keys) if has_extras else None
+        if order is None:
+            keys.sort()
         is_first = np.ones(len(keys), bool)
         np.not_equal(keys[1:], keys[:-1], out=is_first[1:])
         if not is_first.all():
@@ -81,6 +94,22 @@ class Pairs:
             if enough.all():
                 return self.select(keep)
             keep[keep] = enough
+
+
+def _sort_with_order(keys: np.ndarray) -> np.ndarray:
+    """Sort non-negative ``keys`` in place, and return where each one came from."""
+    bits = len(keys).bit_length()
+    if int(keys.max()).bit_length() + bits > 63:
+        order = np.argsort(keys)
+        keys.sort()
+    else:
+        # Carrying the position in the low bits is several times faster than argsort.
+        keys <<= bits
+        keys |= np.arange(len(keys))
+        keys.sort()
+        order = keys & ((1 << bits) - 1)
+        keys >>= bits
+    return order.astype(np.int32) if bits < 32 else order
 
 
 def _renumber(ids: Ids, rows: np.ndarray) -> tuple[Ids, np.ndarray]:

@@ -1,6 +1,7 @@
 """Turn a table into pairs: pick its columns, drop what is unusable, and say what was dropped."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -44,7 +45,8 @@ def read_pairs(
     why_no_timestamps = ""
     if "timestamp" not in positions:
         try:
-            fallback = 3 if len(source.names) == 4 else None  # MovieLens's layout.
+            is_like_movielens = all(name == "" for name in source.names[4:])
+            fallback = 3 if is_like_movielens else None
             positions["timestamp"] = usual_column(source, "timestamp", positions.values(), fallback)
         except ValueError as error:
             if needs_timestamps:
@@ -52,15 +54,17 @@ def read_pairs(
             why_no_timestamps = str(error)
     loaded = _load(source, positions)
 
-    # Each column is popped, so that its text is freed before the next is worked on.
-    user_ids, user_rows = read_ids(loaded.pop("user"), "user", source.is_padded)
-    item_ids, item_rows = read_ids(loaded.pop("item"), "item", source.is_padded)
+    # Columns are popped, so that the text of each is freed once it is numbered.
+    with ThreadPoolExecutor(1) as pool:
+        items = pool.submit(read_ids, loaded.pop("item"), "item", source.is_padded)
+        user_ids, user_rows = read_ids(loaded.pop("user"), "user", source.is_padded)
+        item_ids, item_rows = items.result()
     keep = _usable_rows(user_rows, item_rows, loaded.pop("rating", None), filters.min_rating)
     pairs = Pairs(user_ids, item_ids, user_rows, item_rows)
     if "weight" in loaded:
         pairs = replace(pairs, weights=parse_numbers(loaded.pop("weight"), "weights"))
     if not keep.all():
-        pairs = pairs.select(keep)
+        pairs = pairs.select(keep).retyped()
     if "timestamp" in loaded:
         try:
             timestamps = parse_timestamps(loaded.pop("timestamp"), timestamp_format, keep)

@@ -3,16 +3,21 @@
 import gzip
 import os
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
 from ncf_fast.data.messages import first_line, option
 
 BLOCK_CHARACTERS = 1 << 22
+_MOST_THREADS = 4  # One thread reads and decodes, and cannot feed more.
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,31 @@ def naming_file(path: str | os.PathLike[str]) -> Iterator[None]:
         raise ValueError(f"{path}: {first_line(error)}") from None
 
 
+def occurrences(character: str, block: str) -> int:
+    """Count an ASCII character, several times faster than ``str.count``."""
+    if character not in block:
+        return 0
+    return int(np.count_nonzero(np.frombuffer(block.encode(), np.uint8) == ord(character)))
+
+
+def parse_blocks(
+    parse: Callable[[int, str], list[pa.ChunkedArray]],
+    blocks: Iterable[tuple[int, str]],
+    width: int,
+) -> list[pa.ChunkedArray]:
+    """Parse blocks into ``width`` text columns, on threads, holding only a few blocks at once."""
+    threads = min(pa.cpu_count(), _MOST_THREADS)
+    futures: list[Future[list[pa.ChunkedArray]]] = []
+    with ThreadPoolExecutor(threads) as pool:
+        for line_number, block in blocks:
+            futures.append(pool.submit(parse, line_number, block))
+            if len(futures) > threads:
+                futures[-threads - 1].result()
+    parts = [future.result() for future in futures]
+    chunks = ([chunk for part in parts for chunk in part[at].chunks] for at in range(width))
+    return [pa.chunked_array(column, pa.string()) for column in chunks]
+
+
 def text_blocks(
     path: Path, encoding: str | None, skip_rows: int, *, quoted: bool = False
 ) -> Iterator[tuple[int, str]]:
@@ -81,12 +111,12 @@ def text_blocks(
         with opener(path, "rt", encoding=encoding or "utf-8") as file:
             line_number = 1 + sum(1 for _ in islice(file, skip_rows))
             while block := file.read(BLOCK_CHARACTERS) + file.readline():
-                if quoted and block.count('"') % 2:
+                if quoted and occurrences('"', block) % 2:
                     block += "".join(_through_closing_quote(file))
                 if "\0" in block:
                     raise not_text
                 yield line_number, block.removeprefix("\ufeff").removesuffix("\n") + "\n"
-                line_number += block.count("\n")
+                line_number += occurrences("\n", block)
     except UnicodeError:
         raise not_text from None
 

@@ -13,6 +13,7 @@ from ncf_fast.data.arrays import distinct_values, is_text, to_arrow
 from ncf_fast.data.messages import counted, first_line, option, shown
 
 _NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
+_DECIMAL_COMMA = r"^(-?[0-9]+),([0-9]{1,2}|[0-9]{4,})$"
 _MOMENT = pa.timestamp("us")
 
 
@@ -43,6 +44,11 @@ def parse_numbers(values: Any, what: str) -> np.ndarray:
         return numbers.to_numpy()
     if not is_text(column):
         raise ValueError(f"{what} must be numbers, not {column.type}")
+    # "4,5" can only be a decimal comma, while "1,234" could also be a thousand.
+    if not pc.any(pc.match_substring(column, ".")).as_py():
+        column = pc.replace_substring_regex(column, _DECIMAL_COMMA, r"\1.\2")
+        if (numbers := _first_cast(column, pa.float64())) is not None:
+            return numbers.to_numpy()
     row = pc.index(pc.match_substring_regex(column, _NUMBER), False).as_py()
     raise ValueError(
         f"{what} must be plain numbers such as 1234.5, "

@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+
+from ncf_fast.data import SPLIT_METHODS, Interactions, hold_out, planted_interactions, split
+
+
+def pairs(data):
+    return set(data.to_frame()[["user", "item"]].itertuples(index=False, name=None))
+
+
+@pytest.fixture(scope="module")
+def data():
+    return planted_interactions(50, 200, 10)
+
+
+@pytest.mark.parametrize("method", SPLIT_METHODS)
+def test_sides_partition_the_pairs(data, method):
+    train, test = split(data, method=method, random_state=0)
+    assert (len(train), len(test)) == (400, 100)
+    assert pairs(train) | pairs(test) == pairs(data)
+    assert test.num_items == len({item for _, item in pairs(test)})
+
+
+@pytest.mark.parametrize("method", SPLIT_METHODS)
+def test_a_repeated_pair_is_on_one_side(method):
+    data = Interactions([1] * 4, list("aaba"), timestamps=[1, 2, 3, 4])
+    train, test = split(data, method=method, test_size=0.5, random_state=0)
+    assert sorted([*pairs(train), *pairs(test)]) == [(1, "a"), (1, "b")]
+
+
+def test_the_seed_decides_a_random_split(data):
+    first, again, other = (pairs(split(data, random_state=seed)[1]) for seed in (0, 0, 1))
+    assert first == again != other
+
+
+def test_last_is_per_user_and_time_is_global():
+    data = Interactions([1, 1, 1, 2, 2, 3], list("abcabc"), timestamps=[9, 7, 8, 1, 2, 3])
+    assert pairs(split(data, method="last", test_size=1)[1]) == {(1, "a"), (2, "b")}
+    assert pairs(split(data, method="last", test_size=9)[0]) == {(1, "b"), (2, "a"), (3, "c")}
+    assert pairs(split(data, method="time", test_size=2)[1]) == {(1, "a"), (1, "c")}
+
+
+@pytest.mark.parametrize("method", ["last", "time"])
+def test_ties_in_time_go_by_input_order(method):
+    data = Interactions([1] * 4, list("dacb"), timestamps=[5, 5, 1, 5])
+    train, test = split(data, method=method, test_size=1)
+    assert pairs(test) == {(1, "b")}
+    assert pairs(split(train, method=method, test_size=1)[1]) == {(1, "a")}
+
+
+def test_hold_out_leaves_every_user_a_pair():
+    user_rows = np.repeat(np.array([0, 2, 3], np.int32), [1, 2, 10])
+    for test_size, kept in [(0.99, [1, 1, 1]), (3, [1, 1, 7])]:
+        held = hold_out(user_rows, test_size, np.random.default_rng(0))
+        assert np.bincount(user_rows[~held])[[0, 2, 3]].tolist() == kept
+
+
+def test_hold_out_keeps_the_share_among_small_users_and_favours_no_position():
+    held = hold_out(np.arange(4000).repeat(3), 0.1, np.random.default_rng(0))
+    assert held.sum() == 1200
+    assert held.reshape(-1, 3).sum(axis=0) == pytest.approx([400] * 3, abs=60)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"method": "newest"}, "--method"),
+        ({"method": "time", "test_size": 500}, "below the 500 pairs"),
+        ({"test_size": 1e-9}, "would be empty"),
+        *(({"test_size": size}, "--test-size") for size in (0, 1.0, -1, 2.5, np.nan, True, "1")),
+    ],
+)
+def test_bad_options_are_named(data, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        split(data, **options)
+
+
+@pytest.mark.parametrize(("timestamps", "cause"), [(None, "has none"), ([0, 0], "all are 0")])
+def test_a_split_in_time_needs_times(timestamps, cause):
+    with pytest.raises(ValueError, match=cause):
+        split(Interactions([1, 1], [1, 2], timestamps=timestamps), method="last")
