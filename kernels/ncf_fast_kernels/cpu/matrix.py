@@ -1,0 +1,193 @@
+"""Matrices in raw memory, and the linear algebra that the kernels are written in.
+
+Scratch matrices are padded, to whole vectors across and whole blocks down, so only the callers'
+own tensors need the `_part` functions.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import simd
+from .simd import BLOCK_ROWS, LANES, Vector, helper, inlined
+
+CACHE_LINE = 64
+
+
+class Matrix(NamedTuple):
+    address: int  # 0 for a matrix that is absent
+    stride: int  # bytes from row to row
+
+
+class Rows(NamedTuple):
+    """One part of an embedding table."""
+
+    address: int
+    stride: int
+    width: int
+    element_size: int  # 2 for bf16
+
+
+def address_of(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def matrix_of(tensor: Tensor | None) -> Matrix:
+    return Matrix(0, 0) if tensor is None else Matrix(tensor.data_ptr(), 4 * tensor.stride(0))
+
+
+def rows_of(part: Tensor | None) -> Rows:
+    if part is None:
+        return Rows(0, 0, 0, 4)
+    size = part.element_size()
+    return Rows(part.data_ptr(), size * part.stride(0), part.shape[1], size)
+
+
+@inlined
+def round_up(count: int, multiple: int) -> int:
+    return (count + multiple - 1) // multiple * multiple
+
+
+@inlined
+def padded(width: int) -> int:
+    """Floats in a scratch row. Long rows get a spare vector, or they would share cache sets."""
+    whole = round_up(width, LANES)
+    return whole + LANES if whole >= 128 else whole
+
+
+class Arena:
+    """Hands out zeroed scratch, and keeps it alive while kernels hold its addresses."""
+
+    def __init__(self) -> None:
+        self.blocks: list[np.ndarray] = []
+
+    def tensor(self, *shape: int) -> Tensor:
+        size = int(np.prod(shape))
+        self.blocks.append(block := np.zeros(size + CACHE_LINE // 4, np.float32))
+        skip = -block.ctypes.data % CACHE_LINE // 4
+        return torch.from_numpy(block[skip : skip + size].reshape(shape))
+
+    def floats(self, count: int) -> int:
+        return self.tensor(count + LANES).data_ptr()
+
+    def matrix(self, rows: int, width: int) -> Matrix:
+        return Matrix(self.floats(round_up(rows, BLOCK_ROWS) * padded(width)), 4 * padded(width))
+
+
+@inlined
+def at(matrix: Matrix, row: int, column: int) -> int:
+    return matrix.address + row * matrix.stride + 4 * column
+
+
+@inlined
+def load(matrix: Matrix, row: int, column: int) -> Vector:
+    return simd.load_all(at(matrix, row, column))
+
+
+@inlined
+def store(matrix: Matrix, row: int, column: int, value: Vector) -> None:
+    simd.store_all(at(matrix, row, column), value)
+
+
+@inlined
+def add(matrix: Matrix, row: int, column: int, value: Vector) -> None:
+    store(matrix, row, column, load(matrix, row, column) + value)
+
+
+@inlined
+def load_part(address: int, count: int) -> Vector:
+    """At most `count` floats. NEON has no masked loads, so whole vectors avoid the mask."""
+    return simd.load_all(address) if count >= LANES else simd.load_first(address, count)
+
+
+@inlined
+def store_part(address: int, count: int, value: Vector) -> None:
+    if count >= LANES:
+        simd.store_all(address, value)
+    else:
+        simd.store_first(address, count, value)
+
+
+@inlined
+def load_row(table: Rows, row: int, column: int) -> Vector:
+    address = table.address + row * table.stride + column * table.element_size
+    if table.element_size == 2:
+        return simd.load_first_bf16(address, min(table.width - column, LANES))
+    return load_part(address, table.width - column)
+
+
+@inlined
+def prefetch_bytes(address: int, size: int) -> None:
+    line = address & -CACHE_LINE
+    while line < address + size:
+        simd.prefetch(line)
+        line += CACHE_LINE
+
+
+@inlined
+def prefetch_row(table: Rows, row: int) -> None:
+    prefetch_bytes(table.address + row * table.stride, table.width * table.element_size)
+
+
+@inlined
+def dot(a: Matrix, a_row: int, b: Matrix, b_row: int, width: int) -> float:
+    products = simd.splat(0)
+    for column in range(0, width, LANES):
+        products += load(a, a_row, column) * load(b, b_row, column)
+    return simd.total(products)
+
+
+@helper
+def clear(address: int, count: int) -> None:
+    for offset in range(0, count, LANES):
+        simd.store_all(address + 4 * offset, 0)
+
+
+@helper
+def copy(out: Matrix, source: Matrix, rows: int, width: int) -> None:
+    for row in range(rows):
+        for column in range(0, width, LANES):
+            value = load_part(at(source, row, column), width - column)
+            store_part(at(out, row, column), width - column, value)
+
+
+@helper
+def transpose(out: Matrix, source: Matrix, rows: int, width: int) -> None:
+    """out[:width, :rows] = source[:rows, :width].T, in strips that stay in the cache."""
+    for first in range(0, rows, 16):
+        for column in range(width):
+            target = simd.floats(at(out, column, 0))
+            for row in range(first, min(first + 16, rows)):
+                target[row] = simd.floats(at(source, row, column))[0]
+
+
+@helper
+def _product(
+    out: Matrix, start: Matrix, a: Matrix, a_step: int, b: Matrix, rows: int, depth: int, width: int
+) -> None:
+    for column in range(0, width, 2 * LANES):
+        for row in range(0, rows, BLOCK_ROWS):
+            target = (at(out, row, column), out.stride, at(start, row, column), start.stride)
+            factors = (at(a, row, 0), a.stride, a_step, at(b, 0, column), b.stride, depth)
+            if width - column > LANES:
+                simd.wide_block(*(target + factors))
+            else:
+                simd.narrow_block(*(target + factors))
+
+
+@inlined
+def multiply(
+    out: Matrix, start: Matrix, a: Matrix, b: Matrix, rows: int, depth: int, width: int
+) -> None:
+    """out = start + a[:rows, :depth] @ b[:depth, :width]. A `start` of stride 0 is a bias."""
+    _product(out, start, a, 4, b, rows, depth, width)
+
+
+@inlined
+def add_transposed_product(
+    out: Matrix, a: Matrix, b: Matrix, rows: int, depth: int, width: int
+) -> None:
+    """out += a[:depth, :rows].T @ b[:depth, :width]."""
+    _product(out, out, Matrix(a.address, 4), a.stride, b, rows, depth, width)

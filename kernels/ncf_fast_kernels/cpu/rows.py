@@ -1,0 +1,74 @@
+"""Table rows into a tile, and their gradients out of it. Cosine and l2 both act here."""
+
+import numpy as np
+
+from ..architecture import COSINE_EPS
+from . import simd
+from .matrix import Matrix, Rows, at, dot, load, load_row, prefetch_row, store, store_part
+from .network import Network
+from .simd import LANES, helper
+from .workspace import Side
+
+PREFETCH_DISTANCE = 16
+
+
+@helper
+def _gather_part(out: Matrix, table: Rows, ids_address: int, count: int, known: int) -> None:
+    ids = simd.int64s(ids_address)
+    for row in range(count):
+        if row + PREFETCH_DISTANCE < known:
+            prefetch_row(table, ids[row + PREFETCH_DISTANCE])
+        index = ids[row]
+        for column in range(0, table.width, LANES):
+            store(out, row, column, load_row(table, index, column))
+
+
+@helper
+def gather(
+    net: Network, side: Side, table: tuple[Rows, Rows], ids: int, count: int, known: int
+) -> None:
+    """The first `count` of the `known` ids at this address."""
+    if net.mlp_dim:
+        _gather_part(side.mlp, table[0], ids, count, known)
+    if net.factors:
+        _gather_part(side.gmf, table[1], ids, count, known)
+    if net.cosine:
+        for row in range(count):
+            length = np.sqrt(dot(side.gmf, row, side.gmf, row, net.factors))
+            norm = simd.floats(side.norms)[row] = max(length, np.float32(COSINE_EPS))
+            for column in range(0, net.factors, LANES):
+                store(side.gmf, row, column, load(side.gmf, row, column) * (np.float32(1) / norm))
+
+
+@helper
+def squared_norms(net: Network, side: Side, count: int) -> float:
+    """The sum of |row|^2, each times its `reads`."""
+    reads, norms, squares = simd.floats(side.reads), simd.floats(side.norms), simd.splat(0)
+    for row in range(count):
+        square = simd.splat(0)
+        for column in range(0, net.factors, LANES):
+            square += load(side.gmf, row, column) * load(side.gmf, row, column)
+        if net.cosine:
+            square *= norms[row] * norms[row]
+        for column in range(0, net.mlp_dim, LANES):
+            square += load(side.mlp, row, column) * load(side.mlp, row, column)
+        squares += square * reads[row]
+    return simd.total(squares)
+
+
+@helper
+def emit_gradients(net: Network, side: Side, out: Matrix, count: int, l2: float) -> None:
+    reads, norms = simd.floats(side.reads), simd.floats(side.norms)
+    for row in range(count):
+        decay, scale = np.float32(2 * l2) * reads[row], np.float32(1)
+        for column in range(0, net.mlp_dim, LANES):
+            value = load(side.mlp_gradient, row, column) + decay * load(side.mlp, row, column)
+            store_part(at(out, row, column), net.mlp_dim - column, value)
+        if net.cosine:  # scaling to unit length removes the gradient's part along the row
+            scale /= norms[row]
+            along = dot(side.gmf_gradient, row, side.gmf, row, net.factors)
+            decay = decay * norms[row] - along * scale
+        for column in range(0, net.factors, LANES):
+            gradient, values = load(side.gmf_gradient, row, column), load(side.gmf, row, column)
+            value = scale * gradient + decay * values
+            store_part(at(out, row, net.mlp_dim + column), net.factors - column, value)

@@ -1,0 +1,259 @@
+"""Vectors of floats for Numba: the only module that knows about LLVM or the processor.
+
+A `Vector` is LANES float32 values with + - * / and the functions below; a number on either side of
+an operator is broadcast. All of it is target-independent LLVM, which becomes AVX-512, AVX2 or NEON.
+The one exception, `flush_denormals`, does nothing off x86. Memory is named by integer addresses:
+Numba's arrays would count references in the inner loops.
+"""
+
+import operator
+import platform
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import config, njit, types
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic, models, overload, register_jitable, register_model
+
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+# A matmul block is BLOCK_ROWS x 2 vectors: half of the registers, on each of the three targets.
+LANES, BLOCK_ROWS = (16, 8) if "+avx512f" in _FEATURES else (8, 4)
+
+kernel = partial(njit, nogil=True, cache=True, error_model="numpy")  # called from Python
+helper = register_jitable(error_model="numpy")  # called from kernels
+inlined = register_jitable(error_model="numpy", forceinline=True)
+
+Vector: TypeAlias = Any
+_F32, _I16, _I32, _I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
+_FLOATS, _HALVES, _INTS = (ir.VectorType(lane, LANES) for lane in (_F32, _I16, _I32))
+_FUSE = ("contract",)  # lets a * b + c become one instruction
+
+
+class _VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__(f"Vector{LANES}")
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _FLOATS)
+
+
+_VECTOR, _INT = _VectorType(), types.int64
+
+
+def _broadcast(builder: Any, value: Any) -> Any:
+    empty = ir.Constant(ir.VectorType(value.type, LANES), ir.Undefined)
+    return builder.shuffle_vector(builder.insert_element(empty, value, _I32(0)), empty, _INTS(None))
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any, **options: Any) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    return builder.call(function, arguments, **options)
+
+
+def _instruction(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Make `emit(builder, *values)` callable from kernels, with arguments cast to `parameters`."""
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            def cast(value: Any, given: Any, wanted: Any) -> Any:
+                if wanted == _VECTOR and given != _VECTOR:
+                    return _broadcast(builder, context.cast(builder, value, given, types.float32))
+                return context.cast(builder, value, given, wanted)
+
+            values = cgutils.unpack_tuple(builder, arguments[0])
+            value = emit(builder, *map(cast, values, signature.args[0], parameters))
+            return context.get_dummy_value() if result == types.void else value
+
+        def resolve(typing_context: Any, *given: Any) -> Any:
+            return result(types.StarArgTuple.from_types(given)), generate
+
+        resolve.__name__, resolve.__doc__ = emit.__name__, emit.__doc__
+        return intrinsic(resolve)
+
+    return define
+
+
+def _define_operator(symbols: tuple[Any, Any], name: str) -> None:
+    apply = _instruction(_VECTOR, _VECTOR, _VECTOR)(
+        lambda builder, a, b: getattr(builder, name)(a, b, flags=_FUSE)
+    )
+    for symbol in symbols:
+        overload(symbol, jit_options={"forceinline": True})(
+            lambda a, b: (lambda a, b: apply(a, b)) if _VECTOR in (a, b) else None
+        )
+
+
+_define_operator((operator.add, operator.iadd), "fadd")
+_define_operator((operator.sub, operator.isub), "fsub")
+_define_operator((operator.mul, operator.imul), "fmul")
+_define_operator((operator.truediv, operator.itruediv), "fdiv")
+
+
+def _pointer_to(numba_type: Any, llvm_type: Any) -> Any:
+    return _instruction(types.CPointer(numba_type), _INT)(
+        lambda builder, address: builder.inttoptr(address, llvm_type.as_pointer())
+    )
+
+
+# floats(address)[i] reads or writes one element.
+floats, int64s = _pointer_to(types.float32, _F32), _pointer_to(types.int64, _I64)
+int32s, uint16s = _pointer_to(types.int32, _I32), _pointer_to(types.uint16, _I16)
+
+
+def _at(builder: Any, address: Any, vector: Any = _FLOATS) -> Any:
+    return builder.inttoptr(address, vector.as_pointer())
+
+
+def _first_lanes(builder: Any, count: Any) -> Any:
+    lanes = ir.Constant(_INTS, list(range(LANES)))
+    return builder.icmp_signed("<", lanes, _broadcast(builder, builder.trunc(count, _I32)))
+
+
+def _load_first(builder: Any, address: Any, count: Any, vector: Any, suffix: str) -> Any:
+    source, mask = _at(builder, address, vector), _first_lanes(builder, count)
+    name = f"llvm.masked.load.v{LANES}{suffix}.p0"
+    return _call(builder, name, vector, source, _I32(2), mask, vector(None))
+
+
+@_instruction(_VECTOR, _VECTOR)
+def splat(builder: Any, value: Any) -> Any:
+    return value
+
+
+@_instruction(_VECTOR, _INT)
+def load_all(builder: Any, address: Any) -> Any:
+    return builder.load(_at(builder, address), align=4)
+
+
+@_instruction(types.void, _INT, _VECTOR)
+def store_all(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, _at(builder, address), align=4)
+
+
+@_instruction(_VECTOR, _INT, _INT)
+def load_first(builder: Any, address: Any, count: Any) -> Any:
+    """`count` floats and then zeros, touching no memory past them."""
+    return _load_first(builder, address, count, _FLOATS, "f32")
+
+
+@_instruction(_VECTOR, _INT, _INT)
+def load_first_bf16(builder: Any, address: Any, count: Any) -> Any:
+    halves = builder.zext(_load_first(builder, address, count, _HALVES, "i16"), _INTS)
+    return builder.bitcast(builder.shl(halves, _broadcast(builder, _I32(16))), _FLOATS)
+
+
+@_instruction(types.void, _INT, _INT, _VECTOR)
+def store_first(builder: Any, address: Any, count: Any, value: Any) -> None:
+    target, mask = _at(builder, address), _first_lanes(builder, count)
+    _call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), value, target, _I32(4), mask)
+
+
+@_instruction(types.void, _INT)
+def prefetch(builder: Any, address: Any) -> None:
+    line = _at(builder, address, ir.IntType(8))
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(3), _I32(1))
+
+
+@_instruction(_VECTOR, _VECTOR, _VECTOR, _VECTOR, _VECTOR)
+def if_less(builder: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    """Lane by lane, `then if a < b else otherwise`."""
+    return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
+
+
+@_instruction(_INT, _VECTOR, _VECTOR)
+def lanes_above(builder: Any, values: Any, bar: Any) -> Any:
+    """A bit for each lane that is above the bar, or NaN."""
+    above = builder.fcmp_unordered(">", values, bar)
+    return builder.zext(builder.bitcast(above, ir.IntType(LANES)), _I64)
+
+
+@_instruction(_INT, _INT)
+def lowest_bit(builder: Any, bits: Any) -> Any:
+    return builder.cttz(bits, ir.IntType(1)(1))
+
+
+@_instruction(types.float32, _VECTOR)
+def total(builder: Any, values: Any) -> Any:
+    name = f"llvm.vector.reduce.fadd.v{LANES}f32"
+    return _call(builder, name, _F32, _F32(-0.0), values, fastmath=("reassoc",))
+
+
+@_instruction(_VECTOR, _VECTOR)
+def sqrt(builder: Any, values: Any) -> Any:
+    return _call(builder, f"llvm.sqrt.v{LANES}f32", _FLOATS, values)
+
+
+@_instruction(_VECTOR, _VECTOR)
+def floor(builder: Any, values: Any) -> Any:
+    return _call(builder, f"llvm.floor.v{LANES}f32", _FLOATS, values)
+
+
+@_instruction(_VECTOR, _VECTOR)
+def power_of_two(builder: Any, exponents: Any) -> Any:
+    """For whole exponents from -126 to 127."""
+    biased = builder.add(builder.fptosi(exponents, _INTS), _broadcast(builder, _I32(127)))
+    return builder.bitcast(builder.shl(biased, _broadcast(builder, _I32(23))), _FLOATS)
+
+
+def _block_product(vectors: int) -> Any:
+    """out = start + a @ b for BLOCK_ROWS x `vectors` vectors, summed in registers.
+
+    Each operand is an address and a row stride, and `a` has a column stride too, all in bytes.
+    """
+
+    def emit(builder: Any, *arguments: Any) -> None:
+        out, out_row, start, start_row, a, a_row, a_column, b, b_row, depth = arguments
+
+        def offset(address: Any, stride: Any, count: Any, vector: int = 0) -> Any:
+            row = builder.add(address, builder.mul(stride, count))
+            return builder.add(row, _I64(4 * LANES * vector))
+
+        def load(address: Any) -> Any:
+            return builder.load(_at(builder, address), align=4)
+
+        cells = [(row, vector) for row in range(BLOCK_ROWS) for vector in range(vectors)]
+        initial = [load(offset(start, start_row, _I64(row), vector)) for row, vector in cells]
+        sums = [cgutils.alloca_once_value(builder, value) for value in initial]
+        with cgutils.for_range(builder, depth) as loop:
+            right = [load(offset(b, b_row, loop.index, vector)) for vector in range(vectors)]
+            column = offset(a, a_column, loop.index)
+            for (row, vector), cell in zip(cells, sums, strict=True):
+                left = builder.load(_at(builder, offset(column, a_row, _I64(row)), _F32))
+                product = builder.fmul(_broadcast(builder, left), right[vector], flags=_FUSE)
+                builder.store(builder.fadd(builder.load(cell), product, flags=_FUSE), cell)
+        for (row, vector), cell in zip(cells, sums, strict=True):
+            target = _at(builder, offset(out, out_row, _I64(row), vector))
+            builder.store(builder.load(cell), target, align=4)
+
+    return _instruction(types.void, *[_INT] * 10)(emit)
+
+
+narrow_block, wide_block = _block_product(1), _block_product(2)
+
+
+@_instruction(_INT, _INT)
+def flush_denormals(builder: Any, flags: Any) -> Any:
+    """Set this thread's two denormal flags (FLUSH, or what an earlier call returned).
+
+    Decaying weights and Adam's state pass through denormals, which cost x86 100 cycles each.
+    """
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return flags
+    register = cgutils.alloca_once(builder, _I32)
+    pointer = builder.bitcast(register, ir.IntType(8).as_pointer())
+    _call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), pointer)
+    before = builder.load(register)
+    others = builder.and_(before, _I32(~FLUSH))
+    builder.store(builder.or_(others, builder.trunc(flags, _I32)), register)
+    _call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), pointer)
+    return builder.zext(builder.and_(before, _I32(FLUSH)), _I64)
+
+
+FLUSH = 0x8040

@@ -1,0 +1,65 @@
+"""Coarse tasks over a plain thread pool.
+
+The kernels are serial and release the GIL. Nothing spins or waits at a barrier, so a busy machine
+slows them only in proportion, and no second OpenMP runtime is loaded.
+"""
+
+import os
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+
+import torch
+
+# About 0.3 ms. Handing a thread less costs more than it saves.
+LEAST_FLOPS = 15e6
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="ncf_fast")
+
+
+def _after_fork() -> None:
+    _pool.cache_clear()
+    # The parent's OpenMP threads are gone too, and torch would wait for them for ever.
+    torch.set_num_threads(1)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def threads_for(flops: float) -> int:
+    return max(1, min(torch.get_num_threads(), int(flops / LEAST_FLOPS)))
+
+
+def share(count: int, part: int, parts: int) -> slice:
+    return slice(count * part // parts, count * (part + 1) // parts)
+
+
+def run_tasks(task: Callable[[int], None], count: int) -> None:
+    """Call `task` on 0 .. count - 1. The caller works too, and sees Ctrl-C between its tasks."""
+    waiting = deque(range(count))
+
+    def work() -> None:
+        while True:
+            try:
+                index = waiting.popleft()
+            except IndexError:
+                return
+            task(index)
+
+    helpers = [_pool().submit(work) for _ in range(min(count, torch.get_num_threads()) - 1)]
+    try:
+        work()
+    finally:
+        waiting.clear()
+        running = [helper for helper in helpers if not helper.cancel()]
+        try:
+            wait(running)
+        finally:  # even after Ctrl-C: they write to memory that the caller is about to free
+            wait(running)
+    for helper in running:
+        helper.result()

@@ -1,0 +1,101 @@
+"""One thread's scratch for one tile of users: small enough to stay in its cache."""
+
+import threading
+from functools import lru_cache
+from typing import NamedTuple
+
+from ..architecture import Architecture
+from .matrix import Arena, Matrix, padded, round_up
+from .network import Network, Projection, Weights, describe
+from .simd import BLOCK_ROWS, inlined
+
+
+class Side(NamedTuple):
+    """Gathered rows, of users or of items, and what belongs to each."""
+
+    mlp: Matrix
+    gmf: Matrix  # of unit length under cosine
+    mlp_gradient: Matrix
+    gmf_gradient: Matrix
+    norms: int  # of the GMF part, under cosine
+    reads: int  # the summed weight of the terms that read the row, for l2
+
+
+class Workspace(NamedTuple):
+    net: Network
+    weights: Weights
+    head_gradient: int  # in padded form
+    tile_users: int
+    capacity: int  # pairs in a tile, in whole blocks
+    users: Side
+    items: Side
+    shared: Side
+    weighted_users: Matrix  # h * p
+    shared_transposed: Matrix  # [factors, K]
+    shared_scores: Matrix  # [users, K], then their gradients
+    activations: int
+    deltas: int
+    scores: int
+    slopes: int  # d loss / d score
+    margins: int  # per term: its argument, then its derivative
+    term_weights: int
+    zeros: Matrix
+
+
+def tile_pairs(architecture: Architecture, shared: int) -> int:
+    """Narrow models keep a tile in L1. Wide ones need more pairs for each pass over the weights."""
+    return 128 if shared or architecture.head_size > 8192 else 32
+
+
+def _build(architecture: Architecture, columns: int, shared: int) -> tuple[Workspace, Arena]:
+    arena = Arena()
+    net = describe(architecture, arena)
+    users = max(1, tile_pairs(architecture, shared) // max(columns, 1))
+    if columns <= 32:
+        users = round_up(users, BLOCK_ROWS)
+    pairs = round_up(users * columns, BLOCK_ROWS)
+
+    def side(rows: int) -> Side:
+        mlp, gmf, mlp_gradient, gmf_gradient = (
+            arena.matrix(rows, width) for width in (net.mlp_dim, net.factors) * 2
+        )
+        return Side(mlp, gmf, mlp_gradient, gmf_gradient, arena.floats(rows), arena.floats(rows))
+
+    widest = max(net.mlp_dim, net.factors, shared, *architecture.hidden)
+    workspace = Workspace(
+        net=net,
+        weights=Weights(arena.floats(net.packed_size), arena.floats(net.transposed_size)),
+        head_gradient=arena.floats(net.packed_size),
+        tile_users=users,
+        capacity=pairs,
+        users=side(users),
+        items=side(pairs),
+        shared=side(shared),
+        weighted_users=arena.matrix(users, net.factors),
+        shared_transposed=arena.matrix(net.factors, shared),
+        shared_scores=arena.matrix(users, shared),
+        activations=arena.floats(pairs * net.columns),
+        deltas=arena.floats(pairs * net.columns),
+        scores=arena.floats(pairs),
+        slopes=arena.floats(pairs),
+        margins=arena.floats(pairs),
+        term_weights=arena.floats(pairs),
+        zeros=Matrix(arena.floats(padded(widest)), 0),
+    )
+    return workspace, arena
+
+
+_this_thread = threading.local()
+
+
+def workspace_for(architecture: Architecture, columns: int, shared: int) -> Workspace:
+    """The calling thread's workspace, valid until it asks for another."""
+    if not hasattr(_this_thread, "build"):
+        _this_thread.build = lru_cache(maxsize=4)(_build)
+    return _this_thread.build(architecture, columns, shared)[0]
+
+
+@inlined
+def outputs_in(block: int, ws: Workspace, layer: Projection) -> Matrix:
+    """A projection's share of `ws.activations` or `ws.deltas`."""
+    return Matrix(block + 4 * ws.capacity * layer.first_column, 4 * padded(layer.outputs))
