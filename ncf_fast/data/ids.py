@@ -197,10 +197,9 @@ def number_distinct(spellings: pa.Array, places: np.ndarray) -> tuple[Ids, np.nd
     """Do `number_ids` for a column given as its values and each row's place among them."""
     if is_text(spellings):
         spellings = pc.if_else(pc.equal(spellings, ""), None, spellings)
-        integers = plain_integers(spellings)
-        spellings = (
-            integers if integers.null_count == spellings.null_count else spellings.cast(TEXT)
-        )
+        # The first few settle most columns of text, without a pass over all of it.
+        is_integer = _all_integers(spellings[:100]) and _all_integers(spellings)
+        spellings = plain_integers(spellings) if is_integer else spellings.cast(TEXT)
     order = pc.sort_indices(spellings).to_numpy()[: len(spellings) - spellings.null_count]
     ascending = spellings.take(order)
     is_new = np.ones(len(order), bool)  # "7" and "7.0" were two spellings and are now one id.
@@ -208,3 +207,7 @@ def number_distinct(spellings: pa.Array, places: np.ndarray) -> tuple[Ids, np.nd
     rows = np.full(len(spellings) + 1, -1, np.int32)  # The spare slot serves place -1.
     rows[order] = np.cumsum(is_new, dtype=np.int32) - 1
     return Ids._of(ascending.filter(is_new)), rows[places]
+
+
+def _all_integers(texts: pa.Array) -> bool:
+    return plain_integers(texts).null_count == texts.null_count

@@ -143,10 +143,12 @@ def read_ids(values: Any, kind: str, is_padded: bool) -> tuple[Ids, np.ndarray]:
 
 def _check_damaged_integers(texts: pa.Array, kind: str) -> None:
     """Speak up where ids are integers but for what a spreadsheet or an export put there."""
-    others = texts.filter(plain_integers(texts).is_null())
-    rounded = pc.match_substring_regex(others, _ROUNDED_NUMBER)
-    if not pc.all(pc.or_(rounded, pc.is_in(others, pa.array(_PLACEHOLDERS)))).as_py():
-        return
+    for sample in (texts[-100:], texts):  # The last few settle most columns of real text.
+        others = sample.filter(plain_integers(sample).is_null())
+        rounded = pc.match_substring_regex(others, _ROUNDED_NUMBER)
+        is_damage = pc.or_(rounded, pc.is_in(others, pa.array(_PLACEHOLDERS)))
+        if not pc.all(is_damage, min_count=0).as_py():
+            return
     if pc.any(rounded).as_py():
         raise ValueError(
             f"the {kind} id {shown(others.filter(rounded)[0].as_py())} is a rounded number, "

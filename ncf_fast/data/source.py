@@ -115,7 +115,8 @@ def text_blocks(
                     block += "".join(_through_closing_quote(file))
                 if "\0" in block:
                     raise not_text
-                yield line_number, block.removeprefix("\ufeff").removesuffix("\n") + "\n"
+                block = block.removeprefix("\ufeff")
+                yield line_number, block if block.endswith("\n") else block + "\n"
                 line_number += occurrences("\n", block)
     except UnicodeError:
         raise not_text from None
