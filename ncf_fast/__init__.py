@@ -1,0 +1,38 @@
+"""Neural Collaborative Filtering on fused kernels."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import functional, nn, optim
+    from .data import Interactions, UnknownIdError, load_movielens, split
+    from .evaluation import evaluate
+    from .recommender import Recommender
+
+__version__ = "0.1.0"
+__all__ = [
+    "Interactions",
+    "Recommender",
+    "UnknownIdError",
+    "evaluate",
+    "functional",
+    "load_movielens",
+    "nn",
+    "optim",
+    "split",
+]
+
+_HOMES = {"Recommender": "recommender", "evaluate": "evaluation"}
+
+
+def __getattr__(name: str) -> Any:
+    # Names load on first use, so that `ncf-fast --help` does not wait for torch.
+    if name in ("functional", "nn", "optim"):
+        return import_module(f".{name}", __name__)
+    if name in __all__:
+        return getattr(import_module(f".{_HOMES.get(name, 'data')}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

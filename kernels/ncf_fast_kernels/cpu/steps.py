@@ -14,6 +14,8 @@ from .threads import threads_for
 from .updates import Settings, Target, scratch_size, settings_of, target_of
 from .workspace import Workspace, workspace_for
 
+CALL_FLOPS = 2e9  # about 50 ms between looks at the progress bar and Ctrl-C
+
 
 @kernel
 def _train(
@@ -49,9 +51,10 @@ def _train(
     return total
 
 
-def suits(model: Model, batch_size: int, columns: int) -> bool:
-    """Whether a step is too short to repay spreading it over threads from Python."""
-    return threads_for(batch_size * columns * flops_per_pair(model.architecture) / 3) == 1
+def steps_a_call(model: Model, batch_size: int, columns: int) -> int:
+    """0 when a step is long enough to repay spreading it over threads from Python."""
+    flops = batch_size * columns * flops_per_pair(model.architecture)
+    return 0 if threads_for(flops / 3) > 1 else max(1, int(CALL_FLOPS / flops))
 
 
 def train_steps(

@@ -1,0 +1,81 @@
+"""Which back end serves a call."""
+
+import warnings
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from ncf_fast_kernels.contract import Backend, KernelError, Model, Precision
+
+from .limits import BACKENDS, check_choice
+
+T = TypeVar("T")
+_MODULES = {"triton": "gpu", "numba": "cpu", "reference": "reference"}
+_FUSED = {"cuda": "triton", "cpu": "numba"}
+
+
+@cache
+def load(name: str) -> Backend:
+    return cast(Backend, import_module(f"ncf_fast_kernels.{_MODULES[name]}"))
+
+
+@cache
+def _is_installed(name: str) -> bool:
+    return name == "reference" or find_spec(name) is not None
+
+
+def why_not(name: str, subject: Model | Tensor) -> str | None:
+    """Why a back end cannot take this model or table, or None if it can."""
+    if not _is_installed(name):
+        return f"the {name} package is not installed"
+    if isinstance(subject, Model):
+        return load(name).unsupported(subject)
+    return load(name).unsupported_table(subject)
+
+
+@cache
+def _warn_once(name: str, reason: str) -> None:
+    message = f"ncf_fast is using plain PyTorch, which is slower, in place of {name}: {reason}"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def choose(requested: str, subject: Model | Tensor) -> Backend:
+    check_choice("backend", requested, BACKENDS)
+    device = (subject.head if isinstance(subject, Model) else subject).device
+    name = _FUSED.get(device.type, "reference") if requested == "auto" else requested
+    reason = why_not(name, subject)
+    if reason is None:
+        return load(name)
+    if requested != "auto":
+        raise ValueError(f"the {name} back end cannot run this: {reason}")
+    _warn_once(name, reason)
+    return load("reference")
+
+
+def run(requested: str, subject: Model | Tensor, operation: Callable[[Backend], T]) -> T:
+    """Under "auto", a kernel that fails its first-use check gives way to the reference."""
+    backend = choose(requested, subject)
+    try:
+        return operation(backend)
+    except KernelError as error:
+        if requested != "auto":
+            raise
+        _warn_once(backend.NAME, f"A KERNEL FAILED ITS CHECK, please report this. {error}")
+        return operation(load("reference"))
+
+
+def autocast_precision(device: torch.device) -> Precision | None:
+    if device.type not in _FUSED or not torch.is_autocast_enabled(device.type):
+        return None
+    # fp16 has tf32's ten bits of mantissa, and tf32 cannot overflow under a scaled loss.
+    return "bf16" if torch.get_autocast_dtype(device.type) == torch.bfloat16 else "tf32"
+
+
+def matmul_precision(device: torch.device) -> Precision:
+    allowed = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if allowed else "fp32"

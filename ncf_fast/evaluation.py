@@ -1,0 +1,143 @@
+"""Score a fitted model on held-out interactions, given under the user's own ids."""
+
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from ncf_fast_kernels.architecture import Architecture
+from ncf_fast_kernels.contract import Model, Table
+
+from . import metrics
+from .data import Ids, Interactions
+from .data.messages import counted, logger
+from .fitted import Fitted, Lists, Scorer
+from .limits import MAX_K, MAX_NEGATIVES, checked_count
+
+
+class HasModel(Protocol):
+    def _model(self) -> Fitted: ...
+
+
+class HeldOut(NamedTuple):
+    users: np.ndarray  # rows, ascending
+    relevant: Lists  # for each of them, the held-out items that the model knows
+    totals: np.ndarray  # and how many there are, known or not
+
+    def subset(self, chosen: np.ndarray) -> "HeldOut":
+        return HeldOut(self.users[chosen], self.relevant.of_users(chosen), self.totals[chosen])
+
+
+def rows_of(data: Interactions, user_ids: Ids, item_ids: Ids) -> tuple[np.ndarray, np.ndarray]:
+    """Each pair in another numbering, with -1 for an id that it lacks."""
+    if not isinstance(data, Interactions):
+        raise TypeError(
+            f"expected Interactions, not {type(data).__name__}; see Interactions.read and .from_frame"
+        )
+    users, items = user_ids.find(data.user_ids), item_ids.find(data.item_ids)
+    return users[data.user_rows], items[data.item_rows]
+
+
+def held_out(test: Interactions, user_ids: Ids, item_ids: Ids, seen: Lists) -> HeldOut:
+    users, items = rows_of(test, user_ids, item_ids)
+    known = users >= 0
+    if not known.any():
+        raise ValueError("none of the held-out users occurs in the training data")
+    users, places, totals = np.unique(users[known], return_inverse=True, return_counts=True)
+    items = items[known]
+    repeats = np.count_nonzero(seen.of_users(users).find(places, items) >= 0)
+    for count, noun, text in (
+        (test.num_users - len(users), "held-out user", "skipped %s that training never saw"),
+        (
+            np.count_nonzero(items < 0),
+            "held-out pair",
+            "%s with an item that training never saw: counted as missed",
+        ),
+        (
+            repeats,
+            "held-out pair",
+            "%s also in the training data: full ranking counts those as missed",
+        ),
+    ):
+        if count:
+            logger.warning(text, counted(int(count), noun))
+    return HeldOut(users, Lists.of(places[items >= 0], items[items >= 0], len(users)), totals)
+
+
+def _drawn_negatives(fitted: Fitted, test: HeldOut, count: int, seed: int | None) -> Lists:
+    rng, taken, lists = (
+        np.random.default_rng(seed),
+        fitted.seen.of_users(test.users).union(test.relevant),
+        [],
+    )
+    for items in np.split(taken.items, taken.offsets[1:-1]):
+        free = len(fitted.item_ids) - len(items)
+        nth = np.sort(rng.choice(free, min(count, free), replace=False, shuffle=False))
+        lists.append(nth + np.searchsorted(items - np.arange(len(items)), nth, "right"))
+    return Lists(np.cumsum([0, *map(len, lists)]), np.concatenate(lists).astype(np.int32))
+
+
+def _listed_negatives(fitted: Fitted, test: HeldOut, listed: Interactions) -> tuple[HeldOut, Lists]:
+    users, items = rows_of(listed, fitted.user_ids, fitted.item_ids)
+    covered = np.flatnonzero(np.isin(test.users, users))
+    if not len(covered):
+        raise ValueError("no held-out user has a list of negatives")
+    if skipped := len(test.users) - len(covered):
+        logger.warning("skipped %s with no list of negatives", counted(skipped, "held-out user"))
+    test = test.subset(covered)
+    tested = np.isin(users, test.users)
+    places, items = np.searchsorted(test.users, users[tested]), items[tested]
+    if unknown := np.count_nonzero(items < 0):
+        logger.warning("left out %s that training never saw", counted(int(unknown), "negative"))
+    usable = (items >= 0) & (test.relevant.find(places, items) < 0)
+    return test, Lists.of(places[usable], items[usable], len(test.users))
+
+
+def popularity(fitted: Fitted) -> Scorer:
+    """MF with one factor: 1 for every user, and each item's number of users."""
+    counts = torch.from_numpy(np.bincount(fitted.seen.items, minlength=len(fitted.item_ids)))
+    items = counts.to(fitted.module.item_embedding.weight.device, torch.float32)[:, None]
+    users = items.new_ones(len(fitted.user_ids), 1)
+    shape = Architecture(1, 0, (), has_output=False)
+    return Scorer(Model(shape, Table(None, users), Table(None, items), items.new_empty(0)), "auto")
+
+
+def evaluate(
+    recommender: HasModel,
+    test: Interactions,
+    *,
+    k: int | Iterable[int] = 10,
+    negatives: int | Interactions | None = None,
+    baseline: bool = False,
+    random_state: int | None = None,
+) -> dict[str, float]:
+    """Metrics at each k, over the whole catalog less the user's training items.
+
+    With `negatives` (a count, or each user's own) a held-out item is ranked among those alone,
+    under keys that start with "sampled_". `baseline` adds the same metrics for ranking by
+    popularity, under keys that start with "popularity_".
+    """
+    ks = [
+        checked_count("k", at, MAX_K) for at in dict.fromkeys(k if isinstance(k, Iterable) else [k])
+    ]
+    if not ks:
+        raise ValueError("k must hold at least one cut-off")
+    fitted = recommender._model()
+    held = held_out(test, fitted.user_ids, fitted.item_ids, fitted.seen)
+    measure, lists = metrics.sampled_ranking, fitted.seen
+    if negatives is None:
+        measure = metrics.full_ranking  # type: ignore[assignment]
+    elif isinstance(negatives, Interactions):
+        held, lists = _listed_negatives(fitted, held, negatives)
+    else:
+        count = checked_count("negatives", negatives, MAX_NEGATIVES)
+        lists = _drawn_negatives(fitted, held, count, random_state)
+    scorers = {"": fitted.scorer()} | ({"popularity_": popularity(fitted)} if baseline else {})
+    return {
+        prefix + name: value
+        for prefix, scorer in scorers.items()
+        for name, value in measure(
+            scorer, held.users, lists, held.relevant, held.totals, ks
+        ).items()
+    }

@@ -1,0 +1,105 @@
+"""Ranking metrics on rows and arrays. A tie always counts against the relevant item."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .fitted import Lists, Scorer
+
+BLOCK_ENTRIES = 1 << 20  # of ranked lists at a time
+
+
+def _hits(relevant: Lists, items: np.ndarray) -> np.ndarray:
+    return relevant.find(np.arange(len(items))[:, None], items) >= 0
+
+
+def ranked_lists(
+    scorer: Scorer, users: np.ndarray, seen: Lists, relevant: Lists, k: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The top k items, and which are relevant. `seen` and `relevant` have a list for each user."""
+    scores, items = scorer.top_k(users, k + 1, seen)
+    hits = _hits(relevant, items)
+    if items.shape[1] > k:
+        # A tie across the cut hides rivals that must go first. Fetch them in the others' place.
+        tied = np.flatnonzero((scores[:, k - 1] == scores[:, k]) & (items[:, k] >= 0))
+        if len(tied):
+            masked = seen.of_users(tied).union(relevant.of_users(tied))
+            rival_scores, rivals = scorer.top_k(users[tied], k + 1, masked)
+            both = np.hstack([rival_scores, np.where(hits[tied], scores[tied], -np.inf)])
+            order = np.argsort(-both, 1, kind="stable")[:, : k + 1]
+            scores[tied] = np.take_along_axis(both, order, 1)
+            items[tied] = np.take_along_axis(np.hstack([rivals, items[tied]]), order, 1)
+            hits = _hits(relevant, items)
+    order = np.lexsort((hits, -scores))[:, :k]
+    return np.take_along_axis(items, order, 1), np.take_along_axis(hits, order, 1)
+
+
+def per_user(hits: np.ndarray, totals: np.ndarray, k: int) -> dict[str, np.ndarray]:
+    """From [users, at most k] hits and each user's number of relevant items."""
+    ranks, found = np.arange(1, hits.shape[1] + 1), hits.sum(1)
+    ideal_lengths = np.minimum(totals, k)
+    ideal = np.cumsum(1 / np.log2(np.arange(ideal_lengths.max()) + 2))[ideal_lengths - 1]
+    return {
+        "hr": found > 0,
+        "recall": found / totals,
+        "precision": found / k,
+        "ndcg": (hits / np.log2(ranks + 1)).sum(1) / ideal,
+        "mrr": (hits / ranks).max(1),
+        "map": (hits * hits.cumsum(1) / ranks).sum(1) / totals,
+    }
+
+
+def full_ranking(
+    scorer: Scorer,
+    users: np.ndarray,
+    seen: Lists,
+    relevant: Lists,
+    totals: np.ndarray,
+    ks: Sequence[int],
+) -> dict[str, float]:
+    """`seen` is by user row. `relevant` and `totals` follow `users`; totals include sure misses."""
+    num_items = scorer.model.item.rows
+    longest = min(max(ks), num_items)
+    best_rank = np.full(num_items + 1, max(ks), np.int32)  # the spare entry takes the padding
+    sums: dict[tuple[int, str], float] = {}
+    step = max(1, BLOCK_ENTRIES // max(longest, 16))
+    for start in range(0, len(users), step):
+        block = np.arange(start, min(start + step, len(users)))
+        lists = seen.of_users(users[block]), relevant.of_users(block)
+        items, hits = ranked_lists(scorer, users[block], *lists, longest)
+        np.minimum.at(best_rank, items, np.arange(items.shape[1], dtype=np.int32))
+        for k in ks:
+            for name, values in per_user(hits[:, :k], totals[block], k).items():
+                sums[k, name] = sums.get((k, name), 0.0) + float(values.sum())
+    metrics = {}
+    for k in ks:
+        metrics |= {
+            f"{name}@{k}": total / len(users) for (at, name), total in sums.items() if at == k
+        }
+        metrics[f"coverage@{k}"] = float((best_rank[:-1] < k).mean())
+    return metrics
+
+
+def sampled_ranking(
+    scorer: Scorer,
+    users: np.ndarray,
+    negatives: Lists,
+    relevant: Lists,
+    totals: np.ndarray,
+    ks: Sequence[int],
+) -> dict[str, float]:
+    """Each relevant item among its user's negatives, averaged within a user and then over users."""
+    owners = np.append(negatives.users, relevant.users)
+    scores = scorer.scores(users[owners], np.append(negatives.items, relevant.items))
+    is_relevant = np.arange(len(owners)) >= len(negatives.items)
+    order = np.lexsort((is_relevant, -scores, owners))
+    owners, is_relevant = owners[order], is_relevant[order]
+    ahead = (np.cumsum(~is_relevant) - negatives.offsets[owners])[is_relevant]
+    shares = 1 / (totals[owners[is_relevant]] * len(users))
+    metrics = {}
+    for k in ks:
+        metrics[f"sampled_hr@{k}"] = min(1.0, float(shares[ahead < k].sum()))
+        metrics[f"sampled_ndcg@{k}"] = min(
+            1.0, float((shares / np.log2(ahead + 2))[ahead < k].sum())
+        )
+    return metrics

@@ -1,0 +1,141 @@
+"""Optimizers whose cost follows the batch, not the table. Each takes sparse and dense gradients."""
+
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from ncf_fast_kernels.contract import RowState, Rule, RuleKind
+
+from . import allocation, dispatch
+from .limits import BACKENDS, check_choice, checked_number
+
+__all__ = ["LazyAdam", "RowWiseAdagrad"]
+
+
+def _new_state(kind: RuleKind, table: Tensor) -> RowState:
+    def zeros(shape: tuple[int, ...]) -> Tensor:
+        return allocation.zeros(shape, allocation.compute_dtype(table), table.device)
+
+    if kind == "adam":
+        return RowState(zeros(table.shape), zeros(table.shape))
+    return RowState(None, zeros(table.shape[:1]) if kind == "adagrad" else None)
+
+
+class _RowOptimizer(torch.optim.Optimizer):
+    _kind: RuleKind
+    _state_names: tuple[str | None, str]  # of RowState's mean and square, in the state dict
+
+    def __init__(self, params: ParamsT, backend: str, **defaults: Any) -> None:
+        check_choice("backend", backend, BACKENDS)
+        checked_number("lr", float(defaults["lr"]))
+        checked_number("eps", defaults["eps"])
+        checked_number("weight_decay", defaults["weight_decay"])
+        super().__init__(params, {**defaults, "backend": backend})
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None and parameter.numel():
+                    self._update(parameter, parameter.grad, group)
+        return loss
+
+    def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+        dtype, device, ids = allocation.compute_dtype(parameter), parameter.device, None
+        values = parameter.detach().contiguous()
+        table = values.flatten(1) if values.dim() > 1 else values.view(-1)
+        if gradient.is_sparse and gradient.sparse_dim() == 1:
+            # Not coalesced, which would wait for the host. A copy, since back ends sum in place.
+            ids = gradient._indices()[0].contiguous()
+            gradient = gradient._values().to(dtype, copy=True)
+        gradient = gradient.to_dense().to(dtype).reshape(-1, *table.shape[1:]).contiguous()
+
+        state = self.state[parameter]
+        if not state:
+            fresh = _new_state(self._kind, table)
+            named = zip(self._state_names, (fresh.mean, fresh.square), strict=True)
+            state.update({name: tensor for name, tensor in named if name is not None})
+            state["step"] = torch.zeros((), dtype=torch.int64, device=device)
+        state["step"] += 1
+        # Scratch stays out of `self.state`, and so out of checkpoints.
+        rows = self.__dict__.setdefault("_rows", {}).setdefault(parameter, RowState())
+        rows.mean, rows.square = (state.get(name) for name in self._state_names)
+        lr = group["lr"]
+        lr = (
+            lr.to(device, dtype)
+            if torch.is_tensor(lr)
+            else torch.full((), lr, dtype=dtype, device=device)
+        )
+        betas = group.get("betas", (0.0, 0.0))
+        rule = Rule(
+            self._kind, state["step"], lr, tuple(betas), group["eps"], group["weight_decay"]
+        )
+        dispatch.run(
+            group["backend"], table, lambda b: b.update_rows(table, rows, ids, gradient, rule)
+        )
+        if not parameter.is_contiguous():
+            parameter.copy_(values)
+        torch.autograd.graph.increment_version(parameter)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        # torch has cast the state to each parameter's dtype, but a bf16 table's must stay fp32.
+        saved = chain.from_iterable(group["params"] for group in state_dict["param_groups"])
+        ours = chain.from_iterable(group["params"] for group in self.param_groups)
+        for index, parameter in zip(saved, ours, strict=True):
+            size = parameter.numel() if self._kind == "adam" else parameter.shape[:1].numel()
+            for name, value in state_dict["state"].get(index, {}).items():
+                dtype = torch.int64 if name == "step" else allocation.compute_dtype(parameter)
+                if name != "step" and value.numel() != size:
+                    shapes = f"{list(value.shape)} for a parameter of {list(parameter.shape)}"
+                    raise ValueError(f"the saved optimizer state does not fit: {name} is {shapes}")
+                copy = allocation.zeros(value.shape, dtype, parameter.device).copy_(value)
+                self.state[parameter][name] = copy
+
+
+class LazyAdam(_RowOptimizer):
+    """torch's SparseAdam on sparse gradients and its Adam on dense ones.
+
+    `weight_decay` is coupled, and reaches only the rows that a sparse gradient touches.
+    """
+
+    _kind, _state_names = "adam", ("exp_avg", "exp_avg_sq")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        backend: str = "auto",
+    ) -> None:
+        for beta in betas:
+            checked_number("each of betas", beta, below=1)
+        super().__init__(params, backend, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+
+
+class RowWiseAdagrad(_RowOptimizer):
+    """Adagrad with one accumulator a row, of its mean squared gradient: almost no memory."""
+
+    _kind, _state_names = "adagrad", (None, "sum")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-2,
+        *,
+        eps: float = 1e-10,
+        weight_decay: float = 0.0,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(params, backend, lr=lr, eps=eps, weight_decay=weight_decay)

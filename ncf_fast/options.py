@@ -1,0 +1,73 @@
+"""What a user may set on a `Recommender`. Free of heavy imports, for the command line."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
+from functools import partial
+from typing import Any
+
+from . import limits
+from .limits import check_choice, checked_count, checked_number
+
+
+def _option(
+    meaning: str, kind: Any, check: Callable[..., Any] | None = None, default: Any = None
+) -> Any:
+    return field(default=default, metadata={"help": meaning, "kind": kind, "check": check})
+
+
+def _choice(meaning: str, choices: tuple[str, ...], default: str | None = None) -> Any:
+    return _option(meaning, choices, partial(check_choice, choices=choices), default)
+
+
+def _count(meaning: str, most: int, least: int = 1) -> Any:
+    return _option(meaning, int, partial(checked_count, most=most, least=least))
+
+
+def _number(meaning: str, default: float | None = None, **bounds: Any) -> Any:
+    return _option(meaning, float, partial(checked_number, **bounds), default)
+
+
+@dataclass(eq=False, repr=False)
+class Options:
+    """None leaves an option to the library."""
+
+    model: str = _choice("which of the paper's models", limits.MODELS, "neumf")
+    _: KW_ONLY
+    factors: int | None = _count("width of the GMF part", limits.MAX_WIDTH)
+    mlp_dim: int | None = _count("width of the MLP part of one row", limits.MAX_WIDTH)
+    hidden: Sequence[int] | None = _option("the tower's widths", list, limits.checked_widths)
+    batch_norm: bool = _option("BatchNorm after each ReLU", bool, default=False)
+    dropout: float = _number("share of the tower's units to drop", 0.0, below=1)
+    cosine: bool = _option("scale GMF parts to unit length", bool, default=False)
+    loss: str | None = _choice("training loss", limits.LOSSES)
+    negatives: int | None = _count("negatives for each positive", limits.MAX_NEGATIVES)
+    shared_negatives: bool | None = _option("one set of negatives for a whole batch", bool)
+    negative_sampling: str | None = _choice("how negatives are drawn", limits.NEGATIVE_SAMPLING)
+    temperature: float | None = _number("of the softmax loss", positive=True)
+    epochs: int | None = _count("default: stop on a validation set", limits.MAX_EPOCHS, 0)
+    batch_size: int | None = _count("positives in a step", limits.MAX_BATCH_SIZE)
+    learning_rate: float | None = _number("step size", positive=True)
+    learning_rate_decay: float | None = _number("share of the rate lost each epoch", below=1)
+    optimizer: str | None = _choice("adam is the paper's dense one", limits.OPTIMIZERS)
+    l2: float | None = _number("penalty on the rows that each loss term reads")
+    weight_decay: float | None = _number("the optimizer's coupled weight decay")
+    precision: str | None = _choice("of matmuls on a GPU", limits.PRECISIONS)
+    table_dtype: str | None = _choice("how the tables are stored", limits.TABLE_DTYPES)
+    device: Any = _option("default: cuda if there is one, else cpu", str)
+    backend: str = _choice("which kernels", limits.BACKENDS, "auto")
+    random_state: int | None = _count("seed", (1 << 63) - 1, 0)
+
+    def __post_init__(self) -> None:
+        self._checked()
+
+    def _checked(self) -> dict[str, Any]:
+        """The options as plain values that JSON can hold. A bad one raises ValueError."""
+        values = {}
+        for option in fields(Options):
+            name, value, check = option.name, getattr(self, option.name), option.metadata["check"]
+            if name in ("precision", "table_dtype"):
+                value = limits.DTYPE_SPELLINGS.get(str(value).removeprefix("torch."), value)
+            if value is not None or option.default is not None:
+                value = check(name, value) if check else option.metadata["kind"](value)
+            values[name] = value
+        return values

@@ -1,0 +1,90 @@
+"""Exact top-k over a catalog of any size: halves by GEMM, pairs by a back end, chunk by chunk."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ncf_fast_kernels.architecture import COSINE_EPS
+from ncf_fast_kernels.contract import Halves, Model, Seen, Table
+from ncf_fast_kernels.reference.ranking import best_first, expand_lists
+
+from . import dispatch
+
+CHUNK_FLOATS = 1 << 24  # of item rows and halves at a time
+
+
+def _halves(model: Model, table: Table, rows: Tensor | slice, *, of_users: bool) -> Halves:
+    shape, head = model.architecture, model.head
+    mlp, gmf = (None if part is None else part[rows].to(head.dtype) for part in table)
+    if mlp is not None:
+        first = shape.layers[0]
+        user_weight, item_weight = first.weight_of(head).chunk(2, 1)
+        mlp = F.linear(mlp, user_weight, first.bias_of(head)) if of_users else mlp @ item_weight.T
+    if gmf is not None:
+        if shape.cosine:
+            gmf = F.normalize(gmf, eps=COSINE_EPS)
+        if of_users and shape.has_output:
+            gmf = gmf * head[shape.gmf_output : shape.output_bias]
+        gmf = gmf.contiguous()
+    return Halves(mlp, gmf)
+
+
+def _among(seen: Seen, candidates: Tensor) -> Seen:
+    """The same lists, as positions in the sorted candidates."""
+    items = seen.indices[expand_lists(seen.starts, seen.ends)[1]].long()
+    positions = torch.searchsorted(candidates, items).clamp(max=len(candidates) - 1)
+    ends = (seen.ends - seen.starts).cumsum(0)
+    starts = ends - (seen.ends - seen.starts)
+    return Seen(starts, ends, positions.masked_fill(candidates[positions] != items, -1).int())
+
+
+def candidates_of(model: Model, allowed: Tensor | None, denied: Tensor | None) -> Tensor | None:
+    """Sorted distinct item rows, or None for all of them."""
+    if denied is None:
+        return None if allowed is None else allowed.unique()
+    keep = torch.full((model.item.rows,), allowed is None, device=denied.device)
+    if allowed is not None:
+        keep[allowed] = True
+    keep[denied] = False
+    return keep.nonzero()[:, 0]
+
+
+@torch.no_grad()
+def top_k(
+    model: Model,
+    users: Tensor,
+    k: int,
+    backend: str,
+    seen: Seen | None = None,
+    candidates: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Scores and item rows, [users, min(k, candidates)], padded with -inf and -1."""
+    count = model.item.rows if candidates is None else len(candidates)
+    scores, best = model.head.new_empty(len(users), 0), users.new_empty(len(users), 0)
+    if not count or not len(users):
+        return scores, best
+    if seen is not None and candidates is not None:
+        seen = _among(seen, candidates)
+    shape = model.architecture
+    chunk = max(1, CHUNK_FLOATS // (shape.width + sum(shape.hidden[:1])))
+
+    def rank(first: int) -> tuple[Tensor, Tensor]:
+        rows = slice(first, first + chunk)
+        items = _halves(
+            model, model.item, rows if candidates is None else candidates[rows], of_users=False
+        )
+        masked = None if seen is None else seen._replace(first=first)
+        values, positions = dispatch.run(
+            backend, model, lambda b: b.top_k(model, user_halves, items, masked, min(k, items.rows))
+        )
+        return values, torch.where(positions < 0, -1, positions + first) if first else positions
+
+    with torch.autocast("cuda" if users.is_cuda else "cpu", enabled=False):
+        user_halves = _halves(model, model.user, users, of_users=True)
+        scores, best = rank(0)
+        for first in range(chunk, count, chunk):
+            values, positions = rank(first)
+            scores, best = best_first(
+                torch.cat([scores, values], 1), torch.cat([best, positions], 1), k
+            )
+    return scores, best if candidates is None else candidates[best].masked_fill(best < 0, -1)

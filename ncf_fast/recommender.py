@@ -1,0 +1,236 @@
+"""Fit, then recommend, under your own ids."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import fields, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from . import dispatch, export, serving, storage
+from .data import Interactions
+from .fitted import Fitted, Lists, Scorer
+from .limits import MAX_EPOCHS, checked_count
+from .nn import NCF
+from .options import Options
+from .serving import Ranked
+from .training.fit import Fit
+from .training.fold_in import fold_in
+from .training.incremental import continued
+from .training.loop import Callback
+from .training.settings import Settings, device_of
+
+PathLike = str | os.PathLike[str]
+_FIXED_BY_FIT = (
+    "model",
+    "factors",
+    "mlp_dim",
+    "hidden",
+    "batch_norm",
+    "dropout",
+    "cosine",
+    "table_dtype",
+)
+
+
+class NotFittedError(RuntimeError, ValueError, AttributeError):
+    """Caught as scikit-learn's is, and false under `hasattr`."""
+
+
+class Recommender(Options):
+    """MF, GMF, MLP or NeuMF on implicit feedback. An option left at None is the library's choice."""
+
+    _fitted: Fitted | None = None
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return {option.name: getattr(self, option.name) for option in fields(Options)}
+
+    def set_params(self, **params: Any) -> Self:
+        if unknown := sorted(params.keys() - self.get_params().keys()):
+            raise ValueError(f"Recommender has no option {unknown[0]!r}")
+        Options(**self.get_params() | params)  # raises before anything has changed
+        vars(self).update(params)
+        return self
+
+    def __repr__(self) -> str:
+        changed = (
+            o.name for o in fields(Options)[1:] if repr(getattr(self, o.name)) != repr(o.default)
+        )
+        given = [f"{name}={getattr(self, name)!r}" for name in changed]
+        return f"Recommender({', '.join([repr(self.model), *given])})"
+
+    def _model(self) -> Fitted:
+        if self._fitted is None:
+            raise NotFittedError("this Recommender is not fitted: call fit, or Recommender.load")
+        return self._fitted
+
+    def _settings(self, **changes: Any) -> Settings:
+        module = self._model().module
+        here = {"device": str(module.user_embedding.weight.device), "backend": module.backend}
+        return replace(Settings(**self._model().settings), **here | changes)
+
+    @property
+    def module_(self) -> NCF:
+        return self._model().module
+
+    @property
+    def user_ids_(self) -> np.ndarray:
+        """The id of each row of the user table."""
+        return self._model().user_ids.values
+
+    @property
+    def item_ids_(self) -> np.ndarray:
+        """The id of each row of the item table."""
+        return self._model().item_ids.values
+
+    @property
+    def history_(self) -> list[dict[str, Any]]:
+        """A dict for each epoch."""
+        return self._model().history
+
+    @property
+    def settings_(self) -> dict[str, Any]:
+        """The options as trained, with the library's choices filled in."""
+        return dict(self._model().settings)
+
+    def fit(
+        self,
+        data: Interactions,
+        *,
+        validation: Interactions | None = None,
+        patience: int | None = None,
+        callback: Callback | None = None,
+        show_progress: bool | None = None,
+        init: "tuple[Recommender, Recommender] | None" = None,
+        checkpoint: PathLike | None = None,
+        resume: bool = False,
+    ) -> Self:
+        """Train from scratch, or from a fitted (GMF, MLP) pair given as `init`.
+
+        Without `epochs`, or with `patience`, training stops on `validation` and keeps its best
+        weights. Given no validation set, it finds the number of epochs on a hold-out of its own,
+        then trains that long on all of `data`. `callback` gets each epoch's record, and ends the
+        phase by returning True.
+        """
+        parts = None if init is None else (init[0]._model(), init[1]._model())
+        job = Fit(
+            self, data, validation, patience, callback, show_progress, parts, checkpoint, resume
+        )
+        self._fitted = job.run()
+        return self
+
+    def partial_fit(
+        self, data: Interactions, *, epochs: int | None = None, show_progress: bool | None = None
+    ) -> Self:
+        """Learn from more interactions, which may bring new users and items."""
+        if epochs is not None:
+            checked_count("epochs", epochs, MAX_EPOCHS, 0)
+        if self._fitted is None:
+            options = Options(**self.get_params() | ({} if epochs is None else {"epochs": epochs}))
+            self._fitted = Fit(options, data, show_progress=show_progress).run()
+            return self
+        given = {name: value for name, value in self._checked().items() if value is not None}
+        settings = self._settings(
+            **{name: given[name] for name in given if name not in _FIXED_BY_FIT}
+        )
+        self._fitted = continued(self._fitted, settings, data, epochs, show_progress)
+        return self
+
+    def predict(self, users: Any, items: Any) -> np.ndarray:
+        """The logit of each (user, item) pair. A lone user or item goes with all of the others."""
+        fitted = self._model()
+        user_rows = fitted.user_ids.rows(serving.as_list(users))
+        item_rows = fitted.item_ids.rows(serving.as_list(items), "item")
+        if len(user_rows) != len(item_rows) and 1 not in (len(user_rows), len(item_rows)):
+            raise ValueError(
+                f"users and items differ in length: {len(user_rows)} and {len(item_rows)}"
+            )
+        return fitted.scorer().scores(
+            *(rows.copy() for rows in np.broadcast_arrays(user_rows, item_rows))
+        )
+
+    def recommend(
+        self,
+        user: Any,
+        k: int = 10,
+        *,
+        exclude_seen: bool = True,
+        items: Iterable[Any] | None = None,
+        exclude: Iterable[Any] | None = None,
+    ) -> Ranked:
+        """At most k (items, scores), best first. `items` is an allow list, `exclude` a deny list."""
+        fitted = self._model()
+        rows = fitted.user_ids.rows([user])
+        masked = fitted.seen.of_users(rows) if exclude_seen else None
+        return serving.one_list(
+            fitted.scorer(), fitted.item_ids, rows[0], k, masked, items, exclude
+        )
+
+    def recommend_many(
+        self,
+        users: Iterable[Any] | None = None,
+        k: int = 10,
+        *,
+        exclude_seen: bool = True,
+        items: Iterable[Any] | None = None,
+        exclude: Iterable[Any] | None = None,
+        output: PathLike | None = None,
+        escape_formulas: bool = False,
+    ) -> pd.DataFrame | None:
+        """A frame of user, item, rank and score; for all users if none are named.
+
+        With `output`, the rows are streamed to that CSV or Parquet file and nothing is returned.
+        `escape_formulas` then puts ' before CSV text that a spreadsheet would run.
+        """
+        frames = serving.many_lists(self._model(), users, k, exclude_seen, items, exclude)
+        if output is None:
+            return pd.concat(frames, ignore_index=True)
+        export.write_frames(frames, output, escape_formulas)
+        return None
+
+    def recommend_from_history(
+        self,
+        history: Iterable[Any],
+        k: int = 10,
+        *,
+        exclude_seen: bool = True,
+        items: Iterable[Any] | None = None,
+        exclude: Iterable[Any] | None = None,
+    ) -> Ranked:
+        """`recommend` for someone who was not in training. The model does not change."""
+        fitted = self._model()
+        seen = serving.history_of(fitted, history)
+        scorer = Scorer(fold_in(fitted, self._settings(), seen), fitted.module.backend)
+        return serving.one_list(
+            scorer, fitted.item_ids, 0, k, seen if exclude_seen else None, items, exclude
+        )
+
+    def similar_items(self, item: Any, k: int = 10) -> Ranked:
+        """Other items, by the cosine of their embeddings."""
+        fitted = self._model()
+        rows = fitted.item_ids.rows([item], "item")
+        itself = Lists.of(np.zeros_like(rows), rows, 1)
+        return serving.one_list(
+            serving.similarity(fitted), fitted.item_ids, rows[0], k, itself, None, None
+        )
+
+    def save(self, path: PathLike) -> None:
+        """Write one safetensors file. A crash leaves the old file or the new one, whole."""
+        storage.save(path, storage.Saved(self._model(), self._checked()))
+
+    @classmethod
+    def load(cls, path: PathLike, *, device: Any = None) -> Self:
+        """Open a saved model or a checkpoint on `device`: by default CUDA, if there is one."""
+        target = device_of(device)
+        fitted, options, _ = storage.load(path, target)
+        # Of what described the machine that trained it, keep only what holds here too.
+        if device is not None or options["device"] != target.type:
+            options["device"] = device
+        table = fitted.module.user_embedding.weight
+        if options["backend"] != "auto" and dispatch.why_not(options["backend"], table):
+            options["backend"] = "auto"
+        fitted.module.backend = options["backend"]
+        recommender = cls(**options | {"hidden": options["hidden"] and tuple(options["hidden"])})
+        recommender._fitted = fitted
+        return recommender

@@ -1,0 +1,91 @@
+"""Recommendations under the user's own ids."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from ncf_fast_kernels.architecture import Architecture
+from ncf_fast_kernels.contract import Model, Table
+
+from . import ranking
+from .data import Ids, UnknownIdError
+from .data.messages import counted, logger
+from .fitted import Fitted, Lists, Scorer
+from .limits import MAX_K, checked_count
+
+Ranked = tuple[np.ndarray, np.ndarray]  # item ids and their scores, best first
+BLOCK_ROWS = 1 << 18  # of recommendations at a time
+
+
+def as_list(ids: Any) -> Any:
+    """A lone id is a list of one, and never a list of its characters."""
+    if isinstance(ids, str) or not isinstance(ids, Iterable):
+        return [ids]
+    return ids if hasattr(ids, "__getitem__") and not isinstance(ids, dict) else list(ids)
+
+
+def _candidates(scorer: Scorer, ids: Ids, allowed: Any, denied: Any) -> Tensor | None:
+    device = scorer.model.head.device
+    lists = (
+        None if given is None else torch.from_numpy(ids.rows(as_list(given), "item")).to(device)
+        for given in (allowed, denied)
+    )
+    return ranking.candidates_of(scorer.model, *lists)
+
+
+def one_list(
+    scorer: Scorer, ids: Ids, row: int, k: int, masked: Lists | None, allowed: Any, denied: Any
+) -> Ranked:
+    candidates = _candidates(scorer, ids, allowed, denied)
+    scores, items = scorer.top_k(np.array([row]), checked_count("k", k, MAX_K), masked, candidates)
+    return ids.take(items[items >= 0]), scores[items >= 0]
+
+
+def many_lists(
+    fitted: Fitted, users: Any, k: int, exclude_seen: bool, allowed: Any, denied: Any
+) -> Iterator[pd.DataFrame]:
+    """At least one frame. Arguments are checked now, not when the first frame is asked for."""
+    k, scorer, user_ids = checked_count("k", k, MAX_K), fitted.scorer(), fitted.user_ids
+    rows = np.arange(len(user_ids)) if users is None else user_ids.rows(as_list(users))
+    candidates = _candidates(scorer, fitted.item_ids, allowed, denied)
+    step = max(1, BLOCK_ROWS // min(k, len(fitted.item_ids)))
+
+    def frame(block: np.ndarray) -> pd.DataFrame:
+        masked = fitted.seen.of_users(block) if exclude_seen else None
+        scores, items = scorer.top_k(block, k, masked, candidates)
+        who, place = np.nonzero(items >= 0)
+        return pd.DataFrame(
+            {
+                "user": user_ids.to_arrow().take(block[who]).to_pandas(),
+                "item": fitted.item_ids.to_arrow().take(items[who, place]).to_pandas(),
+                "rank": place + 1,
+                "score": scores[who, place],
+            }
+        )
+
+    return (frame(rows[start : start + step]) for start in range(0, max(len(rows), 1), step))
+
+
+def history_of(fitted: Fitted, history: Any) -> Lists:
+    rows = fitted.item_ids.find(as_list(history))
+    if not len(rows):
+        raise ValueError("the history is empty")
+    if (rows < 0).all():
+        raise UnknownIdError(
+            f"unknown item {next(iter(as_list(history)))!r}, like all in this history"
+        )
+    if unknown := np.count_nonzero(rows < 0):
+        logger.warning("left out %s that training never saw", counted(int(unknown), "history item"))
+    return Lists.of(np.zeros_like(rows[rows >= 0]), rows[rows >= 0], 1)
+
+
+def similarity(fitted: Fitted) -> Scorer:
+    """Items as their own users, scored by the cosine of their GMF parts (an MLP's whole rows)."""
+    model = fitted.module._as_model()
+    table = Table(None, model.item.parts[-1])
+    shape = Architecture(table.parts[0].shape[1], 0, (), has_output=False, cosine=True)
+    return Scorer(Model(shape, table, table, model.head[:0]), fitted.module.backend)

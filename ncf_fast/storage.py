@@ -1,0 +1,155 @@
+"""A fitted model as one safetensors file. docs/data.md describes the format."""
+
+import json
+import os
+import stat
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from .data import Ids
+from .data.write import replacing
+from .fitted import Fitted, Lists
+from .nn import NCF
+
+FORMAT_VERSION = 1
+_KEY = "ncf_fast"
+_SHAPE = ("model", "factors", "mlp_dim", "hidden", "batch_norm", "dropout", "cosine")
+
+
+class Snapshot(NamedTuple):
+    """What a checkpoint holds beyond a model."""
+
+    progress: dict[str, Any]
+    tensors: Mapping[str, Tensor]
+
+
+class Saved(NamedTuple):
+    fitted: Fitted
+    options: dict[str, Any]
+    snapshot: Snapshot | None = None
+
+
+def _checksum(tensor: Tensor) -> list[Any]:
+    raw = tensor.reshape(-1).view(torch.uint8).numpy()
+    return [str(tensor.dtype), list(tensor.shape), zlib.crc32(raw.data)]
+
+
+def _prefixed(prefix: str, values: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {f"{prefix}.{name}": torch.as_tensor(value) for name, value in values.items()}
+
+
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    start = f"{prefix}."
+    return {name.removeprefix(start): t for name, t in tensors.items() if name.startswith(start)}
+
+
+def save(path: str | os.PathLike[str], saved: Saved) -> None:
+    fitted, options, snapshot = saved
+    tensors = (
+        fitted.module.state_dict()
+        | _prefixed("user_ids", fitted.user_ids.to_arrays())
+        | _prefixed("item_ids", fitted.item_ids.to_arrays())
+        | _prefixed("seen", fitted.seen._asdict())
+        | _prefixed("training", {} if snapshot is None else snapshot.tensors)
+    )
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    description = json.dumps(
+        {
+            "version": FORMAT_VERSION,
+            "options": options,
+            "settings": fitted.settings,
+            "history": fitted.history,
+            "progress": None if snapshot is None else snapshot.progress,
+            "tensors": {name: _checksum(tensor) for name, tensor in tensors.items()},
+        }
+    )
+    metadata = {_KEY: description, "checksum": str(zlib.crc32(description.encode()))}
+    with replacing(Path(path)) as sibling:
+        try:
+            save_file(tensors, sibling.name, metadata)
+        except SafetensorError as error:
+            raise OSError(f"cannot write {path}: {error}") from None
+        os.chmod(sibling.name, stat.S_IMODE(os.fstat(sibling.fileno()).st_mode))
+        with open(sibling.name, "rb") as written:
+            os.fsync(written.fileno())
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+        if _KEY not in metadata:
+            raise ValueError("it is a safetensors file, but not an ncf_fast model")
+        description = json.loads(metadata[_KEY])
+        if description["version"] != FORMAT_VERSION:
+            raise ValueError(
+                f"it has format version {description['version']}, and this release reads "
+                f"version {FORMAT_VERSION}; upgrade ncf_fast"
+            )
+        if metadata.get("checksum") != str(zlib.crc32(metadata[_KEY].encode())):
+            raise ValueError("its description fails its checksum, so the file was altered")
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    for name in sorted(tensors.keys() | description["tensors"].keys()):
+        if name not in tensors or _checksum(tensors[name]) != description["tensors"].get(name):
+            raise ValueError(f"{name} fails its checksum, so the file was altered")
+    return description, tensors
+
+
+def _checked_seen(tensors: Mapping[str, Tensor], num_users: int, num_items: int) -> Lists:
+    seen = Lists(tensors["offsets"].numpy().copy(), tensors["items"].numpy().copy())
+    offsets, items = seen
+    fits = (offsets.dtype, offsets.shape, items.dtype, items.ndim) == (
+        np.int64,
+        (num_users + 1,),
+        np.int32,
+        1,
+    )
+    if fits and offsets[0] == 0 and offsets[-1] == len(items) and (seen.counts >= 0).all():
+        descents = np.flatnonzero(items[1:] <= items[:-1]) + 1  # allowed only where a user starts
+        in_order = (offsets[np.searchsorted(offsets, descents)] == descents).all()
+        if in_order and items.min(initial=0) >= 0 and items.max(initial=0) < num_items:
+            return seen
+    raise ValueError("its lists of seen items do not fit its tables")
+
+
+def _rebuild(
+    description: dict[str, Any], tensors: dict[str, Tensor], device: torch.device
+) -> Saved:
+    settings = description["settings"] | {"hidden": tuple(description["settings"]["hidden"])}
+    user_ids, item_ids = (
+        Ids.from_arrays({name: t.numpy() for name, t in under(prefix, tensors).items()})
+        for prefix in ("user_ids", "item_ids")
+    )
+    shape = {name: settings[name] for name in _SHAPE}
+    dtype = tensors["user_embedding.weight"].dtype
+    expected = NCF(len(user_ids), len(item_ids), **shape, device="meta", dtype=dtype).state_dict()
+    for name, blank in expected.items():
+        if (tensors[name].shape, tensors[name].dtype) != (blank.shape, blank.dtype):
+            raise ValueError(f"{name} does not have the shape that the model's description gives")
+    seen = _checked_seen(under("seen", tensors), len(user_ids), len(item_ids))
+    module = NCF._holding({name: tensors[name] for name in expected}, device=device, **shape).eval()
+    fitted = Fitted(module, user_ids, item_ids, seen, settings, description["history"])
+    progress = description["progress"]
+    snapshot = None if progress is None else Snapshot(progress, under("training", tensors))
+    return Saved(fitted, description["options"], snapshot)
+
+
+def load(path: str | os.PathLike[str], device: torch.device) -> Saved:
+    """Everything is checked before a kernel can see it."""
+    open(path, "rb").close()  # for the usual OSError, which names the file
+    try:
+        return _rebuild(*_read(Path(path)), device)
+    except SafetensorError as error:
+        reason = f"it is truncated, or not a safetensors file ({error})"
+    except (KeyError, TypeError, json.JSONDecodeError) as error:
+        reason = f"its description is damaged ({type(error).__name__}: {error})"
+    except ValueError as error:
+        reason = str(error)
+    raise ValueError(f"cannot load the model {path}: {reason}")

@@ -1,0 +1,249 @@
+"""A whole fit: choose settings, find how many epochs help, then train on everything."""
+
+import os
+import tempfile
+import zlib
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import storage
+from ..data import Interactions
+from ..data.messages import logger
+from ..fitted import Fitted, Lists
+from ..limits import MAX_EPOCHS, checked_count
+from ..nn import NCF
+from ..options import Options
+from ..storage import Saved, Snapshot
+from . import memory, validation
+from .examples import Examples, examples_of
+from .loop import Callback, Position, Run
+from .progress import Display
+from .settings import Settings, resolve
+from .trainer import Trainer, seed_for
+
+PATIENCE = 5
+MOST_EPOCHS = 200  # when validation decides
+EPOCHS_WITHOUT_VALIDATION = 30
+_MAY_CHANGE_ON_RESUME = ("epochs", "device", "backend", "precision")
+_WEIGHTS, _HOLD_OUT = 1 << 32, 1 << 33  # purposes for `seed_for`, clear of epoch numbers
+
+
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Find a bad output path now, not after hours of training."""
+    try:
+        if Path(path).is_dir():
+            raise IsADirectoryError(21, "it is a directory")
+        tempfile.TemporaryFile(dir=Path(path).parent).close()
+    except OSError as error:
+        raise type(error)(f"cannot write {path}: {error.strerror}") from None
+
+
+def new_module(settings: Settings, num_users: int, num_items: int) -> NCF:
+    """Seeded, and leaving torch's own generators as they were."""
+    device, seed = torch.device(settings.device), seed_for(settings.random_state, _WEIGHTS)
+    accelerated = device.type == "cuda"
+    with torch.random.fork_rng([device] if accelerated else []):
+        torch.default_generator.manual_seed(seed)
+        if accelerated:
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(seed)
+        options = settings.shape_options | {"backend": settings.backend, "dtype": settings.dtype}
+        return (
+            NCF(num_users, num_items, device=device if accelerated else "cpu", **options)
+            .to(device)
+            .eval()
+        )
+
+
+def fingerprint(data: Interactions) -> int:
+    checksum = 0
+    for array in (data.user_rows, data.item_rows, data.weights):
+        checksum = checksum if array is None else zlib.crc32(array.data, checksum)
+    return checksum
+
+
+def check_same_run(saved: dict[str, Any], settings: Settings) -> None:
+    for name, value in asdict(settings).items():
+        if name not in _MAY_CHANGE_ON_RESUME and saved[name] != value:
+            raise ValueError(
+                f"cannot resume: the checkpoint has {name}={saved[name]!r}, not {value!r}"
+            )
+
+
+@dataclass
+class Fit:
+    """The arguments of `Recommender.fit`, and the phases that they lead to."""
+
+    options: Options
+    data: Interactions
+    validation: Interactions | None = None
+    patience: int | None = None
+    callback: Callback | None = None
+    show_progress: bool | None = None
+    init: tuple[Fitted, Fitted] | None = None
+    checkpoint: str | os.PathLike[str] | None = None
+    resume: bool = False
+    trainer: Callable[[NCF, Examples, Settings], Trainer] = Trainer
+
+    def run(self) -> Fitted:
+        data = self.data
+        if not isinstance(data, Interactions):
+            raise TypeError(
+                f"fit takes Interactions, not {type(data).__name__}; see Interactions.read and .from_frame"
+            )
+        if not len(data):
+            raise ValueError("there are no interactions to train on")
+        if self.patience is not None:
+            checked_count("patience", self.patience, MAX_EPOCHS)
+        if self.checkpoint is not None:
+            check_writable(self.checkpoint)
+        elif self.resume:
+            raise ValueError("resume needs checkpoint= (--checkpoint)")
+        if self.init is not None:
+            self.options = self._options_from_init()
+        self.settings = resolve(self.options, len(data), data.num_items)
+        memory.check_fits(self.settings, data.num_users, data.num_items, len(data))
+        self.saved = self._saved_run()
+        self.seen = Lists.of_sorted(data.user_rows, data.item_rows, data.num_users)
+        self.history = [] if self.saved is None else self.saved.fitted.history
+        with Display(self.show_progress) as self.display:
+            return self._phases()
+
+    def _options_from_init(self) -> Options:
+        assert self.init is not None
+        gmf, mlp = self.init
+        if self.options.model != "neumf":
+            raise ValueError('init= joins a GMF and an MLP, so it needs model="neumf"')
+        if (gmf.settings["model"], mlp.settings["model"]) not in (("gmf", "mlp"), ("mf", "mlp")):
+            raise ValueError("init must be a fitted GMF and a fitted MLP, in that order")
+        for part in self.init:
+            if (part.user_ids, part.item_ids) != (self.data.user_ids, self.data.item_ids):
+                raise ValueError(
+                    "the models in init must have been fitted on these users and items"
+                )
+        shape = {name: gmf.settings[name] for name in ("factors", "cosine")}
+        shape |= {name: mlp.settings[name] for name in ("mlp_dim", "hidden", "batch_norm")}
+        values = self.options._checked()
+        for name, value in shape.items():
+            if values[name] and values[name] != value:
+                raise ValueError(f"{name}={values[name]!r}, but the model in init has {value!r}")
+        return Options(**values | shape)
+
+    def _saved_run(self) -> Saved | None:
+        if not self.resume or self.checkpoint is None:
+            return None
+        if not Path(self.checkpoint).exists():
+            logger.warning("there is no checkpoint at %s yet; starting afresh", self.checkpoint)
+            return None
+        saved = storage.load(self.checkpoint, torch.device(self.settings.device))
+        if saved.snapshot is None:
+            raise ValueError(f"cannot resume: {self.checkpoint} is a model, not a checkpoint")
+        fitted, data = saved.fitted, self.data
+        same_ids = (fitted.user_ids, fitted.item_ids) == (data.user_ids, data.item_ids)
+        if not same_ids or saved.snapshot.progress["data"] != fingerprint(data):
+            raise ValueError("cannot resume: the checkpoint was trained on other data")
+        # What the library chose then stands, even if it would now choose otherwise.
+        open_choices = [name for name, value in self.options._checked().items() if value is None]
+        chosen = {
+            name: fitted.settings[name]
+            for name in open_choices
+            if name not in _MAY_CHANGE_ON_RESUME
+        }
+        self.settings = replace(self.settings, **chosen)
+        check_same_run(fitted.settings, self.settings)
+        fitted.module.backend = self.settings.backend
+        return saved
+
+    def _phases(self) -> Fitted:
+        epochs = self.settings.epochs
+        patience = self.patience or (PATIENCE if epochs is None else None)
+        limit = MOST_EPOCHS if epochs is None else epochs
+        if self.validation is None and patience is not None:
+            limit, patience = self._best_number_of_epochs(limit, patience), None
+        run = self._start(Position("train", limit), self.seen, self.data.weights, patience)
+        if self.validation is not None:
+            run.held = validation.given(self.validation, run.fitted, self._rng())
+        run.run()
+        return run.fitted
+
+    def _rng(self) -> np.random.Generator:
+        return np.random.default_rng(seed_for(self.settings.random_state, _HOLD_OUT))
+
+    def _best_number_of_epochs(self, limit: int, patience: int) -> int:
+        """By a trial on all but a hold-out, so that the final model can have those pairs too."""
+        progress = self.saved.snapshot.progress if self.saved and self.saved.snapshot else {}
+        if progress.get("phase") == "train":
+            return progress["epochs"]
+        if self.init is not None:
+            raise ValueError(
+                "with init=, give epochs or validation: its models have seen any pair that fit could hold out"
+            )
+        carved = validation.carved(self.seen, self.data.num_items, self._rng())
+        if carved is None:
+            epochs = self.settings.epochs or EPOCHS_WITHOUT_VALIDATION
+            self.display.say(f"too few pairs to validate on; training for {epochs} epochs")
+            return epochs
+        held, entries = carved
+        rest = Lists(
+            self.seen.offsets - np.searchsorted(entries, self.seen.offsets),
+            np.delete(self.seen.items, entries),
+        )
+        weights = None if self.data.weights is None else np.delete(self.data.weights, entries)
+        self.display.say(f"finding the number of epochs, with {len(entries):,} pairs held out")
+        run = self._start(Position("search", limit), rest, weights, patience)
+        run.held, run.seen = held, rest
+        run.run()
+        self.display.say(f"training on all pairs for {run.position.best_epoch} epochs")
+        return run.position.best_epoch
+
+    def _module(self) -> NCF:
+        if self.init is None:
+            return new_module(self.settings, self.data.num_users, self.data.num_items)
+        state = NCF.from_pretrained(*(part.module for part in self.init)).state_dict()
+        for name in ("user_embedding.weight", "item_embedding.weight"):
+            state[name] = state[name].to(self.settings.dtype)
+        options = self.settings.shape_options | {"backend": self.settings.backend}
+        return NCF._holding(state, device=torch.device(self.settings.device), **options).eval()
+
+    def _start(
+        self, position: Position, seen: Lists, weights: np.ndarray | None, patience: int | None
+    ) -> Run:
+        data, settings, (saved, self.saved) = self.data, self.settings, (self.saved, None)
+        snapshot = None if saved is None else saved.snapshot
+        if snapshot is not None:
+            if snapshot.progress["phase"] != position.phase:
+                raise ValueError(
+                    "cannot resume with epochs or validation: the checkpoint was still finding its epochs"
+                )
+            names = ("epoch", "done", "best_epoch", "best_score")
+            position = replace(position, **{name: snapshot.progress[name] for name in names})
+        module = self._module() if saved is None else saved.fitted.module
+        fitted = Fitted(
+            module, data.user_ids, data.item_ids, self.seen, asdict(settings), self.history
+        )
+        trainer = self.trainer(
+            module, examples_of(seen, data.num_items, settings, weights), settings
+        )
+        run = Run(
+            fitted, trainer, position, self.display, patience=patience, callback=self.callback
+        )
+        if self.checkpoint is not None:
+            path, about_data = self.checkpoint, {"data": fingerprint(data)}
+            options = self.options._checked()
+
+            def save(now: Snapshot) -> None:
+                if trainer.is_leader:
+                    storage.save(
+                        path,
+                        Saved(fitted, options, Snapshot(now.progress | about_data, now.tensors)),
+                    )
+
+            run.save = save
+        if snapshot is not None:
+            run.restore(snapshot)
+        return run

@@ -1,0 +1,70 @@
+"""`partial_fit`: new interactions, users and items, at a cost that follows their number."""
+
+from dataclasses import asdict, replace
+
+import numpy as np
+import torch
+
+from .. import allocation
+from ..data import Interactions
+from ..evaluation import rows_of
+from ..fitted import Fitted, Lists
+from ..nn import INITIAL_STD, NCF
+from . import memory
+from .examples import examples_of
+from .loop import Position, Run
+from .progress import Display
+from .settings import Settings
+from .trainer import Trainer, seed_for
+
+EPOCHS = 10
+FEWEST_REPLAYED = 10_000
+FEWEST_STEPS = 16  # an epoch: a new row moves only about one learning rate a step
+
+
+def _grown(fitted: Fitted, settings: Settings, num_users: int, num_items: int) -> NCF:
+    state = fitted.module.state_dict()
+    generator = torch.Generator().manual_seed(seed_for(settings.random_state, num_users, num_items))
+    for name, rows in (("user_embedding.weight", num_users), ("item_embedding.weight", num_items)):
+        old = state[name]
+        state[name] = allocation.zeros((rows, old.shape[1]), old.dtype, old.device)
+        state[name][: len(old)] = old
+        state[name][len(old) :] = INITIAL_STD * torch.randn(
+            rows - len(old), old.shape[1], generator=generator
+        )
+    options = settings.shape_options | {"backend": settings.backend}
+    return NCF._holding(state, device=torch.device(settings.device), **options).eval()
+
+
+def continued(
+    fitted: Fitted, settings: Settings, data: Interactions, epochs: int | None, shown: bool | None
+) -> Fitted:
+    """A copy, trained on `data` and as many old pairs again, so that it does not forget them."""
+    user_ids, item_ids = (
+        fitted.user_ids.extended(data.user_ids),
+        fitted.item_ids.extended(data.item_ids),
+    )
+    users, items = rows_of(data, user_ids, item_ids)
+    seen = fitted.seen.union(Lists.of(users, items, len(user_ids)))
+    memory.check_fits(settings, len(user_ids), len(item_ids), len(seen.items))
+    entries, weights = seen.find(users, items), None
+    if data.weights is not None:  # old pairs' weights are not saved
+        weights = np.full(len(seen.items), data.weights.mean(), np.float32)
+        weights[entries] = data.weights
+    # A new stream of negatives for each call.
+    seed = seed_for(settings.random_state, len(fitted.history), len(seen.items))
+    replayed = min(len(seen.items), max(len(data), FEWEST_REPLAYED))
+    chosen = np.zeros(len(seen.items), bool)
+    chosen[np.random.default_rng(seed).choice(len(chosen), replayed, replace=False)] = True
+    chosen[entries] = True
+    batch_size = min(settings.batch_size, max(1, int(chosen.sum()) // FEWEST_STEPS))
+
+    module = _grown(fitted, settings, len(user_ids), len(item_ids))
+    result = Fitted(module, user_ids, item_ids, seen, asdict(settings), list(fitted.history))
+    now = replace(settings, batch_size=batch_size, random_state=seed)
+    trainer = Trainer(module, examples_of(seen, len(item_ids), now, weights, chosen), now)
+    with Display(shown) as display:
+        Run(
+            result, trainer, Position("partial", EPOCHS if epochs is None else epochs), display
+        ).run()
+    return result

@@ -1,0 +1,60 @@
+"""Refuse a fit that cannot fit, before anything is allocated."""
+
+import os
+
+import torch
+
+from .settings import Settings
+
+STATE_FLOATS = {"lazy_adam": 2, "adam": 3}  # for each weight; the dense one holds a gradient too
+PAIR_BYTES = 16  # user, item, and a place in the epoch's order
+
+
+def estimate(settings: Settings, num_users: int, num_items: int, pairs: int) -> dict[str, int]:
+    """Bytes, by what they are for."""
+    shape, rows = settings.architecture, num_users + num_items
+    shared = settings.shared_negatives and shape.shares_negatives
+    batch_pairs = min(settings.batch_size, pairs) * (1 if shared else 1 + settings.negatives)
+    # Only the layered GPU kernels and the reference keep activations, but they may be chosen.
+    fused_cpu = (
+        settings.device == "cpu" and settings.backend in ("auto", "numba") and not shape.batch_norm
+    )
+    pair_floats = shape.width + 8 + (0 if fused_cpu else 2 * sum(shape.hidden))
+    return {
+        "tables": rows * shape.width * settings.dtype.itemsize,
+        "optimizer state": 4 * rows * (shape.width * STATE_FLOATS.get(settings.optimizer, 0) + 2),
+        "data": PAIR_BYTES * pairs + 8 * num_users,
+        "a step": 4 * (batch_pairs * pair_floats + 8 * shape.head_size),
+    }
+
+
+def available(device: torch.device) -> int | None:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if hasattr(os, "sysconf"):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return None
+
+
+def check_fits(settings: Settings, num_users: int, num_items: int, pairs: int) -> None:
+    needs, limit = (
+        estimate(settings, num_users, num_items, pairs),
+        available(torch.device(settings.device)),
+    )
+    if limit is None or sum(needs.values()) <= limit:
+        return
+    remedies = {
+        'optimizer="rowwise_adagrad"': settings.optimizer in STATE_FLOATS,
+        'table_dtype="bf16"': settings.table_dtype != "bf16",
+        "smaller factors, mlp_dim or hidden": True,
+        "a smaller batch_size or fewer negatives": needs["a step"] > limit / 10,
+        'device="cpu"': settings.device != "cpu",
+        "--shard-tables under torchrun": True,
+    }
+    parts = ", ".join(f"{name} {size / 1e9:,.1f}" for name, size in needs.items())
+    raise MemoryError(
+        f"training needs about {sum(needs.values()) / 1e9:,.1f} GB of memory ({parts}), but "
+        f"{settings.device} has {limit / 1e9:,.1f} GB; try "
+        + "; ".join(remedy for remedy, applies in remedies.items() if applies)
+    )
