@@ -1,0 +1,66 @@
+"""The Triton back end. docs/kernels.md describes its designs."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from ..contract import Batch, Halves, Model, Objective, Pairs, Result, RowState, Rule, Seen
+from . import first_use, operations, ranking
+from .launch import INTERPRETED, is_abstract, raise_pending_index_error
+
+__all__ = ["loss", "raise_pending_index_error", "sample", "score", "top_k", "update_rows"]
+
+NAME = "triton"
+
+
+@cache
+def unsupported_device(device: torch.device) -> str | None:
+    if device.type == "cpu":
+        return None if INTERPRETED else "CPU tensors need TRITON_INTERPRET=1, set before import"
+    if device.type != "cuda" or torch.version.hip:
+        return f"the Triton kernels need an NVIDIA GPU, which {device} is not"
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < 8:
+        return f"the Triton kernels need sm_80 (Ampere) or newer, and {device} is sm_{major}{minor}"
+    return None
+
+
+def unsupported_table(table: Tensor) -> str | None:
+    if table.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return f"the Triton kernels take float32, bfloat16 and float16, not {table.dtype}"
+    return None if is_abstract(table) else unsupported_device(table.device)
+
+
+def unsupported(model: Model) -> str | None:
+    tensors = *model.user.parts, *model.item.parts, model.head
+    return next(filter(None, map(unsupported_table, tensors)), None)
+
+
+def score(model: Model, batch: Batch) -> Result:
+    first_use.check_score(model, batch)
+    return operations.score(model, batch)
+
+
+def loss(model: Model, batch: Batch, objective: Objective, gradients: bool) -> Result:
+    first_use.check_loss(model, batch, objective, gradients)
+    return operations.loss(model, batch, objective, gradients)
+
+
+def top_k(
+    model: Model, users: Halves, items: Halves, seen: Seen | None, k: int
+) -> tuple[Tensor, Tensor]:
+    first_use.check_top_k(model, users, items)
+    return ranking.top_k(model, users, items, seen, k)
+
+
+def update_rows(
+    table: Tensor, state: RowState, ids: Tensor | None, gradients: Tensor, rule: Rule
+) -> None:
+    first_use.check_update(table, state, ids, gradients, rule)
+    operations.update_rows(table, state, ids, gradients, rule)
+
+
+def sample(pairs: Pairs, positions: Tensor, negatives: int, seed: Tensor) -> Batch:
+    first_use.check_sample(pairs, positions, seed)
+    return operations.sample(pairs, positions, negatives, seed)

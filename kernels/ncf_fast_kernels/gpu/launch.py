@@ -1,0 +1,88 @@
+"""The one door to Triton: launches, and the flag that kernels set on a bad index."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.utils._pytree import tree_leaves
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+
+def inline(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`triton.jit` for a helper that kernels call.
+
+    The interpreter runs a plain function just as well, and spends a millisecond on every call of a
+    decorated one.
+    """
+    return function if INTERPRETED else triton.jit(function)
+
+
+def is_abstract(tensor: Tensor) -> bool:
+    return tensor.is_meta or isinstance(tensor, FakeTensor)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    """Run a kernel on the device of its first argument, which is a tensor."""
+    device = arguments[0].device
+    if is_abstract(arguments[0]):
+        devices = {leaf.device for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)}
+        if devices != {device}:
+            raise RuntimeError(f"a kernel was given tensors on several devices: {devices}")
+    elif all(grid):
+        # The interpreter computes masked lanes too, and NumPy would warn of what it finds there.
+        with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device_of(arguments[0]):
+            kernel[grid](*arguments, **options)
+
+
+class Fault:
+    """A word of host memory. It is pinned for a GPU, whose kernels then store straight into it.
+
+    So a good batch costs no copy, reading needs no synchronisation, and a CUDA graph can hold it.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        pinned = device.type == "cuda"
+        self.flag = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=pinned)
+        self.word = self.flag.numpy()
+
+    def take(self) -> bool:
+        if not self.word[0]:
+            return False
+        self.word[0] = 0
+        return True
+
+
+FAULTS: dict[torch.device, Fault] = {}
+
+
+def raise_pending_index_error(device: torch.device | str) -> None:
+    """Wait for the device, and raise IndexError if a kernel there has met a bad index."""
+    device = torch.device(device)
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+        if device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+    if device in FAULTS and FAULTS[device].take():
+        raise IndexError(f"an index in an earlier call on {device} was out of range for its table")
+
+
+@contextmanager
+def watching_indices(like: Tensor, explain: Callable[[], None]) -> Iterator[Tensor]:
+    """The flag for kernels on this tensor's device. `explain` raises for indices on the host."""
+    if is_abstract(like):
+        yield like.new_empty(1, dtype=torch.int32)
+        return
+    if like.device not in FAULTS:
+        FAULTS[like.device] = Fault(like.device)
+    fault = FAULTS[like.device]
+    if fault.word[0]:
+        raise_pending_index_error(like.device)  # waits, so that one bad batch is reported once
+    yield fault.flag
+    if like.is_cpu and fault.take():
+        explain()

@@ -1,0 +1,126 @@
+"""Which design a model gets, and how its work is cut into tiles.
+
+These are tables and not run-time autotuning, which would repeat in-place updates. They are set by
+the compiler's register and shared-memory figures: see `ncf-bench kernels`.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from ..architecture import Architecture
+from ..contract import Precision
+from .launch import INTERPRETED
+from .plan import padded
+
+# The interpreter pays by the operation and not by the element, so it gets huge tiles. Tests set
+# this to run it on the tiles that a GPU gets.
+REAL_TILES = not INTERPRETED
+MAX_ELEMENTS = 1 << 20  # of a Triton tensor
+
+FUSED_WIDTH = 128
+FUSED_WEIGHTS = 16384
+FUSED_UNITS = 256
+TOWERLESS_WIDTH = 256
+RANK_CHUNK = 32
+REPLICAS = 32
+STAGES = 3  # of the software pipeline in a matmul loop
+
+
+class Tiling(NamedTuple):
+    rows: int
+    warps: int
+
+    def programs(self, size: int) -> int:
+        return -(-size // self.rows)
+
+
+def tiled(rows: int, warps: int, size: int, widest: int) -> Tiling:
+    """A GPU's tiling, or else the interpreter's for `size` rows of up to `widest` elements."""
+    if REAL_TILES:
+        return Tiling(rows, warps)
+    return Tiling(min(padded(size), MAX_ELEMENTS // padded(widest)), warps)
+
+
+def streaming(size: int, block: int) -> Tiling:
+    """For kernels without dots: eight elements a thread."""
+    return tiled(min(256, max(1, 1024 // block)), 4, size, block)
+
+
+def padded_weights(shape: Architecture) -> list[int]:
+    blocks = [padded(width) for width in shape.hidden]
+    inputs = [2 * padded(shape.mlp_dim), *blocks]
+    return [rows * columns for rows, columns in zip(blocks, inputs, strict=False)]
+
+
+def widest(shape: Architecture) -> int:
+    return padded(max(shape.factors, shape.mlp_dim, *shape.hidden))
+
+
+@cache
+def is_fused(shape: Architecture) -> bool:
+    """Whether a tile's activations fit in registers, and the weights in shared memory."""
+    if not shape.hidden:
+        return shape.factors <= TOWERLESS_WIDTH
+    return (
+        not shape.batch_norm
+        and widest(shape) <= FUSED_WIDTH
+        and sum(padded_weights(shape)) <= FUSED_WEIGHTS
+        and sum(map(padded, shape.hidden)) <= FUSED_UNITS
+    )
+
+
+def fused(shape: Architecture, precision: Precision, size: int) -> Tiling:
+    block = widest(shape)
+    if not shape.hidden:
+        return streaming(size, block)
+    return tiled(32, 4 if block <= 32 else 8, size, block)
+
+
+def replicas(programs: int) -> int:
+    """Copies of the head's gradient. With one for each program, no two programs' atomics meet."""
+    return programs if torch.are_deterministic_algorithms_enabled() else min(programs, REPLICAS)
+
+
+def layered_block(precision: Precision) -> int:
+    if not REAL_TILES:
+        return 256
+    return 32 if precision == "fp32" else 64
+
+
+def layered(size: int, block: int) -> Tiling:
+    return tiled(64, 4, size, block)
+
+
+def shared(size: int, block: int) -> Tiling:
+    """For users and for shared negatives alike."""
+    return tiled(32 if block <= 64 else 16, 4 if block <= 64 else 8, size, 1024)
+
+
+def splits(pairs: int, head_size: int) -> int:
+    """Shares of a batch whose weight gradients are computed apart: enough to fill a GPU."""
+    if not REAL_TILES:
+        return 1
+    return max(1, min(-(-pairs // 256), 128, (1 << 23) // head_size))
+
+
+class RankTiling(NamedTuple):
+    users: int
+    items: int
+    rounds: int
+    warps: int
+
+
+def ranks_in_registers(shape: Architecture) -> bool:
+    later = shape.hidden[1:]
+    return max(later, default=0) <= FUSED_WIDTH and sum(padded_weights(shape)[2:]) <= FUSED_WEIGHTS
+
+
+def ranking(hidden: tuple[int, ...], precision: Precision, users: int) -> RankTiling:
+    block = padded(max([RANK_CHUNK, *hidden[1:]]))
+    if not REAL_TILES:
+        return RankTiling(min(padded(users, least=1), MAX_ELEMENTS // (256 * block)), 256, 1, 4)
+    if not hidden:
+        return RankTiling(8, 128, 2, 4)
+    return RankTiling(1, 128 if block <= 32 else 64, 16, 4)
