@@ -32,9 +32,7 @@ class HeldOut(NamedTuple):
 def rows_of(data: Interactions, user_ids: Ids, item_ids: Ids) -> tuple[np.ndarray, np.ndarray]:
     """Each pair in another numbering, with -1 for an id that it lacks."""
     if not isinstance(data, Interactions):
-        raise TypeError(
-            f"expected Interactions, not {type(data).__name__}; see Interactions.read and .from_frame"
-        )
+        raise TypeError(f"expected Interactions, not {type(data).__name__}")
     users, items = user_ids.find(data.user_ids), item_ids.find(data.item_ids)
     return users[data.user_rows], items[data.item_rows]
 

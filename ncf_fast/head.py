@@ -93,8 +93,7 @@ class Head(nn.Module):
             nn.init.ones_(self.output.weight[:, -self.architecture.factors :])
 
     def extra_repr(self) -> str:
-        shape = self.architecture
-        return f"{self.model!r}, factors={shape.factors}, dropout={shape.dropout}, cosine={shape.cosine}"
+        return f"{self.model!r}, {self.architecture}"
 
     def _linears(self) -> list[nn.Linear]:
         return [layer for layer in (*self.layers, self.output) if isinstance(layer, nn.Linear)]

@@ -47,13 +47,14 @@ class Options:
     epochs: int | None = _count("default: stop on a validation set", limits.MAX_EPOCHS, 0)
     batch_size: int | None = _count("positives in a step", limits.MAX_BATCH_SIZE)
     learning_rate: float | None = _number("step size", positive=True)
+    head_learning_rate: float | None = _number("step size of the tower and the output layer")
     learning_rate_decay: float | None = _number("share of the rate lost each epoch", below=1)
     optimizer: str | None = _choice("adam is the paper's dense one", limits.OPTIMIZERS)
     l2: float | None = _number("penalty on the rows that each loss term reads")
     weight_decay: float | None = _number("the optimizer's coupled weight decay")
     precision: str | None = _choice("of matmuls on a GPU", limits.PRECISIONS)
     table_dtype: str | None = _choice("how the tables are stored", limits.TABLE_DTYPES)
-    device: Any = _option("default: cuda if there is one, else cpu", str)
+    device: Any = _option("default: cuda if there is one, else cpu", str)  # noqa: RUF009
     backend: str = _choice("which kernels", limits.BACKENDS, "auto")
     random_state: int | None = _count("seed", (1 << 63) - 1, 0)
 

@@ -39,7 +39,7 @@ class NotFittedError(RuntimeError, ValueError, AttributeError):
 
 
 class Recommender(Options):
-    """MF, GMF, MLP or NeuMF on implicit feedback. An option left at None is the library's choice."""
+    """MF, GMF, MLP or NeuMF on implicit feedback. None leaves an option to the library."""
 
     _fitted: Fitted | None = None
 
@@ -159,7 +159,7 @@ class Recommender(Options):
         items: Iterable[Any] | None = None,
         exclude: Iterable[Any] | None = None,
     ) -> Ranked:
-        """At most k (items, scores), best first. `items` is an allow list, `exclude` a deny list."""
+        """At most k (items, scores), best first. `items` and `exclude` allow and deny."""
         fitted = self._model()
         rows = fitted.user_ids.rows([user])
         masked = fitted.seen.of_users(rows) if exclude_seen else None
@@ -206,13 +206,20 @@ class Recommender(Options):
             scorer, fitted.item_ids, 0, k, seen if exclude_seen else None, items, exclude
         )
 
-    def similar_items(self, item: Any, k: int = 10) -> Ranked:
+    def similar_items(
+        self,
+        item: Any,
+        k: int = 10,
+        *,
+        items: Iterable[Any] | None = None,
+        exclude: Iterable[Any] | None = None,
+    ) -> Ranked:
         """Other items, by the cosine of their embeddings."""
         fitted = self._model()
         rows = fitted.item_ids.rows([item], "item")
         itself = Lists.of(np.zeros_like(rows), rows, 1)
         return serving.one_list(
-            serving.similarity(fitted), fitted.item_ids, rows[0], k, itself, None, None
+            serving.similarity(fitted), fitted.item_ids, rows[0], k, itself, items, exclude
         )
 
     def save(self, path: PathLike) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import stat
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from .data import Ids
-from .data.write import replacing
+from .data.write import sibling_of
 from .fitted import Fitted, Lists
 from .nn import NCF
 
@@ -72,14 +71,11 @@ def save(path: str | os.PathLike[str], saved: Saved) -> None:
         }
     )
     metadata = {_KEY: description, "checksum": str(zlib.crc32(description.encode()))}
-    with replacing(Path(path)) as sibling:
+    with sibling_of(Path(path)) as sibling:
         try:
-            save_file(tensors, sibling.name, metadata)
+            save_file(tensors, sibling, metadata)
         except SafetensorError as error:
             raise OSError(f"cannot write {path}: {error}") from None
-        os.chmod(sibling.name, stat.S_IMODE(os.fstat(sibling.fileno()).st_mode))
-        with open(sibling.name, "rb") as written:
-            os.fsync(written.fileno())
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:

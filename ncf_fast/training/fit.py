@@ -1,7 +1,6 @@
 """A whole fit: choose settings, find how many epochs help, then train on everything."""
 
 import os
-import tempfile
 import zlib
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -14,6 +13,7 @@ import torch
 from .. import storage
 from ..data import Interactions
 from ..data.messages import logger
+from ..data.write import check_writable
 from ..fitted import Fitted, Lists
 from ..limits import MAX_EPOCHS, checked_count
 from ..nn import NCF
@@ -31,16 +31,6 @@ MOST_EPOCHS = 200  # when validation decides
 EPOCHS_WITHOUT_VALIDATION = 30
 _MAY_CHANGE_ON_RESUME = ("epochs", "device", "backend", "precision")
 _WEIGHTS, _HOLD_OUT = 1 << 32, 1 << 33  # purposes for `seed_for`, clear of epoch numbers
-
-
-def check_writable(path: str | os.PathLike[str]) -> None:
-    """Find a bad output path now, not after hours of training."""
-    try:
-        if Path(path).is_dir():
-            raise IsADirectoryError(21, "it is a directory")
-        tempfile.TemporaryFile(dir=Path(path).parent).close()
-    except OSError as error:
-        raise type(error)(f"cannot write {path}: {error.strerror}") from None
 
 
 def new_module(settings: Settings, num_users: int, num_items: int) -> NCF:
@@ -94,10 +84,9 @@ class Fit:
         data = self.data
         if not isinstance(data, Interactions):
             raise TypeError(
-                f"fit takes Interactions, not {type(data).__name__}; see Interactions.read and .from_frame"
+                f"fit takes Interactions, not {type(data).__name__}; "
+                "make them with Interactions.read, .from_frame or .from_sparse"
             )
-        if not len(data):
-            raise ValueError("there are no interactions to train on")
         if self.patience is not None:
             checked_count("patience", self.patience, MAX_EPOCHS)
         if self.checkpoint is not None:
@@ -181,7 +170,8 @@ class Fit:
             return progress["epochs"]
         if self.init is not None:
             raise ValueError(
-                "with init=, give epochs or validation: its models have seen any pair that fit could hold out"
+                "with init= (--init), give epochs or validation: "
+                "its models have seen every pair that fit could hold out"
             )
         carved = validation.carved(self.seen, self.data.num_items, self._rng())
         if carved is None:
@@ -218,7 +208,8 @@ class Fit:
         if snapshot is not None:
             if snapshot.progress["phase"] != position.phase:
                 raise ValueError(
-                    "cannot resume with epochs or validation: the checkpoint was still finding its epochs"
+                    "cannot resume with epochs or validation given: "
+                    "the checkpoint was still finding its number of epochs"
                 )
             names = ("epoch", "done", "best_epoch", "best_score")
             position = replace(position, **{name: snapshot.progress[name] for name in names})

@@ -33,6 +33,7 @@ class Settings:
     epochs: int | None
     batch_size: int
     learning_rate: float
+    head_learning_rate: float
     learning_rate_decay: float
     optimizer: str
     l2: float
@@ -88,7 +89,7 @@ def resolve(options: Options, pairs: int, num_items: int) -> Settings:
     default("negative_sampling", "uniform")
     default("temperature", 0.1 if shape.cosine else 1.0)
     optimizer = default("optimizer", "lazy_adam")
-    default("learning_rate", LEARNING_RATES[optimizer])
+    default("head_learning_rate", default("learning_rate", LEARNING_RATES[optimizer]))
     default("learning_rate_decay", 0.0)
     largest = 65_536 if device.type == "cuda" else 4096
     default("batch_size", min(largest, max(64, 1 << (pairs // STEPS_AN_EPOCH).bit_length())))

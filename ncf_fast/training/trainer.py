@@ -65,6 +65,9 @@ class Trainer:
             eps=1e-10 if kind == "adagrad" else 1e-8,
             weight_decay=settings.weight_decay,
         )
+        self.head_rule = self.rule._replace(
+            lr=torch.full_like(self.rule.lr, settings.head_learning_rate)
+        )
         self.seed = torch.zeros((), dtype=torch.int64, device=device)
         self.loss_sum = torch.zeros(
             (), dtype=torch.float32 if device.type == "mps" else torch.float64, device=device
@@ -117,10 +120,11 @@ class Trainer:
     def update(self, index: int, ids: Tensor | None, gradients: Tensor) -> None:
         """One of `PARAMETERS`."""
         table, state = self.parameters[index], self.states[index]
+        rule = self.rule if table.dim() == 2 else self.head_rule
         if ids is not None and self.settings.optimizer == "adam":
             ids, gradients = None, gradients.new_zeros(table.shape).index_add_(0, ids, gradients)
         if table.numel():
-            self._run(lambda backend: backend.update_rows(table, state, ids, gradients, self.rule))
+            self._run(lambda backend: backend.update_rows(table, state, ids, gradients, rule))
 
     def learn(self, batch: Batch, weights: Tensor | None = None) -> None:
         """A step on a batch that is already drawn."""
@@ -153,7 +157,9 @@ class Trainer:
 
         size, objective = self.settings.batch_size, self.objective(batch, weights, 1)
         model, batch = (self.model, self.parameters, self.states), batch._replace(seed=self.seed)
-        self.loss_sum += steps.train_steps(*model, batch, objective, self.rule, size)
+        self.loss_sum += steps.train_steps(
+            *model, batch, objective, self.rule, self.head_rule, size
+        )
         self.rule.step.add_(-(-len(batch.users) // size))
 
     def epoch(self, number: int, done: int = 0) -> Iterator[int]:
@@ -161,7 +167,9 @@ class Trainer:
         settings, size = self.settings, self.settings.batch_size
         order = self.examples.shuffled(seed_for(settings.random_state, number, 0))
         self.seed.fill_(seed_for(settings.random_state, number, 1))
-        self.rule.lr.fill_(settings.learning_rate * (1 - settings.learning_rate_decay) ** number)
+        remaining = (1 - settings.learning_rate_decay) ** number
+        self.rule.lr.fill_(settings.learning_rate * remaining)
+        self.head_rule.lr.fill_(settings.head_learning_rate * remaining)
         if not done:
             self.loss_sum.zero_()
         many = self.steps_a_call

@@ -25,6 +25,7 @@ def _train(
     out: Outputs,
     targets: tuple[Target, Target, Target],
     rule: Settings,
+    head_rule: Settings,
     step: int,
     scratch: int,
     count: int,
@@ -46,7 +47,7 @@ def _train(
         pairs = size * columns
         updates.update(targets[1], rule, step, items, pairs, out.item_rows, scratch, absent, single)
         head = Matrix(out.head, 0)
-        updates.update(targets[2], rule, step, absent, single, head, scratch, absent, single)
+        updates.update(targets[2], head_rule, step, absent, single, head, scratch, absent, single)
         step += 1
     return total
 
@@ -64,13 +65,14 @@ def train_steps(
     batch: Batch,
     objective: Objective,
     rule: Rule,
+    head_rule: Rule,
     batch_size: int,
 ) -> float:
     """Cut `batch` into steps on the mean loss, and return the sum of loss x positives.
 
     `parameters` are the model's packed user table, packed item table and head. The first step is
-    `rule.step`, and a step's dropout seed is `batch.seed` plus its number. `objective.weight` covers
-    the whole batch, and `objective.target` one step.
+    `rule.step`, and a step's dropout seed is `batch.seed` plus its number. `objective.weight`
+    covers the whole batch, and `objective.target` one step.
     """
     check_batch(model, batch)
     (count, columns), architecture = batch.items.shape, model.architecture
@@ -87,6 +89,7 @@ def train_steps(
         ),
         tuple(target_of(*pair, staging) for pair in zip(parameters, states, strict=True)),
         settings_of(rule),
+        settings_of(head_rule),
         int(rule.step),
         scratch.data_ptr(),
         count,

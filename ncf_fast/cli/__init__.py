@@ -1,0 +1,36 @@
+"""`ncf-fast`. Results go to stdout and progress to stderr; exit 1 is bad input, 2 bad usage."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from importlib import import_module
+
+from .parser import build_parser
+
+
+def run_command(command: Callable[[], int | None]) -> int:
+    """Turn bad input into one line and an exit status."""
+    logging.basicConfig(format="%(message)s")
+    warnings.formatwarning = lambda message, *where, **line: f"warning: {message}\n"
+    try:
+        status = command() or 0
+        sys.stdout.flush()
+    except BrokenPipeError:  # `| head` has read enough; keep Python's own last flush quiet too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    except (ValueError, LookupError, OSError, MemoryError) as error:
+        named = isinstance(error, OSError) and error.filename
+        print("error:", f"{error.filename}: {error.strerror}" if named else error, file=sys.stderr)  # type: ignore[union-attr]
+        return 1
+    return status
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    # Each command is a module, loaded only now: --help must not wait for torch.
+    return run_command(lambda: import_module(f".{arguments.command}", __name__).run(arguments))

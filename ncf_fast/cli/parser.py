@@ -1,0 +1,148 @@
+"""Every command and flag. Flags are the Python names with dashes."""
+
+from argparse import ArgumentParser, BooleanOptionalAction
+from dataclasses import fields
+from typing import Any
+
+from .. import __version__
+from ..options import Options
+
+COLUMNS = ("user", "item", "rating", "weight", "timestamp")
+READ_OPTIONS: dict[str, dict[str, Any]] = {
+    "format": {"help": "csv, tsv, jsonl, parquet, adjacency or negatives; default: by name"},
+    "delimiter": {"help": "default: that of the first lines"},
+    "header": {"action": BooleanOptionalAction, "help": "whether the first row names the columns"},
+    "skip_rows": {"type": int, "metavar": "N", "help": "lines above the table"},
+    "encoding": {"help": "default: UTF-8"},
+    "timestamp_format": {"metavar": "PATTERN", "help": "such as %%d/%%m/%%Y"},
+    "min_rating": {"type": float, "metavar": "X", "help": "drop rows rated lower"},
+    "min_user_count": {"type": int, "metavar": "N", "help": "drop users with fewer items"},
+    "min_item_count": {"type": int, "metavar": "N", "help": "drop items with fewer users"},
+}
+DATA_HELP = "a file of interactions, or movielens:NAME (such as movielens:ml-1m) to download it"
+
+
+def whole_numbers(text: str) -> list[int]:
+    return [int(part) for part in text.split(",")]
+
+
+class _Parser(ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a later flag shares its start.
+        super().__init__(allow_abbrev=False, **options)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def add_read_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("reading data")
+    for name in COLUMNS:
+        group.add_argument(f"--{name}-column", metavar="C", help="a name or a 0-based position")
+    for name, options in READ_OPTIONS.items():
+        group.add_argument(_flag(name), **options)
+
+
+def _add_model_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("model and training (the library chooses what you leave out)")
+    by_kind: dict[Any, dict[str, Any]] = {
+        bool: {"action": BooleanOptionalAction},
+        int: {"type": int, "metavar": "N"},
+        float: {"type": float, "metavar": "X"},
+        list: {"type": whole_numbers, "nargs": "+", "action": "extend", "metavar": "N,N"},
+        str: {},
+    }
+    for option in fields(Options):
+        kind = option.metadata["kind"]
+        style = {"choices": kind} if isinstance(kind, tuple) else by_kind[kind]
+        group.add_argument(_flag(option.name), help=option.metadata["help"], **style)
+
+
+def _add_fit(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", metavar="DATA", help=DATA_HELP)
+    add("-o", "--output", required=True, metavar="MODEL", help="where to save the model")
+    add("--validation", metavar="FILE", help="held-out interactions, measured after each epoch")
+    add("--patience", type=int, metavar="N", help="stop after this many epochs with no gain")
+    add("--init", nargs=2, metavar=("GMF", "MLP"), help="join two saved models and fine-tune them")
+    add("--update", metavar="MODEL", help="add DATA to this saved model instead of starting afresh")
+    add("--checkpoint", metavar="FILE", help="saved after each epoch, and on Ctrl-C or SIGTERM")
+    add("--resume", action="store_true", help="continue from the checkpoint, if there is one")
+    add("--history", metavar="FILE", help="write each epoch's figures as JSON")
+    add("--plot", metavar="FILE", help="draw the learning curves (needs matplotlib)")
+    add("--show-progress", action=BooleanOptionalAction, default=True, help="default: yes")
+    _add_model_flags(parser)
+    add_read_flags(parser)
+
+
+def _add_evaluate(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL")
+    add("test", metavar="TEST", help="held-out interactions")
+    add("-k", "--k", type=whole_numbers, action="extend", metavar="N,N", help="default: 10")
+    sampled = parser.add_mutually_exclusive_group().add_argument
+    sampled("--negatives", type=int, metavar="N", help="rank among N sampled items, not all")
+    sampled("--negatives-file", metavar="FILE", help="or among those that a .negative file lists")
+    add("--random-state", type=int, metavar="N", help="seed for --negatives")
+    add("--json", action="store_true", help="print one JSON object")
+    add("--device")
+    add_read_flags(parser)
+
+
+def _add_recommend(parser: ArgumentParser) -> None:
+    add, ids = parser.add_argument, {"nargs": "+", "action": "extend", "metavar": "ID"}
+    add("model", metavar="MODEL")
+    whom = parser.add_mutually_exclusive_group(required=True).add_argument
+    whom("--user", help="these users", **ids)  # type: ignore[arg-type]
+    whom("--all", action="store_true", help="every user")
+    whom("--from-history", help="someone new, who liked these items", **ids)  # type: ignore[arg-type]
+    whom("--similar-items", metavar="ID", help="the items most like this one")
+    add("-k", "--k", type=int, default=10, metavar="N", help="default: 10")
+    add("-o", "--output", metavar="FILE", help="CSV or .parquet; default: CSV on stdout")
+    add("--items", help="recommend only these", **ids)  # type: ignore[arg-type]
+    add("--exclude", help="never recommend these", **ids)  # type: ignore[arg-type]
+    add("--exclude-seen", action=BooleanOptionalAction, default=True, help="default: yes")
+    add("--titles", metavar="FILE", help="add a title column, from a table of ids and titles")
+    add("--encoding", help="of the titles; default: UTF-8")
+    add("--escape-formulas", action="store_true", help="put ' before text like =1+1 in CSV")
+    add("--device")
+
+
+def _add_split(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", metavar="DATA", help=DATA_HELP)
+    add("--train", required=True, metavar="FILE", help=".csv, .tsv or .parquet")
+    add("--test", required=True, metavar="FILE")
+    add("--method", choices=("random", "last", "time"), default="random")
+    add("--test-size", type=share_or_count, default=0.2, metavar="X", help="default: 0.2")
+    add("--random-state", type=int, metavar="N")
+    add_read_flags(parser)
+
+
+def share_or_count(text: str) -> float:
+    return int(text) if text.isdigit() else float(text)
+
+
+def _add_info(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", nargs="?")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def build_parser() -> ArgumentParser:
+    parser = _Parser(
+        prog="ncf-fast", description="Neural Collaborative Filtering on fused kernels."
+    )
+    parser.add_argument("--version", action="version", version=f"ncf-fast {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    command("demo", "train on generated data, and show metrics and recommendations")
+    _add_fit(command("fit", "train a model on a file of interactions"))
+    _add_evaluate(command("evaluate", "measure a model, beside a popularity baseline"))
+    _add_recommend(command("recommend", "write user,item,rank,score rows"))
+    _add_split(command("split", "divide interactions into a training file and a test file"))
+    _add_info(command("info", "versions, usable back ends, and a model's summary"))
+    return parser

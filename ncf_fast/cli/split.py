@@ -1,0 +1,21 @@
+"""`ncf-fast split`."""
+
+import sys
+from argparse import Namespace
+
+from ..data import split
+from .files import check_outputs, read_data
+
+
+def run(arguments: Namespace) -> None:
+    paths = arguments.train, arguments.test
+    check_outputs(paths, [arguments.data])
+    sides = split(
+        read_data(arguments.data, arguments),
+        method=arguments.method,
+        test_size=arguments.test_size,
+        random_state=arguments.random_state,
+    )
+    for side, path in zip(sides, paths, strict=True):
+        side.write(path)
+        print(f"wrote {len(side):,} pairs to {path}", file=sys.stderr)
