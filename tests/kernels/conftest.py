@@ -6,11 +6,18 @@ import torch
 MODULES = {"reference": "reference", "triton": "gpu", "numba": "cpu"}
 
 
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "exhaustive: compiles many variants; a short GPU run skips it"
+    )
+
+
 @pytest.fixture(params=MODULES)
 def backend(request, monkeypatch):
     if request.param == "triton":
         pytest.importorskip("triton")
         monkeypatch.setattr("ncf_fast_kernels.gpu.tiling.REAL_TILES", True)
+        request.getfixturevalue("guarded_allocations")
     return importlib.import_module(f"ncf_fast_kernels.{MODULES[request.param]}")
 
 
@@ -34,15 +41,32 @@ def deterministic():
     torch.use_deterministic_algorithms(before)
 
 
-@pytest.fixture(autouse=True)
-def poisoned_allocations(monkeypatch):
-    """An output that a kernel forgets to write is NaN, not whatever was there before."""
+@pytest.fixture
+def huge_tiles(backend, device, monkeypatch):
+    """The tiles that the interpreter's users get."""
+    if backend.NAME == "triton" and device.type == "cpu":
+        monkeypatch.setattr("ncf_fast_kernels.gpu.tiling.REAL_TILES", False)
 
-    def poisoned(allocate):
+
+@pytest.fixture
+def guarded_allocations(monkeypatch):
+    """What a kernel forgets to write is NaN, and what it writes out of bounds hits a canary."""
+    canaries = []
+
+    def guarded(allocate, poison):
         def wrapper(*args, **kwargs):
             tensor = allocate(*args, **kwargs)
-            return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+            if type(tensor) is not torch.Tensor or tensor.is_meta or not tensor.numel():
+                return tensor
+            if poison and tensor.is_floating_point():
+                tensor.fill_(torch.nan)
+            memory = torch.nn.functional.pad(tensor.flatten(), (64, 64), value=77)
+            canaries.extend([memory[:64], memory[-64:]])
+            return memory[64:-64].view(tensor.shape)
 
         return wrapper
 
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned(torch.Tensor.new_empty))
+    monkeypatch.setattr(torch.Tensor, "new_empty", guarded(torch.Tensor.new_empty, True))
+    monkeypatch.setattr(torch.Tensor, "new_zeros", guarded(torch.Tensor.new_zeros, False))
+    yield
+    assert all((canary == 77).all() for canary in canaries)

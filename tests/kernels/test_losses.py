@@ -19,8 +19,13 @@ MODELS = {
     "gmf": Architecture(33, 0, ()),
     "mlp": Architecture(0, 16, (16,)),
     "neumf": Architecture(5, 7, (33, 9)),
-    "wide": Architecture(70, 100, (150, 33, 7)),
+    "wide": Architecture(70, 9, (130, 7)),
 }
+
+
+def exhaustive_but(values, *kept):
+    marked = pytest.mark.exhaustive
+    return [each if each in kept else pytest.param(each, marks=marked) for each in values]
 
 
 def draw_batch(users, columns, shared=0, seed=0):
@@ -47,6 +52,12 @@ def draw_objective(kind, batch, plain=False):
 def dropout_mask(architecture, batch):
     pairs, units = torch.arange(batch.items.numel()), torch.arange(sum(architecture.hidden))
     return counter.keeps(batch.seed, pairs, units, architecture.dropout)
+
+
+def tf32(values):
+    """Cut to ten bits of mantissa, as a tensor core reads fp32. Gradients pass straight through."""
+    mantissa, exponent = values.detach().frexp()
+    return values + (torch.ldexp((mantissa * 2048).trunc() / 2048, exponent) - values.detach())
 
 
 def expected_of(oracle, batch, objective):
@@ -100,7 +111,7 @@ def check(backend, device):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", exhaustive_but(MODELS, "neumf", "wide"))
 def test_every_model_under_every_loss(check, name, kind):
     batch = draw_batch(19, 3)
     forward = name == "neumf" or kind == "bpr"
@@ -113,7 +124,7 @@ def test_named_shapes_without_weights_or_l2(check, name):
     check(Oracle(SHAPES[name]), batch, draw_objective("bpr", batch, plain=True))
 
 
-@pytest.mark.parametrize("users", [0, 1, 129])
+@pytest.mark.parametrize("users", [0, 1, 65])
 @pytest.mark.parametrize("name", ["neumf", "wide"])
 def test_ragged_batches(check, name, users):
     batch = draw_batch(users, 2)
@@ -126,6 +137,7 @@ def test_one_column_and_one_id_throughout(check):
     check(Oracle(MODELS["neumf"]), batch, draw_objective("bce", batch))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "architecture",
     [
@@ -143,13 +155,14 @@ def test_odd_widths(check, architecture):
     check(Oracle(architecture, seed=3), batch, draw_objective("bpr", batch))
 
 
-@pytest.mark.parametrize(("name", "kind"), [("mf", "bpr"), ("mf", "softmax")])
+@pytest.mark.usefixtures("huge_tiles")
+@pytest.mark.parametrize(("name", "kind"), [("mf", "softmax"), ("wide", "bpr")])
 def test_hundreds_of_negatives(check, name, kind):
-    batch = draw_batch(3, 201)
+    batch = draw_batch(1, 201)
     check(Oracle(MODELS[name]), batch, draw_objective(kind, batch))
 
 
-@pytest.mark.parametrize("name", ["neumf", "wide"])
+@pytest.mark.parametrize("name", exhaustive_but(["neumf", "wide"], "neumf"))
 @pytest.mark.parametrize(
     "options", [{"layout": "separate"}, {"layout": "strided"}, {"dtype": torch.bfloat16}], ids=str
 )
@@ -158,7 +171,7 @@ def test_table_layouts(check, name, options):
     check(Oracle(MODELS[name]), batch, draw_objective("bpr", batch), **options)
 
 
-@pytest.mark.parametrize("name", ["mf", "neumf", "wide"])
+@pytest.mark.parametrize("name", exhaustive_but(["mf", "neumf", "wide"], "neumf"))
 def test_cosine(check, name):
     batch = draw_batch(9, 3)
     oracle = Oracle(replace(MODELS[name], cosine=True))
@@ -211,8 +224,9 @@ def test_logits_of_a_hundred(check, kind):
     check(oracle, batch, draw_objective(kind, batch))
 
 
+@pytest.mark.exhaustive
 @settings(
-    max_examples=4 if torch.cuda.is_available() else 12,  # a GPU compiles anew for each
+    max_examples=12,
     derandomize=True,
     database=None,
     deadline=None,
@@ -241,26 +255,30 @@ def test_random_models(
     check(Oracle(architecture, seed=seed), batch, draw_objective(kind, batch))
 
 
-@pytest.mark.parametrize("name", ["paper", "mlperf", "mf"])
-def test_bf16_is_about_as_close_as_pytorch(backend, device, name):
-    oracle = Oracle(SHAPES[name])
+@pytest.mark.parametrize("precision", ["tf32", "bf16"])
+@pytest.mark.parametrize("name", exhaustive_but(["paper", "wide", "mf"], "paper", "mf"))
+def test_low_precision_is_about_as_close_as_pytorch(backend, device, monkeypatch, name, precision):
+    oracle = Oracle((MODELS | SHAPES)[name])
     batch = draw_batch(32, 1, 40) if name == "mf" else draw_batch(32, 2)
     objective = draw_objective("softmax", batch, plain=True)
     expected = expected_of(oracle, batch, objective)[1:]
 
     def errors(module, device):
-        model = oracle.as_model(device, precision="bf16")
+        model = oracle.as_model(device, precision=precision)
         result = module.loss(model, moved(batch, device), moved(objective, device), True)
         actual = densified(result, model, batch)[1:]
         return torch.stack([(x - y).norm() for x, y in zip(actual, expected, strict=True)])
 
-    assert (errors(backend, device) <= 3 * errors(reference, "cpu")).all()
+    ours = errors(backend, device)
+    if precision == "tf32":  # which a CPU lacks
+        monkeypatch.setattr(reference.formulas, "linear", lambda x, w, _: tf32(x) @ tf32(w).T)
+    assert (ours <= 3 * errors(reference, "cpu")).all()
 
 
 @pytest.mark.usefixtures("deterministic")
 @pytest.mark.parametrize(("name", "shared"), [("neumf", 0), ("wide", 0), ("gmf", 37)])
 def test_deterministic_mode_repeats_its_bits(backend, device, check, name, shared):
-    users = 5000 if device.type == "cuda" else 65
+    users = 5000 if device.type == "cuda" else 33
     batch = draw_batch(users, 1 if shared else 2, shared)
     oracle, objective = Oracle(MODELS[name]), draw_objective("softmax", batch)
     check(oracle, batch, objective)
@@ -270,6 +288,7 @@ def test_deterministic_mode_repeats_its_bits(backend, device, check, name, share
     assert all(map(torch.equal, first.gradients, second.gradients))
 
 
+@pytest.mark.usefixtures("huge_tiles")
 @pytest.mark.parametrize("index", [-1, 31, 2**40])
 @pytest.mark.parametrize(
     ("name", "field"), [("neumf", "users"), ("neumf", "items"), ("wide", "items"), ("mf", "shared")]

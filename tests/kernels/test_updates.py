@@ -81,6 +81,10 @@ def test_weight_decay(backend, device, kind, sparse, shape):
     follow_pytorch(backend, device, kind, shape, sparse=sparse, steps=3, decay=0.1)
 
 
+def test_a_batch_longer_than_the_table(backend, device):
+    follow_pytorch(backend, device, "adam", (50, 7), sparse=True, steps=4, batch=60)
+
+
 @pytest.mark.parametrize("width", [1, 100, 1025])
 def test_odd_widths(backend, device, width):
     follow_pytorch(backend, device, "adagrad", (9, width), sparse=True, steps=2, batch=5)
@@ -92,7 +96,7 @@ def test_deterministic_mode_follows_pytorch_too(backend, device, kind, shape):
     follow_pytorch(backend, device, kind, shape, sparse=True, steps=2, batch=300)
 
 
-@pytest.mark.usefixtures("deterministic")
+@pytest.mark.usefixtures("deterministic", "huge_tiles")
 def test_4096_rows_on_one_id_give_equal_bits(backend, device):
     gradients = torch.randn(4100, 7, generator=torch.Generator().manual_seed(0))
     ids = torch.full((4100,), 2)

@@ -37,16 +37,19 @@ def unsupported(model: Model) -> str | None:
     return next(filter(None, map(unsupported_table, tensors)), None)
 
 
+@torch.no_grad()
 def score(model: Model, batch: Batch) -> Result:
     first_use.check_score(model, batch)
     return operations.score(model, batch)
 
 
+@torch.no_grad()
 def loss(model: Model, batch: Batch, objective: Objective, gradients: bool) -> Result:
     first_use.check_loss(model, batch, objective, gradients)
     return operations.loss(model, batch, objective, gradients)
 
 
+@torch.no_grad()
 def top_k(
     model: Model, users: Halves, items: Halves, seen: Seen | None, k: int
 ) -> tuple[Tensor, Tensor]:

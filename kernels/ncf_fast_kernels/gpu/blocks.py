@@ -52,7 +52,7 @@ def block_of(SPAN: tl.constexpr, first: tl.tensor, START: tl.constexpr) -> tl.te
 def locate(
     matrix: tl.tensor, SPAN: tl.constexpr, rows: tl.tensor, live: tl.tensor, first: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to a block, [rows, SPAN.block], and their mask. A table's `rows` are 64 bits wide."""
+    """Pointers, [rows, SPAN.block], and their mask. For a table, `rows` must be 64 bits wide."""
     columns, mask = block_of(SPAN, first, SPAN.start)[None, :], live[:, None]
     if SPAN.width % SPAN.block != 0:
         mask &= columns < SPAN.start + SPAN.width

@@ -102,7 +102,9 @@ def once_per_variant(
                     return  # a trial reads results back, which a graph cannot hold
                 VERDICTS[key] = judge(trial, arguments)
             if VERDICTS[key] is not None:
-                raise KernelError(f"the Triton kernel for {name} on {tensor.device} {VERDICTS[key]}")
+                raise KernelError(
+                    f"the Triton kernel for {name} on {tensor.device} {VERDICTS[key]}"
+                )
 
         return check
 
@@ -115,11 +117,11 @@ def noise(generator: torch.Generator, *shape: int, scale: float = 1.0) -> Tensor
 
 
 def placed(values: Any, like: Any) -> Any:
-    """`values` with the device, dtype and alignment of `like`, through any tuples."""
+    """`values` with the device, dtype and alignment of `like`, through named tuples."""
     if isinstance(like, Table):
         return Table(*map(placed_rows, values, like))
-    if isinstance(like, tuple):
-        return type(like)(*map(placed, values, like))
+    if hasattr(like, "_fields"):
+        return values._make(map(placed, values, like))
     return placed_rows(values, like, keep_stride=False) if isinstance(like, Tensor) else values
 
 
@@ -195,18 +197,20 @@ def check_top_k(generator: torch.Generator, model: Model, users: Halves, items: 
         parts = (part if part is None else noise(generator, rows, part.shape[1]) for part in halves)
         return placed(Halves(*parts), halves)
 
-    model = Model(model.architecture, Table(None, None), Table(None, None), model.head, model[-1])
-    inputs = model._replace(head=scratch_head(generator, model)), scratch(19, users)
-    inputs += (scratch(300, items),)
+    unread = Table(None, None)
+    model = model._replace(user=unread, item=unread, head=scratch_head(generator, model))
+    inputs = model, scratch(19, users), scratch(300, items)
     scores = all_scores(*on_host(inputs))
-    best = scores.argmax(1, keepdim=True)
-    scores.scatter_(1, best, -torch.inf)
-    lists = torch.arange(19), torch.arange(1, 20), best.flatten().int()
-    seen = Seen(*(each.to(model.head.device) for each in lists), first=0)
+    best = scores.argmax(1)
+    scores.scatter_(1, best[:, None], -torch.inf)
+    offsets = torch.arange(20, device=model.head.device)
+    seen = Seen(offsets[:-1], offsets[1:], best.to(offsets.device, torch.int32))
     values, positions = ranking.top_k(*inputs, seen, 2)
     # Near-ties may swap, so positions are judged by their scores.
     actual = values, scores.gather(1, positions.cpu())
-    tolerance = max(TOLERANCE[model.precision], 1e-2)  # torch's own setting may put the GEMM in tf32
+    tolerance = max(
+        TOLERANCE[model.precision], 1e-2
+    )  # torch's own setting may put the GEMM in tf32
     return actual, (scores.topk(2).values,) * 2, tolerance
 
 
@@ -227,15 +231,15 @@ def check_update(
         return like if like is None else placed(noise(generator, rows, *like.shape[1:]).abs(), like)
 
     table = placed_rows(noise(generator, ROWS, *table.shape[1:]), table)
-    moments = scratch(ROWS, state.mean), scratch(ROWS, state.square)
-    if ids is not None:  # with hot rows, and some that are not touched
-        ids = placed((torch.rand(3 * USERS, generator=generator) ** 4 * (ROWS - 5)).long(), ids)
-    gradients = scratch(ROWS if ids is None else len(ids), gradients)
+    actual = table, scratch(ROWS, state.mean), scratch(ROWS, state.square)
+    expected, state = on_host(actual), RowState(*actual[1:])
     rule = placed(Rule(rule.kind, torch.tensor(3), torch.tensor(4.0), weight_decay=0.1), rule)
-    expected, inputs = on_host((table, *moments)), on_host((ids, gradients, rule))
-    reference.update_rows(expected[0], RowState(*expected[1:]), *inputs)
-    operations.update_rows(table, RowState(*moments), ids, gradients, rule)
-    return (table, *moments), expected, 1e-4 if table.dtype == torch.float32 else 1e-2
+    for size in (ROWS,) if ids is None else (ROWS // 2, 3 * USERS):  # the kernel walks either way
+        hot = (torch.rand(size, generator=generator) ** 4 * (ROWS - 5)).long()
+        inputs = placed_rows(hot, ids), scratch(size, gradients), rule
+        reference.update_rows(expected[0], RowState(*expected[1:]), *on_host(inputs))
+        operations.update_rows(table, state, *inputs)
+    return actual, expected, 1e-4 if table.dtype == torch.float32 else 1e-2
 
 
 @once_per_variant("sampling", lambda _, positions, seed: positions)

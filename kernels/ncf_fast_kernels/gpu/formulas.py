@@ -176,4 +176,8 @@ def add_term(
             loss, slope = soft - loss, probability - slope
         slope, reads = weight * slope, weight
     slope = tl.where(valid, slope, 0.0)
-    return Tally(tally.loss + weight * loss, tally.slope + slope, tally.weight + weight), slope, reads
+    return (
+        Tally(tally.loss + weight * loss, tally.slope + slope, tally.weight + weight),
+        slope,
+        reads,
+    )

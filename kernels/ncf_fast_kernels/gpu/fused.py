@@ -12,7 +12,7 @@ from ..contract import Batch, Gradients, Model, Objective, Result
 from . import tiling
 from .blocks import load_ids, nan_where, store_rows, tile_rows, zeros
 from .formulas import Terms, add_term, columns_ahead, empty_tally, look_ahead
-from .launch import launch
+from .launch import launch, sweep
 from .passes import (
     add_vector_gradient,
     backward_item_gmf,
@@ -47,13 +47,11 @@ def score_kernel(
     rows, live = tile_rows(size, TILE)
     users = load_ids(batch.users + rows, live, num_users, fault)
     user = embed_users(user_table, users, head, PLAN)
-    column = 0
-    while column < columns:
+    for column in sweep(0, columns, num_stages=1, disable_licm=True):
         pairs = rows * columns + column
         items = load_ids(batch.items + pairs, users[1], num_items, fault)
         score = forward(user, item_table, items, pairs, head, batch.seed, PLAN)[0]
         tl.store(scores + pairs, nan_where(~items[1], score), live)
-        column += 1
 
 
 @triton.jit(do_not_specialize=[*SIZES, "replicas"])
@@ -79,23 +77,22 @@ def loss_kernel(
     users = load_ids(batch.users + rows, live, num_users, fault)
     user = embed_users(user_table, users, head, PLAN)
 
+    # Hoisted out of these loops, the addresses of all the weights would fill the registers.
     anchor = tl.full((TILE,), 0.0, tl.float32)
     if KIND == "bpr" or KIND == "softmax":
-        ahead = 0
-        while ahead < columns_ahead(columns, KIND):
+        for ahead in sweep(0, columns_ahead(columns, KIND), num_stages=1, disable_licm=True):
             pairs = rows * columns + ahead
             items = load_ids(batch.items + pairs, users[1], num_items, fault)
             score = forward(user, item_table, items, pairs, head, batch.seed, PLAN)[0]
             anchor = look_ahead(anchor, score, ahead, terms, KIND)
-            ahead += 1
 
     if out is not None:
         replica = own_replica(out.head, replicas, PLAN)
     deltas = zeros(TILE, PLAN.user.half.outputs.block)  # of layer 1, summed over the columns
     pull = zeros(TILE, PLAN.user.gmf.block)  # slope * q, likewise
     tally, penalty = empty_tally(TILE), tl.full((TILE,), 0.0, tl.float32)
-    column = columns - 1
-    while column >= 0:
+    for step in sweep(0, columns, num_stages=1, disable_licm=True):
+        column = columns - 1 - step
         pairs = rows * columns + column
         items = load_ids(batch.items + pairs, users[1], num_items, fault)
         score, activations, q = forward(user, item_table, items, pairs, head, batch.seed, PLAN)
@@ -116,7 +113,6 @@ def loss_kernel(
                 delta, item_table, items, reads, terms, head, replica, PLAN.item, PLAN
             )
             store_rows(out.item_rows, PLAN.item.mlp_gradient, pairs, live, mlp)
-        column -= 1
 
     if terms.l2 is not None:
         penalty += terms.l2 * tally.weight * squared_norms(user_table, users, PLAN.user)

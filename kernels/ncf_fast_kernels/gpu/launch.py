@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
@@ -21,6 +22,17 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     decorated one.
     """
     return function if INTERPRETED else triton.jit(function)
+
+
+def count_up(start: int, end: Any, **hints: Any) -> Iterator[Any]:
+    """`tl.range` for Triton 3.6's interpreter, whose own takes no run-time bound."""
+    index = tl.full((), start, tl.int32)
+    while index < end:
+        yield index
+        index += 1
+
+
+sweep = count_up if INTERPRETED else tl.range
 
 
 def is_abstract(tensor: Tensor) -> bool:

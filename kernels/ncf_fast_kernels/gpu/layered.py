@@ -29,7 +29,7 @@ class Pass:
     def __init__(self, model: Model, batch: Batch, fault: Tensor) -> None:
         self.model, self.batch, self.fault = model, batch, fault
         self.shape, self.head = model.architecture, model.head
-        self.plan = plan_of(model, tiling.layered_block(model.precision))
+        self.plan = plan_of(model, tiling.layered_block())
         self.sizes = (*batch.items.shape, model.user.rows, model.item.rows)
         self.tables = model.user, model.item, model.head, batch, fault
         self.size, self.pairs = len(batch.users), batch.items.numel()

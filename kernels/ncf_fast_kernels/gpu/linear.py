@@ -1,4 +1,4 @@
-"""One layer at a time, at any width: tiled matmuls that gather their input and finish their output."""
+"""One layer at a time, at any width: tiled matmuls with the gather and the activation built in."""
 
 from typing import NamedTuple
 
@@ -169,7 +169,7 @@ def linear(
     """Fill `out` with x W^T + b ("affine"), its ReLU ("relu"), or x W ("backward")."""
     size = source.size
     columns = 1 if finish.addend is None else size // len(finish.addend)
-    tiles = tiling.layered(size, max(out.span.block, source.span.block))
+    tiles = tiling.layered(plan.precision, size, max(out.span.block, source.span.block))
     launch(
         linear_kernel,
         (tiles.programs(size), out.span.chunks),
@@ -182,7 +182,7 @@ def linear(
         PLAN=plan,
         TILE=tiles.rows,
         num_warps=tiles.warps,
-        num_stages=tiling.STAGES,
+        num_stages=tiling.stages(plan.precision),
     )
     return out
 
@@ -192,7 +192,9 @@ def weight_gradient(
 ) -> None:
     """Store each split's share of the layer's gradient. No atomics, so the bits repeat."""
     size = source.size
-    tiles = tiling.layered(-(-size // ROUNDS), max(deltas.span.block, source.span.block))
+    tiles = tiling.layered(
+        plan.precision, -(-size // ROUNDS), max(deltas.span.block, source.span.block)
+    )
     launch(
         weight_gradient_kernel,
         (source.span.chunks, deltas.span.chunks, len(partials)),
@@ -205,7 +207,7 @@ def weight_gradient(
         TILE=tiles.rows,
         ROUNDS=ROUNDS,
         num_warps=tiles.warps,
-        num_stages=tiling.STAGES,
+        num_stages=tiling.stages(plan.precision),
     )
 
 

@@ -1,4 +1,4 @@
-"""The layered design's kernels outside the tower: GMF, logits, loss and l2, in chunks of any width."""
+"""The layered design's kernels outside the tower: GMF, logits, loss and l2, at any width."""
 
 import triton
 import triton.language as tl

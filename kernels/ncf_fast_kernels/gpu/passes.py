@@ -43,12 +43,13 @@ def forward(
     PLAN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tuple, tl.tensor]:
     """Logits of embedded users with one item each, every layer's activations, and q."""
-    score, activations, q = tl.full(pairs.shape, 0.0, tl.float32), (), 0.0
+    activations: tl.tuple = ()
+    score, q = tl.full(pairs.shape, 0.0, tl.float32), 0.0
     if PLAN.depth > 0:
         x = load_rows(table.mlp, PLAN.item.mlp, *ids)
         x = dot(x, tl.trans(load_weights(head, PLAN.item.half)), PLAN.precision, user[0])
         x = drop(relu(x), seed, pairs, 0, PLAN)
-        activations += (x,)
+        activations = (x,)
         for index in tl.static_range(PLAN.depth - 1):
             x = relu(affine(x, head, PLAN.layers[index], PLAN))
             x = drop(x, seed, pairs, PLAN.layers[index].first_unit, PLAN)

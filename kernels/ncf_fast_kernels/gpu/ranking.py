@@ -148,7 +148,7 @@ def ranking_plan(model: Model) -> Plan:
 def add_wide_tower(scores: Tensor, model: Model, users: Tensor, items: Tensor) -> None:
     """For later layers too wide for registers: a launch a layer, on a bounded block of pairs."""
     shape, head = model.architecture, model.head
-    plan = lay_out(shape, NO_STRIDES, model.precision, tiling.layered_block(model.precision))
+    plan = lay_out(shape, NO_STRIDES, model.precision, tiling.layered_block())
     step = max(1, BLOCK_ACTIVATIONS // (len(users) * max(shape.hidden)))
     for start in range(0, len(items), step):
         first = (users[:, None] + items[start : start + step]).relu_().flatten(0, 1)
@@ -174,7 +174,7 @@ def mask_seen(scores: Tensor, seen: Seen) -> None:
 
 
 def best_of(keys: Tensor, positions: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Each row's k greatest keys and their positions. The position breaks ties from the low bits."""
+    """Each row's k greatest keys and their positions, which break ties from the low bits."""
     best = ((keys.long() << 32) | (0x7FFFFFFF - positions)).topk(k).values
     return (best >> 32).int(), 0x7FFFFFFF - (best & 0x7FFFFFFF)
 

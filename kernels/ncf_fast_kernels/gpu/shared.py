@@ -87,7 +87,7 @@ def shared_users_kernel(
 
 @triton.jit(do_not_specialize=SIZES)
 def shared_negatives_kernel(
-    partials: tl.tensor,  # [splits, negatives, factors]; a split takes every so many chunks of users
+    partials: tl.tensor,  # [splits, negatives, factors]; a split sums its share of the users
     anchors: tl.tensor,
     user_table: tl.tuple,
     item_table: tl.tuple,

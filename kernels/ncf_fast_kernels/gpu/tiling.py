@@ -25,7 +25,6 @@ FUSED_UNITS = 256
 TOWERLESS_WIDTH = 256
 RANK_CHUNK = 32
 REPLICAS = 32
-STAGES = 3  # of the software pipeline in a matmul loop
 
 
 class Tiling(NamedTuple):
@@ -75,7 +74,11 @@ def fused(shape: Architecture, precision: Precision, size: int) -> Tiling:
     block = widest(shape)
     if not shape.hidden:
         return streaming(size, block)
-    return tiled(32, 4 if block <= 32 else 8, size, block)
+    if block <= 32:  # in a chain of tensor-core dots, a warp takes 16 rows
+        rows, warps = (16, 4) if precision == "fp32" else (32, 2)
+    else:
+        rows, warps = 16 if precision == "fp32" or block > 64 else 32, 8
+    return tiled(rows, warps, size, block)
 
 
 def replicas(programs: int) -> int:
@@ -83,14 +86,17 @@ def replicas(programs: int) -> int:
     return programs if torch.are_deterministic_algorithms_enabled() else min(programs, REPLICAS)
 
 
-def layered_block(precision: Precision) -> int:
-    if not REAL_TILES:
-        return 256
-    return 32 if precision == "fp32" else 64
+def layered_block() -> int:
+    return 64 if REAL_TILES else 256
 
 
-def layered(size: int, block: int) -> Tiling:
-    return tiled(64, 4, size, block)
+def layered(precision: Precision, size: int, block: int) -> Tiling:
+    return tiled(64, 8 if precision == "fp32" else 4, size, block)
+
+
+def stages(precision: Precision) -> int:
+    """Of a matmul loop's pipeline. Three with four-byte inputs would fill sm_89's shared memory."""
+    return 3 if precision == "bf16" else 2
 
 
 def shared(size: int, block: int) -> Tiling:

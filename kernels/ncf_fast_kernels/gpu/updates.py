@@ -24,7 +24,7 @@ FAN_IN = 32  # gradients that one position adds up in a round of the determinist
 class Step(NamedTuple):
     """A rule as a kernel argument. 1 - beta and log(beta) are taken before rounding to fp32."""
 
-    count: Tensor
+    number: Tensor
     lr: Tensor
     eps: float
     weight_decay: float
@@ -112,7 +112,7 @@ def owned_rows(
     limit: tl.tensor,
     TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's rows, where their summed gradients lie, and which of them are to be updated."""
+    """This program's rows, where their summed gradients lie, and which of them to update."""
     slots, mine = tile_rows(tl.minimum(size, limit), TILE)
     rows, positions = slots, slots
     if ids is not None:
@@ -165,7 +165,7 @@ def update_kernel(
     # Several warps may hold copies of one value, above all of a row's accumulator. A barrier
     # between each load and its store keeps a slow warp from reading what a fast one has written.
     rows, positions, mine = owned_rows(owners, ids, fault, size, limit, TILE)
-    count = tl.load(step.count)
+    count = tl.load(step.number)
 
     if KIND == "adagrad":
         energy = tl.full((TILE,), 0.0, tl.float32)
@@ -216,7 +216,9 @@ def sum_into_owners(
             gap *= FAN_IN
     else:
         flat = tiling.streaming(size, 1)
-        launch(claim_kernel, (flat.programs(size),), owners, ids, fault, size, limit, TILE=flat.rows)
+        launch(
+            claim_kernel, (flat.programs(size),), owners, ids, fault, size, limit, TILE=flat.rows
+        )
         launch(merge_kernel, grid, owners, ids, gradients, fault, size, limit, **options)
 
 

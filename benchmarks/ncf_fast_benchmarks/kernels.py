@@ -1,0 +1,197 @@
+"""Registers, spills and shared memory of every Triton kernel, from the compiler alone.
+
+Each case calls the library's own launcher on CPU tensors, under a stand-in for the CUDA driver.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+
+from ncf_fast_kernels.architecture import Architecture
+from ncf_fast_kernels.contract import (
+    Backend,
+    Batch,
+    Halves,
+    LossKind,
+    Model,
+    Objective,
+    Pairs,
+    Precision,
+    RowState,
+    Rule,
+    RuleKind,
+    Seen,
+    Table,
+    terms_per_user,
+)
+
+from .shapes import SHAPES
+
+SIZE = 8  # no kernel is specialised on the size of a batch or a table
+MORE_SHAPES = {
+    "taught": Architecture(factors=0, mlp_dim=16, hidden=(16,)),  # the usual BatchNorm variant
+    "fused_limit": Architecture(factors=128, mlp_dim=32, hidden=(128, 64)),
+    "gmf_limit": Architecture(factors=256, mlp_dim=0, hidden=()),
+}
+
+
+class Job(NamedTuple):
+    case: str
+    shape: str
+    precision: Precision
+    target: str
+
+
+def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+    return torch.zeros(shape, dtype=dtype)
+
+
+floats = partial(zeros, dtype=torch.float32)
+
+
+def score(backend: Backend, model: Model) -> None:
+    backend.score(model, Batch(zeros(SIZE), zeros(SIZE, 2)))
+
+
+def loss(
+    backend: Backend,
+    model: Model,
+    kind: LossKind,
+    *,
+    l2: float = 0.0,
+    shared: bool = False,
+    **options: Any,
+) -> None:
+    model = with_architecture(replace(model.architecture, **options), model.precision)
+    columns = 1 if shared else 2
+    seed = zeros() if model.architecture.dropout else None
+    batch = Batch(zeros(SIZE), zeros(SIZE, columns), zeros(SIZE) if shared else None, seed)
+    terms = floats(SIZE, terms_per_user(kind, columns))
+    objective = Objective(kind, terms if kind == "bce" else None, terms if l2 else None, l2)
+    backend.loss(model, batch, objective, True)
+
+
+def top_k(backend: Backend, model: Model) -> None:
+    shape = model.architecture
+    widths = shape.hidden[0] if shape.hidden else 0, shape.factors
+    halves = Halves(*(floats(SIZE, width) if width else None for width in widths))
+    seen = Seen(zeros(SIZE), zeros(SIZE), zeros(SIZE, dtype=torch.int32))
+    backend.top_k(model, halves, halves, seen, 1)
+
+
+def update(backend: Backend, model: Model, kind: RuleKind, deterministic: bool = False) -> None:
+    """Here the precision bf16 stands for a table in bf16."""
+    rows = floats(SIZE, model.architecture.width)
+    table = rows.bfloat16() if model.precision == "bf16" else rows
+    state = RowState(rows, rows) if kind == "adam" else RowState(square=floats(SIZE))
+    torch.use_deterministic_algorithms(deterministic)
+    backend.update_rows(table, state, zeros(SIZE), rows, Rule(kind, zeros(), floats()))
+    torch.use_deterministic_algorithms(False)
+
+
+def sample(backend: Backend, model: Model) -> None:
+    narrow, wide = zeros(SIZE, dtype=torch.int32), zeros(SIZE)
+    for mass in (None, wide):
+        backend.sample(Pairs(narrow, narrow, wide, SIZE, mass, mass), wide, 4, zeros())
+
+
+CASES: dict[str, Callable[[Backend, Model], None]] = {
+    "bpr": partial(loss, kind="bpr"),
+    "bce": partial(loss, kind="bce"),
+    "softmax_cosine_l2": partial(loss, kind="softmax", cosine=True, l2=0.1),
+    "dropout": partial(loss, kind="bpr", dropout=0.1),
+    "batch_norm": partial(loss, kind="bce", batch_norm=True, dropout=0.1, l2=0.1),
+    "shared": partial(loss, kind="softmax", shared=True, cosine=True),
+    "score": score,
+    "top_k": top_k,
+    "adam": partial(update, kind="adam"),
+    "adagrad": partial(update, kind="adagrad"),
+    "deterministic": partial(update, kind="adagrad", deterministic=True),
+    "sample": sample,
+}
+
+
+def jobs(cases: str, shapes: str, precisions: str, targets: str) -> list[Job]:
+    """Every combination of the words in each argument."""
+    words = cases.split(), shapes.split(), precisions.split(), targets.split()
+    return list(map(Job._make, product(*words)))
+
+
+QUICK = [*jobs("bpr", "mf paper mid", "tf32", "sm_90"), *jobs("bpr", "mf paper", "tf32", "sm_80")]
+FULL = [
+    *jobs("bpr", "mf paper mid mlperf", "fp32 tf32 bf16", "sm_90"),
+    *jobs("bpr", "mf paper mid mlperf", "tf32", "sm_80 sm_89"),
+    *jobs("score top_k", "mf paper mid mlperf", "bf16", "sm_90"),
+    *jobs("score top_k", "paper mid", "tf32", "sm_90"),
+    *jobs("bce softmax_cosine_l2 dropout", "paper mid", "tf32", "sm_90"),
+    *jobs("shared", "mf", "bf16", "sm_90"),
+    *jobs("adagrad", "mlperf", "bf16", "sm_90"),
+    *jobs("batch_norm", "taught", "tf32", "sm_80 sm_89 sm_90"),
+    *jobs("shared", "mf", "tf32", "sm_80 sm_89 sm_90"),
+    *jobs("adam deterministic sample", "paper", "fp32", "sm_80 sm_89 sm_90"),
+    *jobs("score", "mid", "tf32", "sm_80 sm_89"),
+    *jobs("top_k", "mlperf", "tf32", "sm_80 sm_89 sm_90"),
+    # The largest models of their designs, on the GPU with the least shared memory.
+    *jobs("bpr", "fused_limit", "tf32", "sm_89"),
+    *jobs("shared", "gmf_limit", "tf32", "sm_89"),
+]
+
+
+def with_architecture(shape: Architecture, precision: Precision) -> Model:
+    table = Table.from_packed(floats(SIZE, shape.width), shape)
+    return Model(shape, table, table, floats(shape.head_size), precision)
+
+
+def compile_here(work: Iterable[Job]) -> Iterator[dict[str, Any]]:
+    """A row for each kernel of each job. Launched for several layers, a kernel shows its worst."""
+    import triton
+
+    from ncf_fast_kernels import gpu
+
+    from .offline_driver import SHARED_LIMITS, OfflineDriver
+
+    driver = OfflineDriver()
+    triton.runtime.driver.set_active(driver)
+    for job in work:
+        driver.target, driver.launches = job.target, []
+        CASES[job.case](gpu, with_architecture((SHAPES | MORE_SHAPES)[job.shape], job.precision))
+        for kernel in dict.fromkeys(usage.kernel for usage in driver.launches):
+            usages = [usage for usage in driver.launches if usage.kernel == kernel]
+            yield {
+                "kernel": kernel,
+                **job._asdict(),
+                "registers": max(usage.registers for usage in usages),
+                "spill_bytes": max(usage.spill_bytes for usage in usages),
+                "shared_bytes": max(usage.shared_bytes for usage in usages),
+                "shared_limit": SHARED_LIMITS[job.target],
+            }
+
+
+def compile_jobs(work: list[Job]) -> list[dict[str, Any]]:
+    """In a child process, since Triton fixes at import whether it interprets or compiles."""
+    environment = os.environ | {
+        "TRITON_INTERPRET": "0",
+        "CUDA_VISIBLE_DEVICES": "",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    command = [sys.executable, "-m", __name__, json.dumps(work)]
+    child = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if child.returncode:
+        raise RuntimeError(f"the kernels did not compile:\n{child.stderr}")
+    return json.loads(child.stdout.splitlines()[-1])
+
+
+def run(quick: bool) -> list[dict[str, Any]]:
+    return compile_jobs(QUICK if quick else FULL)
+
+
+if __name__ == "__main__":
+    print(json.dumps(list(compile_here(map(Job._make, json.loads(sys.argv[1]))))))
