@@ -9,7 +9,17 @@ from ..contract import Batch, Halves, Model, Objective, Pairs, Result, RowState,
 from . import first_use, operations, ranking
 from .launch import INTERPRETED, is_abstract, raise_pending_index_error
 
-__all__ = ["loss", "raise_pending_index_error", "sample", "score", "top_k", "update_rows"]
+__all__ = [
+    "NAME",
+    "loss",
+    "raise_pending_index_error",
+    "sample",
+    "score",
+    "top_k",
+    "unsupported",
+    "unsupported_table",
+    "update_rows",
+]
 
 NAME = "triton"
 

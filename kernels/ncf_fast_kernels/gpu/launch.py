@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields, is_dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -39,6 +41,17 @@ def is_abstract(tensor: Tensor) -> bool:
     return tensor.is_meta or isinstance(tensor, FakeTensor)
 
 
+@lru_cache(maxsize=None, typed=True)
+def as_constant(value: Any) -> Any:
+    """A plan whose parts are constexpr too, or Triton 3.6 could not pass them on to a helper."""
+    if isinstance(value, tuple):
+        return tuple(map(as_constant, value))
+    if is_dataclass(value) and not isinstance(value, type):
+        parts = {part.name: as_constant(getattr(value, part.name)) for part in fields(value)}
+        return tl.constexpr(replace(value, **parts))
+    return tl.constexpr(value) if isinstance(value, str) else value
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
     """Run a kernel on the device of its first argument, which is a tensor."""
     device = arguments[0].device
@@ -46,10 +59,15 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
         devices = {leaf.device for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)}
         if devices != {device}:
             raise RuntimeError(f"a kernel was given tensors on several devices: {devices}")
-    elif all(grid):
-        # The interpreter computes masked lanes too, and NumPy would warn of what it finds there.
-        with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device_of(arguments[0]):
+    elif not all(grid):
+        return
+    elif INTERPRETED:
+        with np.errstate(all="ignore"):  # masked lanes are computed too, from whatever lies there
             kernel[grid](*arguments, **options)
+    else:
+        plans = {name: as_constant(x).value for name, x in options.items() if is_dataclass(x)}
+        with torch.cuda.device_of(arguments[0]):
+            kernel[grid](*arguments, **options | plans)
 
 
 class Fault:

@@ -57,7 +57,7 @@ class Side:
     half: Dense
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # cached, so that a launch need only hash its identity
 class Plan:
     user: Side
     item: Side

@@ -6,13 +6,15 @@ same order, with the greatest of every tile of items. The best k lie in the best
 """
 
 from dataclasses import replace
+from functools import cache
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..contract import Halves, Model, Seen
+from ..architecture import Architecture
+from ..contract import Halves, Model, Precision, Seen
 from . import tiling
 from .blocks import dot, load_rows, load_vector, load_weights, nan_where, tile_rows, zeros
 from .formulas import affine, relu, with_bias
@@ -134,9 +136,10 @@ def rank_kernel(
         start += USERS
 
 
-def ranking_plan(model: Model) -> Plan:
+@cache
+def ranking_plan(shape: Architecture, precision: Precision) -> Plan:
     """Whole layers, but for the first, which comes in chunks."""
-    plan = lay_out(model.architecture, NO_STRIDES, model.precision, tiling.FUSED_WIDTH)
+    plan = lay_out(shape, NO_STRIDES, precision, tiling.FUSED_WIDTH)
     if plan.depth == 0:
         return plan
     second, *rest = (*plan.layers, plan.output)
@@ -182,7 +185,7 @@ def best_of(keys: Tensor, positions: Tensor, k: int) -> tuple[Tensor, Tensor]:
 def rank_block(
     model: Model, users: Halves, items: Halves, seen: Seen | None, k: int
 ) -> tuple[Tensor, Tensor]:
-    head, plan = model.head, ranking_plan(model)
+    head, plan = model.head, ranking_plan(model.architecture, model.precision)
     if users.gmf is None or items.gmf is None:
         scores = head.new_zeros(users.rows, items.rows)
     else:  # with `out`, autocast leaves the product in fp32
