@@ -50,27 +50,36 @@ def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(start): t for name, t in tensors.items() if name.startswith(start)}
 
 
-def save(path: str | os.PathLike[str], saved: Saved) -> None:
+def contents(saved: Saved) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """A description that JSON can hold, and the live tensors."""
     fitted, options, snapshot = saved
-    tensors = (
+    description = {
+        "version": FORMAT_VERSION,
+        "options": options,
+        "settings": fitted.settings,
+        "history": fitted.history,
+        "progress": None if snapshot is None else snapshot.progress,
+    }
+    return description, (
         fitted.module.state_dict()
         | _prefixed("user_ids", fitted.user_ids.to_arrays())
         | _prefixed("item_ids", fitted.item_ids.to_arrays())
         | _prefixed("seen", fitted.seen._asdict())
         | _prefixed("training", {} if snapshot is None else snapshot.tensors)
     )
+
+
+def save(path: str | os.PathLike[str], saved: Saved) -> None:
+    write(path, *contents(saved))
+
+
+def write(
+    path: str | os.PathLike[str], description: dict[str, Any], tensors: dict[str, Tensor]
+) -> None:
     tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    description = json.dumps(
-        {
-            "version": FORMAT_VERSION,
-            "options": options,
-            "settings": fitted.settings,
-            "history": fitted.history,
-            "progress": None if snapshot is None else snapshot.progress,
-            "tensors": {name: _checksum(tensor) for name, tensor in tensors.items()},
-        }
-    )
-    metadata = {_KEY: description, "checksum": str(zlib.crc32(description.encode()))}
+    checksums = {name: _checksum(tensor) for name, tensor in tensors.items()}
+    text = json.dumps(description | {"tensors": checksums})
+    metadata = {_KEY: text, "checksum": str(zlib.crc32(text.encode()))}
     with sibling_of(Path(path)) as sibling:
         try:
             save_file(tensors, sibling, metadata)

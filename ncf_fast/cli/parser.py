@@ -69,6 +69,7 @@ def _add_fit(parser: ArgumentParser) -> None:
     add("--update", metavar="MODEL", help="add DATA to this saved model instead of starting afresh")
     add("--checkpoint", metavar="FILE", help="saved after each epoch, and on Ctrl-C or SIGTERM")
     add("--resume", action="store_true", help="continue from the checkpoint, if there is one")
+    add("--shard-tables", action="store_true", help="under torchrun, divide the tables by row")
     add("--history", metavar="FILE", help="write each epoch's figures as JSON")
     add("--plot", metavar="FILE", help="draw the learning curves (needs matplotlib)")
     add("--show-progress", action=BooleanOptionalAction, default=True, help="default: yes")
@@ -124,6 +125,12 @@ def share_or_count(text: str) -> float:
     return int(text) if text.isdigit() else float(text)
 
 
+def _add_consolidate(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("checkpoint", metavar="FOLDER", help="the --checkpoint of a fit with --shard-tables")
+    add("-o", "--output", required=True, metavar="MODEL", help="where to save the model")
+
+
 def _add_info(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", nargs="?")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -144,5 +151,6 @@ def build_parser() -> ArgumentParser:
     _add_evaluate(command("evaluate", "measure a model, beside a popularity baseline"))
     _add_recommend(command("recommend", "write user,item,rank,score rows"))
     _add_split(command("split", "divide interactions into a training file and a test file"))
+    _add_consolidate(command("consolidate", "turn a sharded checkpoint into a model file"))
     _add_info(command("info", "versions, usable back ends, and a model's summary"))
     return parser

@@ -2,21 +2,21 @@
 
 import os
 import zlib
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from .. import storage
+from .. import allocation, storage
 from ..data import Interactions
 from ..data.messages import logger
 from ..data.write import check_writable
 from ..fitted import Fitted, Lists
 from ..limits import MAX_EPOCHS, checked_count
-from ..nn import NCF
+from ..nn import INITIAL_STD, NCF
 from ..options import Options
 from ..storage import Saved, Snapshot
 from . import memory, validation
@@ -30,24 +30,41 @@ PATIENCE = 5
 MOST_EPOCHS = 200  # when validation decides
 EPOCHS_WITHOUT_VALIDATION = 30
 _MAY_CHANGE_ON_RESUME = ("epochs", "device", "backend", "precision")
-_WEIGHTS, _HOLD_OUT = 1 << 32, 1 << 33  # purposes for `seed_for`, clear of epoch numbers
+_HEAD, _HOLD_OUT, _ROWS = 1 << 32, 1 << 33, 1 << 34  # for `seed_for`, clear of epoch numbers
+_BLOCK = 1 << 18  # weights drawn from one seed
+
+
+def initialize_rows(rows: Tensor, random_state: int, table: int, first: int = 0) -> Tensor:
+    """Fill the rows from `first` on of the user table (0) or the item table (1).
+
+    Each block of rows has a seed of its own, so a shard needs nothing of the rest of its table.
+    """
+    block = rows.new_empty(max(1, _BLOCK // rows.shape[1]), rows.shape[1], dtype=torch.float32)
+    size, end = len(block), first + len(rows)
+    generator, seed = torch.Generator(rows.device), seed_for(random_state, _ROWS)
+    for start in range(first - first % size, end, size):
+        generator.manual_seed(seed + 2 * (start // size) + table)
+        block.normal_(std=INITIAL_STD, generator=generator)
+        low, high = max(start, first), min(start + size, end)
+        rows[low - first : high - first] = block[low - start : high - start]
+    return rows
 
 
 def new_module(settings: Settings, num_users: int, num_items: int) -> NCF:
     """Seeded, and leaving torch's own generators as they were."""
-    device, seed = torch.device(settings.device), seed_for(settings.random_state, _WEIGHTS)
-    accelerated = device.type == "cuda"
-    with torch.random.fork_rng([device] if accelerated else []):
-        torch.default_generator.manual_seed(seed)
-        if accelerated:
-            with torch.cuda.device(device):
-                torch.cuda.manual_seed(seed)
-        options = settings.shape_options | {"backend": settings.backend, "dtype": settings.dtype}
-        return (
-            NCF(num_users, num_items, device=device if accelerated else "cpu", **options)
-            .to(device)
-            .eval()
-        )
+    device = torch.device(settings.device)
+    options = settings.shape_options | {"backend": settings.backend}
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed_for(settings.random_state, _HEAD))
+        module = NCF(1, 1, device="cpu", dtype=settings.dtype, **options).to(device)
+
+    def embedding(table: int, count: int) -> torch.nn.Embedding:
+        rows = allocation.zeros((count, module.head.embedding_dim), settings.dtype, device)
+        initialize_rows(rows, settings.random_state, table)
+        return torch.nn.Embedding.from_pretrained(rows, freeze=False)
+
+    module.user_embedding, module.item_embedding = embedding(0, num_users), embedding(1, num_items)
+    return module.eval()
 
 
 def fingerprint(data: Interactions) -> int:
@@ -55,14 +72,6 @@ def fingerprint(data: Interactions) -> int:
     for array in (data.user_rows, data.item_rows, data.weights):
         checksum = checksum if array is None else zlib.crc32(array.data, checksum)
     return checksum
-
-
-def check_same_run(saved: dict[str, Any], settings: Settings) -> None:
-    for name, value in asdict(settings).items():
-        if name not in _MAY_CHANGE_ON_RESUME and saved[name] != value:
-            raise ValueError(
-                f"cannot resume: the checkpoint has {name}={saved[name]!r}, not {value!r}"
-            )
 
 
 @dataclass
@@ -78,7 +87,6 @@ class Fit:
     init: tuple[Fitted, Fitted] | None = None
     checkpoint: str | os.PathLike[str] | None = None
     resume: bool = False
-    trainer: Callable[[NCF, Examples, Settings], Trainer] = Trainer
 
     def run(self) -> Fitted:
         data = self.data
@@ -89,19 +97,25 @@ class Fit:
             )
         if self.patience is not None:
             checked_count("patience", self.patience, MAX_EPOCHS)
-        if self.checkpoint is not None:
-            check_writable(self.checkpoint)
-        elif self.resume:
+        if self.resume and self.checkpoint is None:
             raise ValueError("resume needs checkpoint= (--checkpoint)")
         if self.init is not None:
             self.options = self._options_from_init()
-        self.settings = resolve(self.options, len(data), data.num_items)
-        memory.check_fits(self.settings, data.num_users, data.num_items, len(data))
+        self.settings = self._settings()
+        self._check_room()
         self.saved = self._saved_run()
         self.seen = Lists.of_sorted(data.user_rows, data.item_rows, data.num_users)
         self.history = [] if self.saved is None else self.saved.fitted.history
         with Display(self.show_progress) as self.display:
             return self._phases()
+
+    def _settings(self) -> Settings:
+        return resolve(self.options, len(self.data), self.data.num_items)
+
+    def _check_room(self) -> None:
+        if self.checkpoint is not None:
+            check_writable(self.checkpoint)
+        memory.check_fits(self.settings, self.data.num_users, self.data.num_items, len(self.data))
 
     def _options_from_init(self) -> Options:
         assert self.init is not None
@@ -136,17 +150,18 @@ class Fit:
         same_ids = (fitted.user_ids, fitted.item_ids) == (data.user_ids, data.item_ids)
         if not same_ids or saved.snapshot.progress["data"] != fingerprint(data):
             raise ValueError("cannot resume: the checkpoint was trained on other data")
-        # What the library chose then stands, even if it would now choose otherwise.
-        open_choices = [name for name, value in self.options._checked().items() if value is None]
-        chosen = {
-            name: fitted.settings[name]
-            for name in open_choices
-            if name not in _MAY_CHANGE_ON_RESUME
-        }
-        self.settings = replace(self.settings, **chosen)
-        check_same_run(fitted.settings, self.settings)
+        self._continue_with(fitted.settings)
         fitted.module.backend = self.settings.backend
         return saved
+
+    def _continue_with(self, saved: dict[str, Any]) -> None:
+        """What the library chose then stands, even if it would now choose otherwise."""
+        given = self.options._checked()
+        kept = {name: saved[name] for name in given if name not in _MAY_CHANGE_ON_RESUME}
+        for name, value in kept.items():
+            if given[name] is not None and (now := getattr(self.settings, name)) != value:
+                raise ValueError(f"cannot resume: the checkpoint has {name}={value!r}, not {now!r}")
+        self.settings = replace(self.settings, **kept)
 
     def _phases(self) -> Fitted:
         epochs = self.settings.epochs
@@ -200,6 +215,13 @@ class Fit:
         options = self.settings.shape_options | {"backend": self.settings.backend}
         return NCF._holding(state, device=torch.device(self.settings.device), **options).eval()
 
+    def _trainer(self, module: NCF, examples: Examples) -> Trainer:
+        return Trainer(module, examples, self.settings)
+
+    def _save(self, saved: Saved) -> None:
+        assert self.checkpoint is not None
+        storage.save(self.checkpoint, saved)
+
     def _start(
         self, position: Position, seen: Lists, weights: np.ndarray | None, patience: int | None
     ) -> Run:
@@ -217,24 +239,15 @@ class Fit:
         fitted = Fitted(
             module, data.user_ids, data.item_ids, self.seen, asdict(settings), self.history
         )
-        trainer = self.trainer(
-            module, examples_of(seen, data.num_items, settings, weights), settings
-        )
+        trainer = self._trainer(module, examples_of(seen, data.num_items, settings, weights))
         run = Run(
             fitted, trainer, position, self.display, patience=patience, callback=self.callback
         )
         if self.checkpoint is not None:
-            path, about_data = self.checkpoint, {"data": fingerprint(data)}
-            options = self.options._checked()
-
-            def save(now: Snapshot) -> None:
-                if trainer.is_leader:
-                    storage.save(
-                        path,
-                        Saved(fitted, options, Snapshot(now.progress | about_data, now.tensors)),
-                    )
-
-            run.save = save
+            about_data, options = {"data": fingerprint(data)}, self.options._checked()
+            run.save = lambda now: self._save(
+                Saved(fitted, options, Snapshot(now.progress | about_data, now.tensors))
+            )
         if snapshot is not None:
             run.restore(snapshot)
         return run

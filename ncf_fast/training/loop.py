@@ -95,7 +95,7 @@ class Run:
         started, resumed_at = time.perf_counter(), at.done
         for at.done in trainer.epoch(at.epoch, at.done):  # noqa: B020
             self.display.advance(trainer, at.epoch + 1, at.done, started)
-            if trainer.agree(interruption.received is not None):
+            if self.save is not None and trainer.agree(interruption.received is not None):
                 self._checkpoint()
                 interruption.stop_if_asked()
                 raise SystemExit("another rank was interrupted")
@@ -109,8 +109,9 @@ class Run:
         trainer.publish()
         record = {"epoch": at.epoch, "phase": at.phase, "loss": loss, "seconds": seconds}
         record["triples_per_second"] = triples / seconds
-        if self.held is not None:
-            scores = validation.measure(self.fitted, self.seen or self.fitted.seen, self.held)
+        if (held := self.held) is not None:
+            seen = self.seen or self.fitted.seen
+            scores = trainer.once(lambda: validation.measure(self.fitted, seen, held))
             record |= scores
             if (score := scores[f"validation_{validation.METRIC}"]) > at.best_score:
                 at.best_epoch, at.best_score = at.epoch, score

@@ -37,20 +37,31 @@ def available(device: torch.device) -> int | None:
     return None
 
 
-def check_fits(settings: Settings, num_users: int, num_items: int, pairs: int) -> None:
-    needs, limit = (
-        estimate(settings, num_users, num_items, pairs),
-        available(torch.device(settings.device)),
-    )
+def check_fits(
+    settings: Settings,
+    num_users: int,
+    num_items: int,
+    pairs: int,
+    *,
+    shards: int = 1,
+    processes: int = 1,
+) -> None:
+    """For one device, used by `processes` that each hold one of the tables' `shards`."""
+    needs = estimate(settings, num_users, num_items, pairs)
+    for name in ("tables", "optimizer state"):
+        needs[name] //= shards
+    needs = {name: size * processes for name, size in needs.items()}
+    limit = available(torch.device(settings.device))
     if limit is None or sum(needs.values()) <= limit:
         return
     remedies = {
         'optimizer="rowwise_adagrad"': settings.optimizer in STATE_FLOATS,
-        'table_dtype="bf16"': settings.table_dtype != "bf16",
+        'table_dtype="bf16"': settings.table_dtype != "bf16" and shards == 1,
         "smaller factors, mlp_dim or hidden": True,
         "a smaller batch_size or fewer negatives": needs["a step"] > limit / 10,
         'device="cpu"': settings.device != "cpu",
-        "--shard-tables under torchrun": True,
+        "--shard-tables under torchrun": shards == 1,
+        "more devices": shards > 1,
     }
     parts = ", ".join(f"{name} {size / 1e9:,.1f}" for name, size in needs.items())
     raise MemoryError(

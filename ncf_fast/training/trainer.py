@@ -47,7 +47,7 @@ class Trainer:
     All randomness is a function of (random_state, epoch, step), so there is no generator to save.
     """
 
-    is_leader = True  # of the processes in a job, the one that writes files
+    dropout_stream = 0  # processes that share a batch must not share their masks
 
     def __init__(self, module: NCF, examples: Examples, settings: Settings) -> None:
         self.module, self.examples, self.settings = module, examples, settings
@@ -111,7 +111,7 @@ class Trainer:
 
     def differentiate(self, batch: Batch, objective: Objective) -> Result:
         if self.model.architecture.dropout:
-            batch = batch._replace(seed=self.seed + self.rule.step)
+            batch = batch._replace(seed=self.seed + self.rule.step + self.dropout_stream)
         result = self._run(lambda backend: backend.loss(self.model, batch, objective, True))
         if result.statistics is not None:
             self.module.head._track(result.statistics, batch.items.numel())
@@ -122,7 +122,7 @@ class Trainer:
         table, state = self.parameters[index], self.states[index]
         rule = self.rule if table.dim() == 2 else self.head_rule
         if ids is not None and self.settings.optimizer == "adam":
-            ids, gradients = None, gradients.new_zeros(table.shape).index_add_(0, ids, gradients)
+            gradients, ids = gradients.new_zeros(table.shape).index_add_(0, ids, gradients), None
         if table.numel():
             self._run(lambda backend: backend.update_rows(table, state, ids, gradients, rule))
 
@@ -162,14 +162,16 @@ class Trainer:
         )
         self.rule.step.add_(-(-len(batch.users) // size))
 
+    def scale_learning_rates(self, remaining: float) -> None:
+        self.rule.lr.fill_(self.settings.learning_rate * remaining)
+        self.head_rule.lr.fill_(self.settings.head_learning_rate * remaining)
+
     def epoch(self, number: int, done: int = 0) -> Iterator[int]:
         """Train on all but the first `done` positives, yielding the running count as it goes."""
         settings, size = self.settings, self.settings.batch_size
         order = self.examples.shuffled(seed_for(settings.random_state, number, 0))
         self.seed.fill_(seed_for(settings.random_state, number, 1))
-        remaining = (1 - settings.learning_rate_decay) ** number
-        self.rule.lr.fill_(settings.learning_rate * remaining)
-        self.head_rule.lr.fill_(settings.head_learning_rate * remaining)
+        self.scale_learning_rates((1 - settings.learning_rate_decay) ** number)
         if not done:
             self.loss_sum.zero_()
         many = self.steps_a_call
@@ -186,6 +188,10 @@ class Trainer:
     def agree(self, stop: bool) -> bool:
         """Whether to stop after this step. Every process of a job must give the same answer."""
         return stop
+
+    def once(self, compute: Callable[[], T]) -> T:
+        """A result that every process of a job must see alike."""
+        return compute()
 
     def publish(self) -> None:
         """Bring the module up to date."""

@@ -1,0 +1,75 @@
+"""`fit` as one rank of a job that torchrun started. Only rank 0 prints and writes."""
+
+import shutil
+import uuid
+from argparse import Namespace
+from pathlib import Path
+
+from .. import storage
+from ..distributed.job import Job, joined
+from ..distributed.replicated import ReplicatedFit
+from ..options import Options
+from .files import check_outputs
+from .fit import check_files, given_options, read_inputs, refuse_with, report
+
+
+def _replicated(arguments: Namespace, options: Options, job: Job) -> None:
+    init = None
+    if arguments.init:
+        gmf, mlp = (storage.load(path, job.device).fitted for path in arguments.init)
+        init = gmf, mlp
+    fitted = ReplicatedFit(
+        options,
+        *read_inputs(arguments),
+        patience=arguments.patience,
+        show_progress=arguments.show_progress,
+        init=init,
+        checkpoint=arguments.checkpoint,
+        resume=arguments.resume,
+        job=job,
+    ).run()
+    if job.is_leader:
+        storage.save(arguments.output, storage.Saved(fitted, options._checked()))
+        report(arguments, fitted.history)
+
+
+def _sharded(arguments: Namespace, options: Options, job: Job) -> None:
+    from ..distributed import checkpoint
+    from ..distributed.sharded import ShardedFit, check_can_shard
+
+    refuse_with("--shard-tables", arguments, "validation", "patience", "init")
+    check_can_shard(options)
+    scratch = job.once(lambda: f"{arguments.output}.{uuid.uuid4().hex[:8]}.shards")
+    folder = Path(arguments.checkpoint or scratch)
+    outputs = arguments.output, arguments.history, arguments.plot
+    job.once(lambda: check_outputs(outputs, (str(folder), str(folder / checkpoint.INDEX))))
+    fitted = ShardedFit(
+        options,
+        *read_inputs(arguments),
+        show_progress=arguments.show_progress,
+        checkpoint=arguments.checkpoint,
+        resume=arguments.resume,
+        job=job,
+        folder=folder,
+    ).run()
+    if job.is_leader:
+        try:
+            checkpoint.consolidate(folder, Path(arguments.output))
+        except OSError as error:
+            raise OSError(f"{error}; the model is in {folder}, for `consolidate`") from None
+        if not arguments.checkpoint:
+            shutil.rmtree(scratch)
+        report(arguments, fitted.history)
+
+
+def run_in(job: Job, arguments: Namespace) -> None:
+    refuse_with("torchrun", arguments, "update")
+    options = Options(**given_options(arguments))
+    arguments.show_progress &= job.is_leader
+    job.once(lambda: check_files(arguments))
+    (_sharded if arguments.shard_tables else _replicated)(arguments, options, job)
+
+
+def run(arguments: Namespace) -> None:
+    with joined(arguments.device) as job:
+        run_in(job, arguments)

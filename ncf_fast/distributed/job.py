@@ -1,0 +1,87 @@
+"""The processes that torchrun started, and what their hosts tell each other."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ..data.messages import logger
+from ..training.settings import device_of
+
+T = TypeVar("T")
+TIMEOUT = timedelta(hours=1)  # ranks wait this long while rank 0 validates or writes
+GRACE_SECONDS = 20  # under the 30 that torchrun allows between SIGTERM and SIGKILL
+
+
+class Job:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.local_size = int(os.environ["LOCAL_WORLD_SIZE"])
+        self.is_leader = self.rank == 0
+        # Always gloo, so that a word between hosts never waits for a GPU.
+        self.hosts = dist.new_group(backend="gloo", timeout=TIMEOUT)
+
+    def once(self, compute: Callable[[], T]) -> T:
+        """Rank 0 computes, and every rank gets the result."""
+        box: list[Any] = [compute() if self.is_leader else None]
+        dist.broadcast_object_list(box, 0, self.hosts)
+        return box[0]
+
+    def any(self, flag: bool) -> bool:
+        count = torch.tensor(int(flag))
+        dist.all_reduce(count, group=self.hosts)
+        return bool(count)
+
+    def check_same(self, value: object, complaint: str) -> None:
+        if self.any(self.once(lambda: value) != value):
+            raise ValueError(complaint)
+
+    def share_size(self, count: int) -> int:
+        return -(-count // self.size)
+
+    def share(self, count: int) -> slice:
+        """This rank's part of a batch. Only the last parts are short, or empty."""
+        size = self.share_size(count)
+        return slice(self.rank * size, (self.rank + 1) * size)
+
+
+def _local_device(wanted: str | None) -> torch.device:
+    kind, local_rank = device_of(wanted).type, int(os.environ["LOCAL_RANK"])
+    if wanted not in (None, "cpu", "cuda"):
+        raise ValueError(f"under torchrun, --device is cpu or cuda, not {wanted!r}")
+    if kind == "cpu":
+        return torch.device("cpu")
+    if (ranks := int(os.environ["LOCAL_WORLD_SIZE"])) > (gpus := torch.cuda.device_count()):
+        raise ValueError(f"--nproc-per-node is {ranks}, but this machine has {gpus} GPUs")
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+@contextmanager
+def joined(device: str | None) -> Iterator[Job]:
+    """Join the job. Bad input is reported once, and a lost rank in one line."""
+    rank = int(os.environ["RANK"])
+    if rank:
+        logger.setLevel(logging.ERROR)
+    try:
+        local = _local_device(device)
+        dist.init_process_group("nccl" if local.type == "cuda" else "gloo", timeout=TIMEOUT)
+        yield Job(local)
+    except (ValueError, LookupError, OSError, MemoryError):
+        if rank:
+            # If rank 0 met the same error, torchrun ends this wait. If not, this rank reports it.
+            time.sleep(GRACE_SECONDS)
+        raise
+    except RuntimeError as error:
+        if isinstance(error, dist.DistError) or "gloo" in str(error):  # gloo has no error class
+            reason = str(error).partition("\n")[0]
+            raise ConnectionError(f"rank {rank} lost contact with another rank: {reason}") from None
+        raise
+    dist.destroy_process_group()

@@ -1,0 +1,114 @@
+"""`--shard-tables` on two ranks. One launch runs every case."""
+
+import shutil
+import sys
+
+import pandas as pd
+import pytest
+
+from ncf_fast import Recommender
+
+SEEDED = "--random-state 1 --epochs 2 --weight-decay 0"
+ADAGRAD = f"{SEEDED} --optimizer rowwise_adagrad"
+MATCHING = {
+    "adagrad": f"{ADAGRAD} --loss bpr --learning-rate-decay 0.5",
+    "weighted": f"{ADAGRAD} --model gmf --loss bce --weight-column strength --l2 0.01",
+    "shared": f"{SEEDED} --model mf --optimizer sgd --shared-negatives --negatives 9",
+}
+RESUMED = f"{ADAGRAD} --model gmf"
+REFUSED = {
+    "--optimizer lazy_adam": "--optimizer rowwise_adagrad or sgd",
+    "--table-dtype bf16": "--table-dtype fp32",
+    "--weight-decay 0.1": "--weight-decay",
+    "--factors 7": "multiple of 4",
+    "--batch-norm": "--batch-norm",
+    "--validation held.csv": "--validation",
+    "--patience 2": "--patience",
+    f"{RESUMED} --checkpoint state --resume --factors 12": "factors=8, not 12",
+    f"{RESUMED} --checkpoint state --resume --min-user-count 9": "other data",
+}
+ROWS, WIDTH = 60_000, 1024  # of each large table
+TABLE_BYTES = 2 * ROWS * WIDTH * 4
+
+
+@pytest.fixture(scope="module")
+def seen(work):
+    work.need_torchrec()
+
+    def case(name, flags, probe=None, data="train.csv"):
+        return {name: (work.fit(name, f"--shard-tables {flags}", data), probe)}
+
+    cases = {}
+    for name, flags in MATCHING.items():
+        cases |= case(name, flags)
+    cases |= case("defaults", "--model mf --batch-size 512")
+    cases |= case("stopped", f"{RESUMED} --checkpoint state", "terminated")
+    cases |= case("resumed", f"{RESUMED} --checkpoint state --resume", "small_pieces")
+    cases |= case("torn", f"{RESUMED} --checkpoint torn-state", "torn")
+    cases |= case("mended", f"{RESUMED} --checkpoint torn-state --resume")
+    for flags in REFUSED:
+        cases[flags] = case("refused", flags)["refused"]
+    if sys.platform == "linux":
+        pd.DataFrame({"user": range(ROWS), "item": range(ROWS)}).to_parquet(work.folder / "large")
+        flags = f"--model mf --factors {WIDTH} --epochs 1 --negatives 1 --batch-size 512"
+        cases |= case("large-model", f"{flags} --loss bpr --format parquet", "memory", "large")
+    yield work.run_cases(2, cases)
+    (work.folder / "large-model").unlink(missing_ok=True)
+
+
+@pytest.mark.parametrize("name", MATCHING)
+def test_two_ranks_match_one_process(work, seen, name):
+    work.assert_matches_one_process(name, MATCHING[name])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_each_rank_holds_about_half_of_the_tables(seen):
+    shares = [rank["peak"] / TABLE_BYTES for rank in seen["large-model"]]
+    consolidating = seen["large-model"][0]["consolidating"] / TABLE_BYTES
+    print(f"of the tables' size: peaks {shares}, consolidating {consolidating}")
+    # A rank with even one table whole, beside its half of the other, would reach 0.75.
+    assert all(0.45 < share < 0.65 for share in shares)
+    assert consolidating < 0.25
+
+
+def test_the_defaults_give_an_ordinary_model_and_leave_nothing_else(work, seen):
+    model = Recommender.load(work.folder / "defaults")
+    assert model.settings_["optimizer"] == "rowwise_adagrad"
+    assert f"trains for {len(model.history_)}\n" in seen["defaults"][0]["printed"]
+    assert len(set(model.recommend(0, k=3)[0])) == 3
+    assert not list(work.folder.glob("*.shards"))
+
+
+def test_only_rank_zero_prints(seen):
+    assert not any(ranks[1]["printed"] for ranks in seen.values())
+
+
+@pytest.mark.parametrize(("broken", "resumed"), [("stopped", "resumed"), ("torn", "mended")])
+def test_resuming_after_a_signal_or_a_torn_save(work, seen, broken, resumed):
+    assert all(rank["error"] for rank in seen[broken])
+    assert "epoch 1 " not in seen[resumed][0]["printed"]
+    work.assert_matches_one_process(resumed, RESUMED)
+
+
+def test_a_checkpoint_keeps_one_set_of_shards(work, seen):
+    assert len(list((work.folder / "torn-state").glob("shards-*"))) == 1
+
+
+def test_a_checkpoint_consolidates_later(work, seen):
+    assert work.alone(["consolidate", "state", "--output", "later"]) == 0
+    work.assert_same_tensors("later", "resumed")
+
+
+@pytest.mark.parametrize("file", ["checkpoint.json", "*/.metadata", "*/__1_0.distcp"])
+def test_a_truncated_checkpoint_is_one_line_of_error(work, seen, tmp_path, capsys, file):
+    damaged = next(shutil.copytree(work.folder / "state", tmp_path / "copy").glob(file))
+    damaged.write_bytes(damaged.read_bytes()[:100])
+    assert work.alone(["consolidate", str(tmp_path / "copy"), "--output", "damaged"]) == 1
+    assert capsys.readouterr().err.count("\n") == 1
+    assert not (work.folder / "damaged").exists()
+
+
+@pytest.mark.parametrize("flags", REFUSED)
+def test_what_cannot_work_is_refused_by_name(work, seen, flags):
+    assert all(REFUSED[flags] in rank["error"] for rank in seen[flags])
+    assert not (work.folder / "refused").exists()
