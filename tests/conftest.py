@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from ncf_fast import Recommender, split
+from ncf_fast.data import planted_interactions
+
 # Triton reads this on import. Without a GPU, its interpreter is the only way to run the kernels.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -16,3 +19,24 @@ def data_dir():
     if not folder.is_dir():
         pytest.skip("real data sets are absent: set NCF_FAST_DATA to their folder")
     return folder
+
+
+@pytest.fixture(scope="session")
+def halves():
+    """Generated training and test interactions, with planted taste groups."""
+    return split(planted_interactions(300, 160, 16), random_state=0)
+
+
+@pytest.fixture(scope="session")
+def trained(halves):
+    """Shared between tests, so none may change it."""
+    options = {"factors": 8, "mlp_dim": 8, "hidden": (16, 8), "learning_rate": 0.01}
+    return Recommender(**options, epochs=8, random_state=0).fit(halves[0])
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+RESULTS ?= benchmarks/results
+BIN := .venv/bin
+
+.PHONY: demo test lint bench gpu-check
+
+demo: .venv/runtime.installed
+	$(BIN)/ncf-fast demo
+
+test: .venv/dev.installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/dev.installed
+	$(BIN)/pytest benchmarks
+
+# Installs nothing: it is for a machine with a GPU, its own Python packages, and no network.
+gpu-check:
+	PYTHONPATH=.:kernels:benchmarks:$$PYTHONPATH $(PYTHON) benchmarks/gpu_check.py --results $(RESULTS)
+
+.venv/%.installed: requirements/%.txt requirements/runtime.txt pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r $< -e .
+	touch $@

@@ -1,0 +1,93 @@
+"""`ncf-bench`."""
+
+import json
+import os
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+from ncf_fast.cli import run_command
+from ncf_fast.cli.parser import add_read_flags
+
+SUITES = {
+    "train": "the training step, against PyTorch and other libraries",
+    "rank": "top-k over the whole catalog, against PyTorch",
+    "scale": "how time and memory grow with tables, data and threads",
+    "accuracy": "the published results, rerun, and the time to reach a target",
+    "kernels": "compile every Triton kernel: registers, spills and shared memory (needs no GPU)",
+}
+
+
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="ncf-bench", description="Benchmarks for ncf_fast.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    suites = {name: command(name, summary) for name, summary in SUITES.items()}
+    for name, suite in suites.items():
+        add = suite.add_argument
+        add("--quick", action="store_true", help="a small run, of under a minute")
+        add("--json", metavar="FILE", help="also write the environment and the results")
+        if name != "kernels":
+            add("--device", help="default: cuda if there is one, else cpu")
+            add("--threads", type=int, metavar="N", help="default: torch's")
+        if name in ("train", "rank"):
+            add("--shape", nargs="+", help="mf, paper, mid, mlperf, or widths such as 16/32/64,32")
+            add("--tables", nargs="+", help="ml-1m, 1m, 10m, or sizes such as 5000x2000")
+            add("--data", metavar="FILE", help="take table sizes and ids from your interactions")
+            add("--only", nargs="+", metavar="NAME", help="run just these implementations")
+            add("--precision", choices=("fp32", "tf32", "bf16"), help="on a GPU; default: tf32")
+            add_read_flags(suite)
+        if name in ("scale", "accuracy"):
+            default = os.environ.get("NCF_FAST_DATA", "../shared/data")
+            add("--data-dir", type=Path, default=default, help="default: $NCF_FAST_DATA")
+            add("--only", nargs="+", metavar="NAME", help="run just the rows whose names start so")
+    add = suites["train"].add_argument
+    add("--batch-size", type=int, nargs="+", metavar="N", help="positives in a step")
+    add("--negatives", type=int, default=1, metavar="N", help="for each positive; default: 1")
+    add("--no-update", action="store_true", help="time forward and backward, with no optimizer")
+    suites["rank"].add_argument("-k", type=int, default=10, metavar="N", help="default: 10")
+    suites["accuracy"].add_argument("--seeds", type=int, metavar="N", help="default: 3")
+
+    report = command("report", "tables, and a plot, from saved results")
+    report.add_argument("files", nargs="+", metavar="FILE")
+    report.add_argument("--plot", metavar="FILE", help="draw the train results (needs matplotlib)")
+    compare = command("compare", "what got better or worse between two result files")
+    compare.add_argument("old", metavar="OLD")
+    compare.add_argument("new", metavar="NEW")
+    compare.add_argument("--tolerance", type=float, default=0.1, metavar="X", help="default: 0.1")
+    compare.add_argument("--check", action="store_true", help="exit 1 if anything got worse")
+    return parser
+
+
+def _run_suite(arguments: Namespace) -> None:
+    import torch
+
+    from ncf_fast.cli.files import check_outputs
+    from ncf_fast.data.write import replacing
+    from ncf_fast.limits import checked_count
+
+    from .environment import describe
+    from .report import render
+
+    check_outputs([arguments.json], [getattr(arguments, "data", None)])
+    if getattr(arguments, "threads", None) is not None:
+        torch.set_num_threads(checked_count("threads", arguments.threads, 4096))
+    suite, environment = import_module(f".{arguments.command}", __package__), describe(arguments)
+    rows = suite.run(arguments.quick if arguments.command == "kernels" else arguments)
+    saved = {"environment": environment, "results": rows}
+    if arguments.json:
+        with replacing(Path(arguments.json)) as file:
+            file.write(json.dumps(saved, indent=1).encode() + b"\n")
+    print(render(saved))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    arguments.words = list(argv) if argv is not None else None
+    if arguments.command in SUITES:
+        return run_command(lambda: _run_suite(arguments))
+    return run_command(lambda: import_module(f".{arguments.command}", __package__).run(arguments))

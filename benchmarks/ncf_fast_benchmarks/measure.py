@@ -1,0 +1,126 @@
+"""Timing, peak memory, and the roofline that results are held against."""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+Repeatable = Callable[[int], Any]  # does its work that many times
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def seconds(work: Callable[[], Any], device: torch.device) -> float:
+    def settled_clock() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter()
+
+    start = settled_clock()
+    work()
+    return settled_clock() - start
+
+
+class Timing(NamedTuple):
+    seconds: float  # the median, for one repetition
+    spread: float  # the interquartile range over the median
+
+
+def interleaved(
+    runs: Mapping[str, Repeatable], device: torch.device, quick: bool
+) -> dict[str, Timing]:
+    """Warm each up, then time them in turn, so that a drifting machine treats all alike."""
+    rounds, target = (5, 0.1) if quick else (9, 0.2)
+
+    def once(name: str, count: int) -> float:
+        return seconds(lambda: runs[name](count), device) / count
+
+    counts = {}
+    for name in runs:
+        count = 1
+        while (each := once(name, count)) * count < target / 2:
+            count *= 4
+        counts[name] = max(1, round(target / each))
+    samples = [{name: once(name, count) for name, count in counts.items()} for _ in range(rounds)]
+    quartiles = {
+        name: statistics.quantiles([s[name] for s in samples], method="inclusive") for name in runs
+    }
+    return {
+        name: Timing(median, (high - low) / median)
+        for name, (low, median, high) in quartiles.items()
+    }
+
+
+def repeating(work: Callable[[], Any]) -> Repeatable:
+    def run(count: int) -> None:
+        for _ in range(count):
+            work()
+
+    return run
+
+
+def resident_bytes(field: str = "VmHWM") -> int | None:
+    """This process's peak memory, or with "VmRSS" its present one. Linux only."""
+    with suppress(OSError):
+        for line in Path("/proc/self/status").read_text().splitlines():
+            if line.startswith(field):
+                return 1024 * int(line.split()[1])
+    return None
+
+
+def extra_memory(work: Callable[[], Any], device: torch.device) -> int | None:
+    """How far above the present level memory rises during `work`."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    try:
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    except OSError:
+        return None
+    start = resident_bytes("VmRSS")
+    work()
+    return max(0, (resident_bytes() or 0) - (start or 0))
+
+
+class Roofline(NamedTuple):
+    flops: float  # a second, of a large matmul
+    bandwidth: float  # bytes a second, of a large in-place scaling
+
+    def share(self, flops: float, moved: float, seconds: float) -> float:
+        return max(flops / self.flops, moved / self.bandwidth) / seconds
+
+
+@cache
+def roofline(device: torch.device, precision: str) -> Roofline:
+    size = 8192 if device.type == "cuda" else 1024
+    square = torch.randn(size, size, device=device).to(
+        torch.bfloat16 if precision == "bf16" else torch.float32
+    )
+    block = torch.ones(1 << 26, device=device)
+    runs = {"matmul": repeating(lambda: square @ square), "memory": repeating(block.neg_)}
+    timings = interleaved(runs, device, quick=True)
+    return Roofline(
+        2 * size**3 / timings["matmul"].seconds, 2 * block.nbytes / timings["memory"].seconds
+    )
+
+
+def add_ratios(rows: list[dict[str, Any]], rate: str) -> None:
+    """Give each of our rows its ratio to the fastest baseline, and to the fastest plain PyTorch."""
+    others = [row for row in rows if not row["implementation"].startswith("ncf_fast")]
+    plain = [row for row in others if row["implementation"].startswith("torch_")]
+    for row in rows:
+        if others and row not in others:
+            best = max(others, key=lambda other: other[rate])
+            row |= {"speedup": row[rate] / best[rate], "best_baseline": best["implementation"]}
+            if plain:
+                row["speedup_over_pytorch"] = row[rate] / max(other[rate] for other in plain)

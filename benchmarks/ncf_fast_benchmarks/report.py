@@ -1,0 +1,152 @@
+"""`ncf-bench report`: Markdown tables, and a plot, from saved results."""
+
+import json
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+Saved = dict[str, Any]
+# For each suite: the columns that name a row, and those that were measured.
+COLUMNS = {
+    "train": (
+        (
+            "shape",
+            "users",
+            "items",
+            "ids",
+            "batch_size",
+            "negatives",
+            "precision",
+            "implementation",
+            "optimizer",
+        ),
+        (
+            "triples_per_second",
+            "spread",
+            "speedup",
+            "best_baseline",
+            "roofline_share",
+            "first_call_seconds",
+            "peak_step_bytes",
+        ),
+    ),
+    "rank": (
+        ("shape", "users", "items", "ids", "k", "precision", "implementation"),
+        ("pairs_per_second", "spread", "speedup", "roofline_share", "peak_step_bytes"),
+    ),
+    "scale": (("measurement", "case", "unit"), ("value",)),
+    "accuracy": (("name", "metric"), ("value", "deviation", "published", "train_seconds", "seeds")),
+    "kernels": (
+        ("kernel", "case", "shape", "precision", "target"),
+        ("registers", "spill_bytes", "shared_bytes"),
+    ),
+}
+SHARES = ("spread", "roofline_share")
+
+
+def load(path: str) -> Saved:
+    try:
+        saved = json.loads(Path(path).read_bytes())
+        if saved["environment"]["suite"] in COLUMNS and isinstance(saved["results"], list):
+            return saved
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise ValueError(f"{path} is not a result file written by an ncf-bench suite's --json")
+
+
+def cell(column: str, value: Any) -> str:
+    if not isinstance(value, int | float):
+        return "" if value is None else str(value)
+    if column in SHARES:
+        return f"{value:.0%}"
+    if column == "speedup":
+        return f"{value:.1f}x"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def table(rows: list[dict[str, Any]], columns: list[str]) -> str:
+    cells = [[name.replace("_", " ") for name in columns]]
+    cells += [[cell(name, row.get(name)) for name in columns] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in cells)
+
+
+def hardware_of(saved: Saved) -> str:
+    machine = saved["environment"]
+    return machine["gpu"] or f"no GPU; {machine['cpu']}; threads: {machine['threads']}"
+
+
+def render(saved: Saved) -> str:
+    environment, rows = saved["environment"], saved["results"]
+    names, measured = COLUMNS[environment["suite"]]
+    # What all rows share is said once.
+    common = [n for n in names if len(rows) > 1 and len({str(row.get(n)) for row in rows}) == 1]
+    columns = [
+        n
+        for n in (*names, *measured)
+        if n not in common and any(row.get(n) is not None for row in rows)
+    ]
+    lines = [f"`{environment['command']}` at commit {environment['commit']} ({hardware_of(saved)})"]
+    lines += [", ".join(f"{n.replace('_', ' ')} {cell(n, rows[0].get(n))}" for n in common)] * bool(
+        common
+    )
+    notes = sorted({row["note"] for row in rows if "note" in row})
+    marked = [
+        row | {"note": f"({notes.index(row['note']) + 1})"} if "note" in row else row
+        for row in rows
+    ]
+    lines += ["", table(marked, columns + ["note"] * bool(notes)), ""] if rows else ["no results"]
+    return "\n".join(lines + [f"({number}) {note}" for number, note in enumerate(notes, 1)])
+
+
+def plot(saved: list[Saved], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    rows = [
+        row for one in saved if one["environment"]["suite"] == "train" for row in one["results"]
+    ]
+    if not rows:
+        raise ValueError("--plot draws results of the train suite, and these files hold none")
+    keys = [(row["shape"], row["users"], row["items"], row["batch_size"]) for row in rows]
+    shapes = list(dict.fromkeys(key[0] for key in keys))
+    names = list(dict.fromkeys(row["implementation"] for row in rows))
+    figure = Figure(figsize=(1.5 + 3.2 * len(shapes), 4.2), layout="constrained")
+    panels, marks = figure.subplots(1, len(shapes), squeeze=False, sharey=True)[0], {}
+    groups = list(dict.fromkeys(key[1:] for key in keys))
+    for shape, axes in zip(shapes, panels, strict=True):
+        for row, key in zip(rows, keys, strict=True):
+            if key[0] == shape:
+                name, index = row["implementation"], names.index(row["implementation"])
+                style = (
+                    {"marker": "o", "s": 90}
+                    if name.startswith("ncf_fast")
+                    else {"marker": "|", "s": 220, "linewidths": 2.5}
+                )
+                marks[name] = axes.scatter(
+                    row["triples_per_second"], groups.index(key[1:]), color=f"C{index}", **style
+                )
+        axes.set(
+            title=shape, xscale="log", xlabel="triples a second", ylim=(len(groups) - 0.5, -0.5)
+        )
+        axes.set_yticks(range(len(groups)), [f"{u:,} x {i:,}\nbatch {b:,}" for u, i, b in groups])
+        axes.grid(axis="x", which="both", alpha=0.2)
+    figure.suptitle(f"The training step ({hardware_of(saved[0])})", fontsize=10)
+    figure.legend(
+        marks.values(),
+        marks.keys(),
+        loc="outside lower center",
+        ncols=min(5, 2 * len(shapes)),
+        frameon=False,
+    )
+    figure.savefig(path, dpi=110)
+
+
+def run(arguments: Namespace) -> None:
+    from ncf_fast.cli.curves import check_can_draw
+
+    saved = [load(path) for path in arguments.files]
+    print("\n".join(map(render, saved)))
+    if arguments.plot:
+        check_can_draw(arguments.plot)
+        plot(saved, arguments.plot)

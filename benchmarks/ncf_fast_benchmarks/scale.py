@@ -1,0 +1,196 @@
+"""`ncf-bench scale`: how time and memory grow. Each measurement gets a fresh process."""
+
+import multiprocessing
+import tempfile
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import torch
+
+from ncf_fast import Interactions, Recommender, evaluate
+from ncf_fast.training.settings import device_of
+
+from . import measure, steppers
+from .rank import Ranking
+from .shapes import SHAPES, TABLES, options_of
+from .workload import Case, Workload, zipf
+
+Rows = list[dict[str, Any]]
+
+
+def _row(
+    measurement: str, case: str, value: float | None, unit: str, better: str = "lower"
+) -> dict[str, Any]:
+    return {
+        "measurement": measurement,
+        "case": case,
+        "value": value,
+        "unit": unit,
+        "better": better,
+    }
+
+
+def _gigabytes(size: float | None) -> float | None:
+    return None if size is None else size / 1e9
+
+
+def step_time(arguments: Namespace) -> Rows:
+    device, sizes = device_of(arguments.device), (10**5, 10**6 if arguments.quick else 10**7)
+    works = {f"{n:,} items": Workload(Case("paper", 10**5, n, device), 8192) for n in sizes}
+    runs = {name: steppers.ncf_fast(work).run for name, work in works.items()}
+    for name, work in works.items():
+        runs[name](work.batches)  # until every page that the batches touch exists
+    small, large = (timings := measure.interleaved(runs, device, arguments.quick)).values()
+    rows = [_row("step_time", name, 1e3 * timing.seconds, "ms") for name, timing in timings.items()]
+    return [*rows, _row("step_time", "large over small", large.seconds / small.seconds, "ratio")]
+
+
+def training_memory(arguments: Namespace) -> Rows:
+    """A whole `fit` that validates and keeps its best weights, with the process's peak memory."""
+    size, rng = 2 * 10**5 if arguments.quick else 10**7, np.random.default_rng(0)
+    everyone = np.arange(size, dtype=np.int32)
+    data = Interactions(
+        np.tile(everyone, 2), np.append(everyone, zipf(size, size, rng).astype(np.int32))
+    )
+    held = Interactions(everyone[:100], rng.integers(size, size=100))
+    options = options_of(SHAPES["paper"]) | {"optimizer": "rowwise_adagrad", "negatives": 1}
+    model = Recommender(**options, epochs=2, device=arguments.device, random_state=0)
+    model.fit(data, validation=held, patience=1, show_progress=False)
+    on_gpu = model.module_.user_embedding.weight.is_cuda
+    peak = torch.cuda.max_memory_allocated() if on_gpu else measure.resident_bytes()
+    tables = 2 * model.module_.user_embedding.weight.nbytes
+    held_bytes = data.user_rows.nbytes + data.item_rows.nbytes + 2 * data.user_ids.values.nbytes
+    name = f"{size:,} x {size:,}"
+    return [
+        _row("training_memory", f"{name}, tables", tables / 1e9, "GB"),
+        _row("training_memory", f"{name}, data", held_bytes / 1e9, "GB"),
+        _row("training_memory", f"{name}, peak", _gigabytes(peak), "GB"),
+        _row(
+            "training_memory",
+            f"{name}, peak over tables and data",
+            peak and peak / (tables + held_bytes),
+            "ratio",
+        ),
+    ]
+
+
+def evaluation_memory(arguments: Namespace) -> Rows:
+    folder, name = arguments.data_dir / "gowalla", "gowalla"
+    if folder.is_dir() and not arguments.quick:
+        train, test = (
+            Interactions.read(folder / f"{part}.txt.gz", format="adjacency")
+            for part in ("train", "test")
+        )
+    else:
+        users, items = (3000, 4000) if arguments.quick else (29_858, 40_981)
+        rng, name = np.random.default_rng(0), f"generated, {users:,} x {items:,}"
+        train, test = (
+            Interactions(zipf(users, n * users, rng), zipf(items, n * users, rng)) for n in (27, 7)
+        )
+    model = Recommender(epochs=1, device=arguments.device, random_state=0).fit(
+        train, show_progress=False
+    )
+    seconds = measure.seconds(lambda: evaluate(model, test, k=20), device_of(arguments.device))
+    peak = _gigabytes(measure.resident_bytes())
+    return [
+        _row("evaluation_memory", f"{name}, peak", peak, "GB"),
+        _row("evaluation_memory", f"{name}, time", seconds, "s"),
+    ]
+
+
+def _timed_read(path: Path) -> tuple[float, int | None]:
+    start = time.perf_counter()
+    Interactions.read(path)
+    return time.perf_counter() - start, measure.resident_bytes()
+
+
+def reading(arguments: Namespace) -> Rows:
+    most, rows, rng = 400_000 if arguments.quick else 10**7, [], np.random.default_rng(0)
+    sizes = (
+        [(most, "integer")]
+        if arguments.quick
+        else [(most // 4, "integer"), (most // 2, "integer"), (most, "integer"), (most, "text")]
+    )
+    for count, kind in sizes:
+        ids = {
+            "user": rng.integers(count // 10, size=count),
+            "item": zipf(count // 100, count, rng),
+        }
+        if kind == "text":
+            ids = {
+                name: pc.binary_join_element_wise(name, pa.array(ids[name]).cast(pa.string()), "-")
+                for name in ids
+            }
+        table = pa.table(
+            ids | {"rating": rng.integers(1, 6, count), "timestamp": 10**9 + np.arange(count)}
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            pyarrow.csv.write_csv(table, path := Path(folder) / "log.csv")
+            seconds, peak = _in_fresh_process(_timed_read, path)
+        name = f"{count:,} CSV rows, {kind} ids"
+        rows += [
+            _row("reading", f"{name}, time", seconds, "s"),
+            _row("reading", f"{name}, peak", _gigabytes(peak), "GB"),
+        ]
+    return rows
+
+
+def threads(arguments: Namespace) -> Rows:
+    most, cpu = torch.get_num_threads(), torch.device("cpu")
+    ranking = Ranking(Case("paper", *TABLES["ml-1m"], cpu), 10, arguments.quick)
+    work = Workload(Case("mlperf", *TABLES["ml-1m"], cpu), 2048 if arguments.quick else 8192)
+    tasks = {
+        "top-k, paper": measure.repeating(lambda: ranking.ncf_fast(len(ranking.users))),
+        "training, mlperf": steppers.ncf_fast(work).run,
+    }
+
+    def on(count: int, task: measure.Repeatable) -> measure.Repeatable:
+        def run(times: int) -> None:
+            torch.set_num_threads(count)
+            task(times)
+
+        return run
+
+    rows = []
+    for name, task in tasks.items():
+        task(1)
+        one, many = measure.interleaved(
+            {"one": on(1, task), "many": on(most, task)}, cpu, arguments.quick
+        ).values()
+        rows.append(
+            _row(
+                "threads", f"{name}, {most} over 1", one.seconds / many.seconds, "speedup", "higher"
+            )
+        )
+    return rows
+
+
+MEASUREMENTS = (step_time, training_memory, evaluation_memory, reading, threads)
+
+
+def _in_fresh_process(function: Callable[[Any], Any], argument: Any) -> Any:
+    context, count = multiprocessing.get_context("spawn"), (torch.get_num_threads(),)
+    with ProcessPoolExecutor(1, context, torch.set_num_threads, count) as pool:
+        return pool.submit(function, argument).result()
+
+
+def run(arguments: Namespace) -> Rows:
+    chosen = [m for m in MEASUREMENTS if m.__name__.startswith(tuple(arguments.only or [""]))]
+    if not chosen:
+        raise ValueError(f"--only takes {', '.join(m.__name__ for m in MEASUREMENTS)}")
+    rows = []
+    for measurement in chosen:
+        measure.note(measurement.__name__)
+        # A quick run's peaks are mostly the libraries', so it saves the time of fresh processes.
+        rows += (
+            measurement(arguments) if arguments.quick else _in_fresh_process(measurement, arguments)
+        )
+    return rows

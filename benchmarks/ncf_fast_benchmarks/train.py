@@ -1,0 +1,138 @@
+"""`ncf-bench train`: triples a second of the whole step, on batches that are already drawn."""
+
+import gc
+import math
+import warnings
+from argparse import Namespace
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ncf_fast.training.settings import device_of
+from ncf_fast_kernels.architecture import Architecture
+
+from . import measure, plain
+from .libraries import LIBRARIES
+from .steppers import STEPPERS, Stepper
+from .workload import Workload, cases
+
+FIT = "ncf_fast_fit"
+
+
+def step_cost(shape: Architecture, negatives: int) -> tuple[float, float]:
+    """The least FLOPs and bytes a triple: the user's half once, and rows with Adam's moments."""
+    user_half = shape.mlp_dim * sum(shape.hidden[:1])
+    pair = shape.head_size - user_half if shape.hidden else shape.factors
+    return 6 * (user_half + (1 + negatives) * pair) / negatives, 24 * shape.width * (
+        2 + negatives
+    ) / negatives
+
+
+def check(name: str, stepper: Stepper, work: Workload, head: Tensor, update: bool) -> None:
+    """It must give plain PyTorch's loss, and its step must lower that loss."""
+    if stepper.step is None:
+        return stepper.run(1)
+    batch, module = work.restart(head), work.module
+    tables = module.user_embedding.weight, module.item_embedding.weight
+    with torch.no_grad():
+        expected = float(plain.bpr_of_ids(module.head, *tables, batch.users, batch.items))
+    first, second = float(stepper.step(batch)), float(stepper.step(batch))
+    tolerance = {"fp32": 1e-4, "tf32": 2e-3, "bf16": 2e-2}[work.case.precision]
+    if not math.isclose(first, expected, rel_tol=tolerance) or (update and not second < first):
+        raise RuntimeError(f"{name} is wrong: losses {first} then {second}, from {expected}")
+
+
+def _steppers(work: Workload, update: bool, only: Sequence[str] | None) -> dict[str, Stepper]:
+    makers: dict[str, Any] = {name: partial(make, work, update) for name, make in STEPPERS.items()}
+    if update:
+        makers |= {name: partial(make, work) for name, make in LIBRARIES.items()}
+        if work.case.data is not None:
+            makers[FIT] = partial(_whole_epochs, work)
+    if unknown := set(only or ()) - {*STEPPERS, *LIBRARIES, FIT}:
+        raise ValueError(f"no implementation {min(unknown)!r} here; there are {', '.join(makers)}")
+    made = {name: make() for name, make in makers.items() if only is None or name in only}
+    return {name: stepper for name, stepper in made.items() if stepper is not None}
+
+
+def _whole_epochs(work: Workload) -> Stepper:
+    """As `fit` runs them, shuffling and sampling included."""
+    trainer = type(work.trainer)(work.module, work.trainer.examples, work.settings)
+    run = measure.repeating(lambda: max(trainer.epoch(0)))
+    return Stepper("lazy adam", run, triples=trainer.examples.count * work.negatives)
+
+
+def run_case(
+    work: Workload, quick: bool, update: bool, only: Sequence[str] | None
+) -> list[dict[str, Any]]:
+    device, head, case = work.case.device, work.trainer.model.head.clone(), work.case
+    steppers, first_calls = _steppers(work, update, only), {}
+    for name, stepper in list(steppers.items()):
+        try:
+            first_calls[name] = measure.seconds(
+                partial(check, name, stepper, work, head, update), device
+            )
+        except torch._dynamo.exc.ShortenTraceback as error:  # no C++ compiler, most often
+            warnings.warn(f"left out {name}, which did not compile: {error}", stacklevel=1)
+            del steppers[name]
+    timings = measure.interleaved({name: s.run for name, s in steppers.items()}, device, quick)
+    roof, (flops, moved) = (
+        measure.roofline(device, case.precision),
+        step_cost(work.settings.architecture, work.negatives),
+    )
+    rows = []
+    for name, stepper in steppers.items():
+        rate = (stepper.triples or work.batch_size * work.negatives) / timings[name].seconds
+        rows.append(
+            {"implementation": name, **case.describe()}
+            | {
+                "batch_size": work.batch_size,
+                "negatives": work.negatives,
+                "optimizer": stepper.optimizer,
+            }
+            | {"triples_per_second": rate, "spread": timings[name].spread}
+            | {"first_call_seconds": first_calls[name], "gflops": rate * flops / 1e9}
+            | {"roofline_share": roof.share(flops, moved if update else moved / 3, 1 / rate)}
+            | {"roofline_gflops": roof.flops / 1e9, "roofline_gb_per_second": roof.bandwidth / 1e9}
+            | {"peak_step_bytes": measure.extra_memory(partial(stepper.run, 1), device)}
+        )
+    measure.add_ratios(rows, "triples_per_second")
+    _label_dense_gains(rows, work)
+    return rows
+
+
+def _label_dense_gains(rows: list[dict[str, Any]], work: Workload) -> None:
+    dense = {row["implementation"] for row in rows if row["optimizer"] == "dense adam"}
+    untouched = work.case.num_users + work.case.num_items > work.batch_size * (2 + work.negatives)
+    for row in rows:
+        if untouched and row.get("best_baseline") in dense:
+            row["note"] = "part of this gain is from skipping dense Adam, not from the kernels"
+
+
+def run(arguments: Namespace) -> list[dict[str, Any]]:
+    quick, on_gpu = arguments.quick, device_of(arguments.device).type == "cuda"
+    shapes = ["paper"] if quick else ["paper", "mlperf", "mf"]
+    tables = ["ml-1m"] if quick else ["ml-1m", "10m" if on_gpu else "1m"]
+    sizes = [1024, 65_536] if on_gpu else [256, 8192]
+    only = arguments.only or (
+        [name for name in STEPPERS if name != "torch_compile_sparse"] if quick else None
+    )
+    torch.set_flush_denormal(True)  # ours does, so the baselines should
+    rows = []
+    for case in cases(arguments, shapes, tables):
+        for batch_size in arguments.batch_size or sizes[quick:]:
+            measure.note(
+                f"{case.shape}, {case.num_users:,} x {case.num_items:,}, batch {batch_size:,}"
+            )
+            rows += run_case(
+                Workload(case, batch_size, arguments.negatives),
+                quick,
+                not arguments.no_update,
+                only,
+            )
+            torch.compiler.reset()
+            gc.collect()
+    torch.set_flush_denormal(False)
+    return rows

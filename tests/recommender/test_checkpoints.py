@@ -1,0 +1,106 @@
+import os
+import signal
+
+import pytest
+import torch
+
+from ncf_fast import Recommender
+from ncf_fast.training.trainer import Trainer
+
+OPTIONS = {
+    "factors": 8,
+    "mlp_dim": 8,
+    "hidden": (8,),
+    "dropout": 0.1,
+    "learning_rate": 0.05,
+    "device": "cpu",
+}
+
+
+class CrashError(Exception):
+    pass
+
+
+def assert_same_run(first, second):
+    torch.testing.assert_close(
+        first.module_.state_dict(), second.module_.state_dict(), rtol=0, atol=0
+    )
+    losses = ([record["loss"] for record in model.history_] for model in (first, second))
+    assert next(losses) == pytest.approx(next(losses))
+
+
+@pytest.mark.filterwarnings("ignore:ncf_fast is using plain PyTorch")
+@pytest.mark.parametrize(
+    "extra",
+    [{}, {"optimizer": "rowwise_adagrad", "table_dtype": "bf16"}, {"batch_norm": True}],
+    ids=str,
+)
+def test_two_and_two_resumed_epochs_equal_four(halves, tmp_path, extra):
+    path, options = tmp_path / "run", OPTIONS | extra
+    seed = (
+        Recommender(**options, epochs=2).fit(halves[0], checkpoint=path).settings_["random_state"]
+    )
+    resumed = Recommender(**options, epochs=4).fit(halves[0], checkpoint=path, resume=True)
+    assert_same_run(resumed, Recommender(**options, epochs=4, random_state=seed).fit(halves[0]))
+
+
+@pytest.mark.parametrize(
+    ("phase", "validates"), [("search", False), ("train", False), ("train", True)]
+)
+def test_early_stopping_resumes_in_any_phase(halves, tmp_path, phase, validates):
+    model, validation = Recommender(**OPTIONS, random_state=0), halves[1] if validates else None
+    whole = Recommender(**OPTIONS, random_state=0).fit(halves[0], validation=validation)
+    last = max(record["epoch"] for record in whole.history_ if record["phase"] == phase)
+
+    def crash(record):
+        if (record["phase"], record["epoch"]) == (phase, max(1, last - 1)):
+            raise CrashError
+
+    with pytest.raises(CrashError):
+        model.fit(halves[0], validation=validation, checkpoint=tmp_path / "run", callback=crash)
+    assert_same_run(
+        model.fit(halves[0], validation=validation, checkpoint=tmp_path / "run", resume=True), whole
+    )
+
+
+@pytest.mark.parametrize(
+    ("number", "ending"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_a_signal_within_an_epoch_leaves_a_usable_checkpoint(
+    halves, tmp_path, monkeypatch, number, ending
+):
+    model, path, learn = (
+        Recommender(**OPTIONS, epochs=3, random_state=0),
+        tmp_path / "run",
+        Trainer.learn,
+    )
+
+    def interrupted(trainer, *batch):
+        if trainer.rule.step == 7:
+            os.kill(os.getpid(), number)
+        learn(trainer, *batch)
+
+    handler = signal.getsignal(number)
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "steps_a_call", 0)
+        patch.setattr(Trainer, "learn", interrupted)
+        with pytest.raises(ending):
+            model.fit(halves[0], checkpoint=path)
+    assert signal.getsignal(number) == handler
+    assert len(Recommender.load(path).recommend(halves[0].user_ids.values[0])[0]) == 10
+    whole = Recommender(**model.get_params()).fit(halves[0])
+    assert_same_run(model.fit(halves[0], checkpoint=path, resume=True), whole)
+
+
+def test_resuming_something_else_is_refused(halves, tmp_path):
+    path = tmp_path / "run"
+    model = Recommender(**OPTIONS, epochs=1).fit(halves[0], checkpoint=path)
+    with pytest.raises(ValueError, match="other data"):
+        model.fit(halves[1], checkpoint=path, resume=True)
+    with pytest.raises(ValueError, match="factors=8, not 4"):
+        Recommender(**OPTIONS | {"factors": 4}).fit(halves[0], checkpoint=path, resume=True)
+    model.save(path)
+    with pytest.raises(ValueError, match="not a checkpoint"):
+        model.fit(halves[0], checkpoint=path, resume=True)
+    with pytest.raises(OSError, match="cannot write"):
+        model.fit(halves[0], checkpoint=tmp_path / "missing" / "run", callback=pytest.fail)
