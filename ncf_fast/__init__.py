@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import functional, nn, optim
+    from . import convert, functional, nn, optim
     from .data import Interactions, UnknownIdError, load_movielens, split
     from .evaluation import evaluate
     from .recommender import Recommender
@@ -14,6 +14,7 @@ __all__ = [
     "Interactions",
     "Recommender",
     "UnknownIdError",
+    "convert",
     "evaluate",
     "functional",
     "load_movielens",
@@ -27,7 +28,7 @@ _HOMES = {"Recommender": "recommender", "evaluate": "evaluation"}
 
 def __getattr__(name: str) -> Any:
     # Names load on first use, so that `ncf-fast --help` does not wait for torch.
-    if name in ("functional", "nn", "optim"):
+    if name in ("convert", "functional", "nn", "optim"):
         return import_module(f".{name}", __name__)
     if name in __all__:
         return getattr(import_module(f".{_HOMES.get(name, 'data')}", __name__), name)

@@ -14,11 +14,12 @@ def table_parts(name: str, table: TableLike, shape: Architecture) -> list[Tensor
     """One packed tensor, or the MLP one and the GMF one."""
     if isinstance(table, Tensor):
         given = [(name, table, shape.width)]
-    elif len(table) == 2:
+    elif isinstance(table, (tuple, list)) and len(table) == 2:
         named = zip(("MLP", "GMF"), table, (shape.mlp_dim, shape.factors), strict=True)
         given = [(f"{name}'s {label} part", part, width) for label, part, width in named if width]  # type: ignore[misc]
     else:
-        raise ValueError(f"{name} must be a tensor or an (mlp, gmf) pair of tensors")
+        found = type(table).__name__
+        raise TypeError(f"{name} must be a tensor or an (mlp, gmf) pair of tensors, not {found}")
     for label, part, width in given:
         if not isinstance(part, Tensor) or not part.is_floating_point() or part.is_sparse:
             raise TypeError(f"{label} must be a dense floating-point tensor")
@@ -29,20 +30,25 @@ def table_parts(name: str, table: TableLike, shape: Architecture) -> list[Tensor
     return [part for _, part, _ in given]
 
 
-def indices(name: str, values: Tensor, dims: tuple[int, ...]) -> Tensor:
+def check_tensor(name: str, values: Tensor) -> None:
     if not isinstance(values, Tensor):
-        raise TypeError(f"{name} must be a tensor of indices, not {type(values).__name__}")
+        raise TypeError(f"{name} must be a tensor, not {type(values).__name__}")
+
+
+def indices(name: str, values: Tensor, dims: tuple[int, ...]) -> Tensor:
+    check_tensor(name, values)
     if values.is_floating_point() or values.is_complex() or values.dtype == torch.bool:
         raise TypeError(f"{name} must hold integer indices, not {values.dtype}")
     if values.dim() not in dims:
         wanted = " or ".join(str(dim) for dim in dims)
         raise ValueError(f"{name} must have {wanted} dimensions, not shape {list(values.shape)}")
-    return values.long()
+    return values
 
 
 def columns(name: str, values: Tensor, users: Tensor, dims: tuple[int, ...] = (1, 2)) -> Tensor:
     """[B] or [B, C] indices, as [B, C]."""
-    values = indices(name, values, dims)
+    values = indices(name, values, dims).long()
+    check_one_device([users, values])
     if values.shape[0] != users.shape[0]:
         raise ValueError(f"{name} has {values.shape[0]} rows, but users has {users.shape[0]}")
     return values if values.dim() == 2 else values[:, None]
@@ -50,6 +56,7 @@ def columns(name: str, values: Tensor, users: Tensor, dims: tuple[int, ...] = (1
 
 def per_term(name: str, values: Tensor, rows: int, terms: int) -> Tensor:
     """[B] or [B, terms] numbers, as [B, terms]."""
+    check_tensor(name, values)
     spread = values[:, None] if values.dim() == 1 else values
     if spread.dim() != 2 or spread.shape[0] != rows or spread.shape[1] not in (1, terms):
         raise ValueError(f"{name} must be [{rows}] or [{rows}, {terms}], not {list(values.shape)}")

@@ -1,5 +1,6 @@
 """Which back end serves a call."""
 
+import sys
 import warnings
 from collections.abc import Callable
 from functools import cache
@@ -67,6 +68,13 @@ def run(requested: str, subject: Model | Tensor, operation: Callable[[Backend], 
             raise
         _warn_once(backend.NAME, f"A KERNEL FAILED ITS CHECK, please report this. {error}")
         return operation(load("reference"))
+
+
+def raise_pending_index_error(device: torch.device | str | None) -> None:
+    kernels = sys.modules.get("ncf_fast_kernels.gpu")  # never loaded, it has nothing to report
+    if kernels is not None:
+        default = "cuda" if torch.cuda.is_initialized() else "cpu"
+        kernels.raise_pending_index_error(default if device is None else device)
 
 
 def autocast_precision(device: torch.device) -> Precision | None:

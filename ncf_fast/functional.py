@@ -12,11 +12,12 @@ from ncf_fast_kernels.contract import LossKind, Objective, terms_per_user
 from ncf_fast_kernels.reference.formulas import terms
 
 from . import arguments, autograd, dispatch
+from .allocation import compute_dtype
 from .arguments import TableLike
 from .head import Head
 from .limits import check_choice
 
-__all__ = ["bce_with_logits_loss", "bpr_loss", "score", "softmax_loss"]
+__all__ = ["bce_with_logits_loss", "bpr_loss", "check_indices", "score", "softmax_loss"]
 
 
 def score(
@@ -73,6 +74,7 @@ def bce_with_logits_loss(
     """One term for each pair: bce(s, label) + l2 (|p|^2 + |q|^2)."""
     call = _Call(user_table, item_table, head, users, sparse, backend)
     pairs = arguments.columns("items", items, call.users)
+    arguments.check_tensor("labels", labels)
     if labels.shape != items.shape:
         raise ValueError(f"labels is {list(labels.shape)}, but items is {list(items.shape)}")
     loss = call.loss(pairs, Objective("bce", labels.reshape(pairs.shape), weight, l2), reduction)
@@ -107,6 +109,14 @@ def softmax_loss(
     return loss[:, 0] if reduction == "none" else loss
 
 
+def check_indices(device: torch.device | str | None = None) -> None:
+    """Wait for a GPU, and raise IndexError if an earlier call there was given a bad index.
+
+    Without this the error comes from some later call. On the CPU each call raises at once.
+    """
+    dispatch.raise_pending_index_error(device)
+
+
 def _are_shared(negatives: Tensor, users: Tensor) -> bool:
     shape = arguments.indices("negatives", negatives, (1, 2)).shape
     if len(shape) == 2 and shape[1] == 0:
@@ -132,16 +142,17 @@ class _Call:
         sparse: bool,
         backend: str,
     ) -> None:
+        if not isinstance(head, Head):
+            raise TypeError(f"head must be an ncf_fast.nn.Head, not {type(head).__name__}")
         self.user = arguments.table_parts("user_table", user_table, head.architecture)
         self.item = arguments.table_parts("item_table", item_table, head.architecture)
-        self.users = arguments.indices("users", users, (1,))
+        self.users = arguments.indices("users", users, (1,)).long()
         self.head, self.sparse, self.backend = head, sparse, backend
 
     def ranked(self, positives: Tensor, negatives: Tensor) -> Tensor:
         """[B, 1 + K], the positive first."""
         if _are_shared(negatives, self.users):
             negatives = negatives.expand(self.users.shape[0], -1)
-        arguments.check_one_device([self.users, positives, negatives])
         first = arguments.columns("positives", positives, self.users, (1,))
         return torch.cat([first, arguments.columns("negatives", negatives, self.users)], 1)
 
@@ -158,16 +169,19 @@ class _Call:
             objective = objective._replace(weight=weight)
         if _fuses(objective, reduction):
             return self.fused(items, objective, reduction == "mean", shared)
-        scores = self.fused(items)
+        arguments.check_one_device([items, objective.target, objective.weight])
+        scores = self.fused(items, biased=kind == "bce")
         squares = (scores, scores)  # read only with l2
         if objective.l2:
             squares = (self.squares(self.user, self.users[:, None]), self.squares(self.item, items))
         each = terms(objective, scores, *squares)
-        return each if reduction == "none" else each.mean() if reduction == "mean" else each.sum()
+        if reduction == "none":
+            return each
+        return each.mean() if reduction == "mean" and each.numel() else each.sum()
 
     def squares(self, table: list[Tensor], ids: Tensor) -> Tensor:
         rows = [F.embedding(ids, part, sparse=self.sparse) for part in table]
-        return torch.cat(rows, -1).square().sum(-1)
+        return torch.cat(rows, -1).to(compute_dtype(table[0])).square().sum(-1)
 
     def fused(
         self,
@@ -175,16 +189,21 @@ class _Call:
         objective: Objective | None = None,
         mean: bool = False,
         shared: Tensor | None = None,
+        *,
+        biased: bool = True,
     ) -> Tensor:
         """The loss, or without an objective the scores."""
         head, shape, device = self.head, self.head.architecture, self.user[0].device
         dropout = shape.dropout if head.training else 0.0
-        batch_norm = shape.batch_norm and head.norms[0].training and items.numel() > 0
+        batch_norm = head._uses_batch_statistics() and items.numel() > 0
         if batch_norm and items.numel() == 1:
             raise ValueError("BatchNorm needs more than one pair in a batch when training")
         if dropout and shape.batch_norm and not head.norms[0].training:
             raise ValueError("BatchNorm cannot be in eval mode while dropout is in training mode")
         flat = head._flatten(self.user[0], batch_norm)
+        if shape.has_output and not biased:
+            # Left to cancel, the bias would get rounding noise, which Adam turns into full steps.
+            flat = torch.cat([flat[:-1], 0 * flat[-1:]])
         target, weight = (None, None) if objective is None else objective[1:3]
         tensors = autograd.Tensors(
             self.user[0],

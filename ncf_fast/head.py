@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from ncf_fast_kernels.architecture import Architecture
+from ncf_fast_kernels.architecture import BATCH_NORM_EPS, Architecture
 
 from .allocation import compute_dtype
 from .limits import MAX_WIDTH, MODELS, check_choice, checked_count, checked_number, checked_widths
@@ -100,6 +100,18 @@ class Head(nn.Module):
 
     def _batch_norms(self) -> list[nn.BatchNorm1d]:
         return list(self.norms)  # type: ignore[arg-type]
+
+    def _uses_batch_statistics(self) -> bool:
+        """Kernels stand in for the norms' `forward`, so settings they would ignore are refused."""
+        norms = self._batch_norms()
+        for norm in norms:
+            if not isinstance(norm, nn.BatchNorm1d):
+                raise ValueError(f"the head's norms must be BatchNorm1d, not {type(norm).__name__}")
+            if norm.training != norms[0].training:
+                raise ValueError("the head's BatchNorm layers must all be in one mode")
+            if norm.training and norm.eps != BATCH_NORM_EPS:
+                raise ValueError(f"BatchNorm trains with eps={BATCH_NORM_EPS}, not {norm.eps}")
+        return bool(norms) and norms[0].training
 
     def _in_flat_order(self) -> list[Tensor]:
         norms, tensors = self._batch_norms(), []

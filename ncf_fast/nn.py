@@ -43,6 +43,8 @@ class NCF(nn.Module):
         self.backend = backend
         device = torch.get_default_device() if device is None else torch.device(device)
         dtype = dtype or torch.get_default_dtype()
+        if not dtype.is_floating_point:
+            raise ValueError(f"dtype must be a floating-point type, not {dtype}")
         head = Head(
             model,
             factors=factors,
@@ -117,13 +119,14 @@ class NCF(nn.Module):
         def rows(name: str, values: Any, limit: int | None) -> Tensor:
             tensor = torch.as_tensor(values, device=model.head.device)
             tensor = arguments.indices(name, tensor if tensor.numel() else tensor.long(), (1,))
-            if limit is not None:
-                check_indices(tensor.cpu(), limit, name)
-            return tensor
+            if limit is None:
+                return tensor
+            check_indices(tensor.cpu(), limit, name)
+            return tensor.long()
 
         users, lists = rows("users", users, self.num_users), None
         if seen is not None:
-            listed = torch.as_tensor(seen[1], device=users.device).flatten().int()
+            listed = rows("seen's indices", seen[1], None).int()
             offsets = rows("seen's offsets", seen[0], len(listed) + 1)
             if len(offsets) - 1 not in (self.num_users, len(users)) or (offsets.diff() < 0).any():
                 raise ValueError(f"seen's offsets must be {self.num_users + 1} ascending numbers")
@@ -191,6 +194,9 @@ class _Loss(nn.Module):
 
     def __init__(self, model: NCF, *, l2: float = 0.0, reduction: str = "mean") -> None:
         super().__init__()
+        if not isinstance(model, NCF):
+            found = type(model).__name__
+            raise TypeError(f"model must be an NCF, not {found}; wrap or compile the loss instead")
         check_choice("reduction", reduction, ("mean", "sum", "none"))
         self.model, self.l2, self.reduction = model, l2, reduction
 

@@ -25,6 +25,10 @@ def _new_state(kind: RuleKind, table: Tensor) -> RowState:
     return RowState(None, zeros(table.shape[:1]) if kind == "adagrad" else None)
 
 
+def _as_table(values: Tensor) -> Tensor:
+    return values.flatten(1) if values.dim() > 1 else values.reshape(-1)
+
+
 class _RowOptimizer(torch.optim.Optimizer):
     _kind: RuleKind
     _state_names: tuple[str | None, str]  # of RowState's mean and square, in the state dict
@@ -51,7 +55,7 @@ class _RowOptimizer(torch.optim.Optimizer):
     def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
         dtype, device, ids = allocation.compute_dtype(parameter), parameter.device, None
         values = parameter.detach().contiguous()
-        table = values.flatten(1) if values.dim() > 1 else values.view(-1)
+        table = _as_table(values)
         if gradient.is_sparse and gradient.sparse_dim() == 1:
             # Not coalesced, which would wait for the host. A copy, since back ends sum in place.
             ids = gradient._indices()[0].contiguous()
@@ -60,10 +64,7 @@ class _RowOptimizer(torch.optim.Optimizer):
 
         state = self.state[parameter]
         if not state:
-            fresh = _new_state(self._kind, table)
-            named = zip(self._state_names, (fresh.mean, fresh.square), strict=True)
-            state.update({name: tensor for name, tensor in named if name is not None})
-            state["step"] = torch.zeros((), dtype=torch.int64, device=device)
+            state.update(self._initial_state(table))
         state["step"] += 1
         # Scratch stays out of `self.state`, and so out of checkpoints.
         rows = self.__dict__.setdefault("_rows", {}).setdefault(parameter, RowState())
@@ -86,19 +87,39 @@ class _RowOptimizer(torch.optim.Optimizer):
         torch.autograd.graph.increment_version(parameter)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        # torch has cast the state to each parameter's dtype, but a bf16 table's must stay fp32.
+        """Take this class's state or, for LazyAdam, that of torch's Adam or SparseAdam."""
         saved = chain.from_iterable(group["params"] for group in state_dict["param_groups"])
         ours = chain.from_iterable(group["params"] for group in self.param_groups)
-        for index, parameter in zip(saved, ours, strict=True):
-            size = parameter.numel() if self._kind == "adam" else parameter.shape[:1].numel()
-            for name, value in state_dict["state"].get(index, {}).items():
-                dtype = torch.int64 if name == "step" else allocation.compute_dtype(parameter)
-                if name != "step" and value.numel() != size:
-                    shapes = f"{list(value.shape)} for a parameter of {list(parameter.shape)}"
-                    raise ValueError(f"the saved optimizer state does not fit: {name} is {shapes}")
-                copy = allocation.zeros(value.shape, dtype, parameter.device).copy_(value)
-                self.state[parameter][name] = copy
+        states = {
+            parameter: self._restored(parameter, state_dict["state"][index])
+            for index, parameter in zip(saved, ours, strict=False)  # torch compares the lengths
+            if state_dict["state"].get(index)
+        }
+        groups = self.param_groups
+        # torch would cast the state to each parameter's dtype, but a bf16 table's must stay fp32.
+        super().load_state_dict({**state_dict, "state": {}})
+        self.state.update(states)
+        self.__dict__.pop("_rows", None)
+        for before, group in zip(groups, self.param_groups, strict=True):
+            group.setdefault("weight_decay", 0.0)
+            group["backend"] = before["backend"]  # a matter of the machine, not of the run
+
+    def _initial_state(self, table: Tensor) -> dict[str, Tensor]:
+        fresh = _new_state(self._kind, table)
+        named = zip(self._state_names, (fresh.mean, fresh.square), strict=True)
+        state = {name: tensor for name, tensor in named if name and tensor is not None}
+        return {**state, "step": torch.zeros((), dtype=torch.int64, device=table.device)}
+
+    def _restored(self, parameter: Tensor, saved: dict[str, Any]) -> dict[str, Tensor]:
+        state = self._initial_state(_as_table(parameter.detach()))
+        for name, tensor in state.items():
+            value = torch.as_tensor(saved.get(name, ()))
+            if value.numel() != tensor.numel():
+                found = list(value.shape) if name in saved else "missing"
+                shapes = f"{name} is {found} for a parameter of {list(parameter.shape)}"
+                raise ValueError(f"the saved optimizer state does not fit: {shapes}")
+            tensor.copy_(value.reshape(tensor.shape))
+        return state
 
 
 class LazyAdam(_RowOptimizer):
@@ -119,6 +140,8 @@ class LazyAdam(_RowOptimizer):
         weight_decay: float = 0.0,
         backend: str = "auto",
     ) -> None:
+        if len(betas) != 2:
+            raise ValueError(f"betas must be two numbers, not {betas!r}")
         for beta in betas:
             checked_number("each of betas", beta, below=1)
         super().__init__(params, backend, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
