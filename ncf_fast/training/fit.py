@@ -53,10 +53,10 @@ def initialize_rows(rows: Tensor, random_state: int, table: int, first: int = 0)
 def new_module(settings: Settings, num_users: int, num_items: int) -> NCF:
     """Seeded, and leaving torch's own generators as they were."""
     device = torch.device(settings.device)
-    options = settings.shape_options | {"backend": settings.backend}
+    options: dict[str, Any] = {"backend": settings.backend, "dtype": settings.dtype}
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(seed_for(settings.random_state, _HEAD))
-        module = NCF(1, 1, device="cpu", dtype=settings.dtype, **options).to(device)
+        module = NCF(1, 1, device="cpu", **settings.shape_options, **options).to(device)
 
     def embedding(table: int, count: int) -> torch.nn.Embedding:
         rows = allocation.zeros((count, module.head.embedding_dim), settings.dtype, device)
