@@ -133,7 +133,8 @@ def loss(
     shape, head = model.architecture, model.head
     size, negatives = len(batch.users), len(batch.shared)
     plan = plan_of(model, tiling.TOWERLESS_WIDTH)
-    users, others = (tiling.shared(count, plan.item.gmf.block) for count in (size, negatives))
+    users = tiling.shared(model.precision, size, plan.item.gmf.block)
+    others = tiling.shared(model.precision, negatives, plan.item.gmf.block)
     losses, anchors = head.new_empty(users.programs(size)), head.new_empty(size)
     replicas = tiling.replicas(len(losses))
     out = None

@@ -99,9 +99,10 @@ def stages(precision: Precision) -> int:
     return 3 if precision == "bf16" else 2
 
 
-def shared(size: int, block: int) -> Tiling:
+def shared(precision: Precision, size: int, block: int) -> Tiling:
     """For users and for shared negatives alike."""
-    return tiled(32 if block <= 64 else 16, 4 if block <= 64 else 8, size, 1024)
+    rows = 16 if precision == "fp32" or block > 64 else 32
+    return tiled(rows, 4 if block <= 32 or rows == 32 else 8, size, 1024)
 
 
 def splits(pairs: int, head_size: int) -> int:
@@ -129,4 +130,6 @@ def ranking(hidden: tuple[int, ...], precision: Precision, users: int) -> RankTi
         return RankTiling(min(padded(users, least=1), MAX_ELEMENTS // (256 * block)), 256, 1, 4)
     if not hidden:
         return RankTiling(8, 128, 2, 4)
+    if precision == "fp32":  # without tensor cores, a thread holds whole rows of both operands
+        return RankTiling(1, 64 if block <= 32 else 32, 16, 8)
     return RankTiling(1, 128 if block <= 32 else 64, 16, 4)
