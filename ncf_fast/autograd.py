@@ -159,8 +159,10 @@ def _first_derivatives(ctx: Any, incoming: Tensor, fused: Any) -> list[Tensor | 
     for tables, ids, rows in ((t[:2], t.users, user_rows), (t[2:4], item_ids, item_rows)):
         parts = (rows, None) if tables[1] is None else rows.split([call.mlp_dim, call.factors], 1)
         for table, part in zip(tables, parts, strict=True):
-            wanted = table is not None and ctx.needs_input_grad[len(gradients)]
-            gradients.append(_scatter(table, ids, part, call.sparse) if wanted else None)
+            if table is None or part is None or not ctx.needs_input_grad[len(gradients)]:
+                gradients.append(None)
+            else:
+                gradients.append(_scatter(table, ids, part, call.sparse))
     return [*gradients, head if ctx.needs_input_grad[len(gradients)] else None]
 
 

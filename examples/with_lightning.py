@@ -1,0 +1,36 @@
+"""NeuMF under Lightning's Trainer. One optimizer takes the sparse tables and the dense head."""
+
+from typing import Any
+
+import lightning
+import torch
+from plain_loop import new_model, recall
+from planted import Planted
+from torch import Tensor
+
+from ncf_fast import nn, optim
+
+
+class LightningNCF(lightning.LightningModule):
+    def __init__(self, model: nn.NCF) -> None:
+        super().__init__()
+        self.criterion = nn.BPRLoss(model, l2=1e-3)
+
+    def training_step(self, batch: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+        return self.criterion(*batch)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return optim.LazyAdam(self.parameters(), lr=0.01)
+
+
+def new_trainer(epochs: int = 5, **options: Any) -> lightning.Trainer:
+    return lightning.Trainer(
+        max_epochs=epochs, devices=1, logger=False, enable_checkpointing=False, **options
+    )
+
+
+if __name__ == "__main__":
+    data = Planted()
+    model = new_model(data)
+    new_trainer().fit(LightningNCF(model), data)
+    print(f"recall@10 on generated data: {recall(model, data):.4f}")

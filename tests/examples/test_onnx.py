@@ -1,0 +1,52 @@
+"""Exported models, run by onnxruntime."""
+
+import numpy as np
+import pytest
+import torch
+
+from ncf_fast import convert, nn
+
+REASON = "the ONNX packages are absent; .ci/examples installs them"
+pytest.importorskip("onnxscript", reason=REASON)
+onnxruntime = pytest.importorskip("onnxruntime", reason=REASON)
+
+
+def exported(folder, model, **options):
+    torch.manual_seed(0)
+    module = nn.NCF(23, 31, model, factors=5, mlp_dim=3, hidden=(6, 4), **options)
+    for name, value in module.state_dict().items():
+        if value.is_floating_point():
+            value.uniform_(0.5 if name.endswith("running_var") else -1, 1)
+    convert.to_onnx(module, folder / "model.onnx")
+    assert module.training
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    return module.eval(), lambda users, items: session.run(
+        ["logits"], {"users": np.asarray(users), "items": np.asarray(items)}
+    )[0]
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("mf", {"dtype": torch.bfloat16}),
+        ("gmf", {"cosine": True}),
+        ("mlp", {"dropout": 0.5}),
+        ("neumf", {"cosine": True, "batch_norm": True}),
+    ],
+)
+def test_scores_match_at_any_batch_size(tmp_path, model, options):
+    module, run = exported(tmp_path, model, **options)
+    assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
+    for rows in (1, 2, 77):
+        users, items = torch.randint(23, (rows,)), torch.randint(31, (rows,))
+        torch.testing.assert_close(torch.from_numpy(run(users, items)), module(users, items))
+    for users, items in (([-1], [0]), ([0], [31])):
+        with pytest.raises(onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument):
+            run(users, items)
+
+
+def test_large_weights_go_to_a_second_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(convert, "ONNX_FILE_BYTES", 100)
+    (module, run), ids = exported(tmp_path, "neumf"), torch.arange(20)
+    assert (tmp_path / "model.onnx.data").stat().st_size > 0
+    torch.testing.assert_close(torch.from_numpy(run(ids, ids)), module(ids, ids))
