@@ -60,15 +60,15 @@ def full_ranking(
     """`seen` is by user row. `relevant` and `totals` follow `users`; totals include sure misses."""
     num_items = scorer.model.item.rows
     longest = min(max(ks), num_items)
-    best_rank = np.full(num_items + 1, max(ks), np.int32)  # the spare entry takes the padding
+    listed = {k: np.zeros(num_items + 1, bool) for k in ks}  # the spare entry takes the padding
     sums: dict[tuple[int, str], float] = {}
     step = max(1, BLOCK_ENTRIES // max(longest, 16))
     for start in range(0, len(users), step):
         block = np.arange(start, min(start + step, len(users)))
         lists = seen.of_users(users[block]), relevant.of_users(block)
         items, hits = ranked_lists(scorer, users[block], *lists, longest)
-        np.minimum.at(best_rank, items, np.arange(items.shape[1], dtype=np.int32))
         for k in ks:
+            listed[k][items[:, :k]] = True
             for name, values in per_user(hits[:, :k], totals[block], k).items():
                 sums[k, name] = sums.get((k, name), 0.0) + float(values.sum())
     metrics = {}
@@ -76,7 +76,7 @@ def full_ranking(
         metrics |= {
             f"{name}@{k}": total / len(users) for (at, name), total in sums.items() if at == k
         }
-        metrics[f"coverage@{k}"] = float((best_rank[:-1] < k).mean())
+        metrics[f"coverage@{k}"] = float(listed[k][:-1].mean())
     return metrics
 
 

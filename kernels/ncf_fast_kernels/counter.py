@@ -39,4 +39,5 @@ def round_to_bf16(values: Tensor, step: Tensor, rows: Tensor) -> Tensor:
     """Round fp32 [rows, width] at random, so that updates below bf16's spacing count on average."""
     noise = random_bits(step, rows, torch.arange(values.shape[1], device=values.device)) >> 16
     bits = (values.contiguous().view(torch.int32) + noise.int()) & -0x10000
-    return bits.view(torch.float32).bfloat16()
+    # Noise would carry a GPU's NaN, which is all ones, over into -0.
+    return torch.where(values.isnan(), values, bits.view(torch.float32)).bfloat16()

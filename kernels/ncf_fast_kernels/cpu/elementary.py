@@ -21,6 +21,16 @@ def relu(x: Vector) -> Vector:
 
 
 @inlined
+def sqrt(x: Vector) -> Vector:
+    """By Newton's method: the hardware's square root would keep Adam waiting for the divider."""
+    inverse, half = simd.rough_inverse_sqrt(x), 0.5 * x
+    inverse *= 1.5 - half * inverse * inverse
+    inverse *= 1.5 - half * inverse * inverse
+    root = x * inverse
+    return root + (x - root * root) * (0.5 * inverse)
+
+
+@inlined
 def polynomial(x: Vector, coefficients: tuple[float, ...]) -> Vector:
     c6, c5, c4, c3, c2, c1, c0 = coefficients
     return (((((c6 * x + c5) * x + c4) * x + c3) * x + c2) * x + c1) * x + c0

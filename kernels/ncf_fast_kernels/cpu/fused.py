@@ -5,8 +5,9 @@ from typing import NamedTuple
 from ..contract import Table
 from . import gmf, losses, rows, simd, tower
 from .losses import BPR, SCORES, SOFTMAX, Goal
-from .matrix import Matrix, Rows, at, clear, copy, rows_of, transpose
+from .matrix import Matrix, Rows, clear, copy, rows_of, transpose
 from .network import exchange, output_in, pack
+from .rows import Sink
 from .simd import helper, kernel
 from .workspace import Workspace
 
@@ -29,9 +30,9 @@ class Outputs(NamedTuple):
     """`shared_rows` and `head` receive sums over the users of one call."""
 
     scores: int = 0
-    user_rows: Matrix = Matrix(0, 0)
-    item_rows: Matrix = Matrix(0, 0)
-    shared_rows: Matrix = Matrix(0, 0)
+    user_rows: Sink = Sink()
+    item_rows: Sink = Sink()
+    shared_rows: Sink = Sink()
     head: int = 0
     gradients: bool = False
 
@@ -57,13 +58,12 @@ def forward(ws: Workspace, job: Job, first: int, users: int, last: int) -> None:
 @helper
 def backward(ws: Workspace, job: Job, out: Outputs, first: int, users: int, l2: float) -> None:
     net, columns = ws.net, job.columns
+    rows.prefetch_sink(out.item_rows, first * columns, users * columns)
     gmf.backward(ws, users, columns, job.shared_count)
     if net.count:
         tower.backward(ws, users, columns)
-    user_rows = Matrix(at(out.user_rows, first, 0), out.user_rows.stride)
-    item_rows = Matrix(at(out.item_rows, first * columns, 0), out.item_rows.stride)
-    rows.emit_gradients(net, ws.users, user_rows, users, l2)
-    rows.emit_gradients(net, ws.items, item_rows, users * columns, l2)
+    rows.emit_gradients(net, ws.users, out.user_rows, first, users, l2)
+    rows.emit_gradients(net, ws.items, out.item_rows, first * columns, users * columns, l2)
 
 
 @kernel
@@ -107,7 +107,7 @@ def run(ws: Workspace, job: Job, goal: Goal, out: Outputs, start: int, stop: int
         simd.floats(ws.shared.reads)[row] = shared_reads
     loss += goal.l2 * rows.squared_norms(net, ws.shared, shared)
     if out.gradients:
-        rows.emit_gradients(net, ws.shared, out.shared_rows, shared, goal.l2)
+        rows.emit_gradients(net, ws.shared, out.shared_rows, 0, shared, goal.l2)
         simd.floats(output_in(ws.head_gradient, net)[2].address)[0] = bias_gradient
         exchange(net, ws.head_gradient, out.head, False)
     simd.flush_denormals(flags)

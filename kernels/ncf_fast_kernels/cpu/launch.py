@@ -23,7 +23,8 @@ from ..contract import (
 from . import fused, ranking, sampling, updates
 from .fused import Job, Outputs, parts_of
 from .losses import SCORES, Goal, goal_of
-from .matrix import Arena, address_of, matrix_of
+from .matrix import Arena, address_of, matrix_of, padded
+from .rows import Sink
 from .threads import run_tasks, share, threads_for
 from .workspace import workspace_for
 
@@ -104,10 +105,9 @@ def loss(model: Model, batch: Batch, objective: Objective, gradients: bool) -> R
     user_rows, item_rows = _empty(users, width), _empty(pairs + job.shared_count, width)
     shared = [item_rows[pairs:], *(_empty(job.shared_count, width) for _ in range(parts - 1))]
     heads = [_empty(len(model.head)) for _ in range(parts)]
+    sinks = Sink(matrix_of(user_rows)), Sink(matrix_of(item_rows))
     outputs = [
-        Outputs(
-            0, matrix_of(user_rows), matrix_of(item_rows), matrix_of(rows), address_of(head), True
-        )
+        Outputs(0, *sinks, Sink(matrix_of(rows)), address_of(head), gradients=True)
         for rows, head in zip(shared, heads, strict=True)
     ]
     value = _run(model, job, goal, users, outputs)
@@ -131,9 +131,9 @@ def update_rows(
     settings, step, count = updates.settings_of(rule), int(rule.step), len(gradients)
 
     def task(part: int) -> None:
-        scratch = _empty(0 if ids is None else updates.scratch_size(count))
-        staging = _empty(gradients.shape[1]) if table.dtype == torch.bfloat16 else None
-        target, rows = updates.target_of(table, state, staging), matrix_of(gradients)
+        scratch = None if ids is None else _empty(updates.scratch_size(count))
+        staging = _empty(padded(gradients.shape[1])) if table.dtype == torch.bfloat16 else None
+        target, rows = updates.target_of(table, state, address_of(staging)), matrix_of(gradients)
         updates.update(
             target, settings, step, address_of(ids), count, rows, address_of(scratch), part, parts
         )
@@ -175,7 +175,7 @@ def top_k(
     parts = min(users.rows, threads * math.ceil(least / threads))
 
     def task(part: int) -> None:
-        mine, arena = share(users.rows, part, parts), Arena()
+        mine, arena = share(users.rows, part, parts), Arena(1 << 16)
         lists = ranking.Lists()
         if seen is not None:
             lists = ranking.Lists(*map(address_of, seen.sliced(mine)[:3]), seen.first)

@@ -7,13 +7,11 @@ own tensors need the `_part` functions.
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from ..pages import CACHE_LINE, HUGE_PAGE, zero_bytes
 from . import simd
-from .simd import BLOCK_ROWS, LANES, Vector, helper, inlined
-
-CACHE_LINE = 64
+from .simd import BLOCK_ROWS, FREE_MASKS, LANES, Vector, helper, inlined
 
 
 class Matrix(NamedTuple):
@@ -60,20 +58,24 @@ def padded(width: int) -> int:
 class Arena:
     """Hands out zeroed scratch, and keeps it alive while kernels hold its addresses."""
 
-    def __init__(self) -> None:
+    def __init__(self, block_bytes: int = HUGE_PAGE) -> None:
         self.blocks: list[np.ndarray] = []
-
-    def tensor(self, *shape: int) -> Tensor:
-        size = int(np.prod(shape))
-        self.blocks.append(block := np.zeros(size + CACHE_LINE // 4, np.float32))
-        skip = -block.ctypes.data % CACHE_LINE // 4
-        return torch.from_numpy(block[skip : skip + size].reshape(shape))
+        self.block_bytes, self.free, self.end = block_bytes, 0, 0
 
     def floats(self, count: int) -> int:
-        return self.tensor(count + LANES).data_ptr()
+        """The address of this many, and of a vector more."""
+        size = round_up(4 * (count + LANES), CACHE_LINE)
+        if self.free + size > self.end:
+            self.blocks.append(block := zero_bytes(max(size, self.block_bytes)))
+            self.free, self.end = block.ctypes.data, block.ctypes.data + len(block)
+        self.free += size
+        return self.free - size
 
     def matrix(self, rows: int, width: int) -> Matrix:
         return Matrix(self.floats(round_up(rows, BLOCK_ROWS) * padded(width)), 4 * padded(width))
+
+    def unpadded(self, rows: int, width: int) -> Matrix:
+        return Matrix(self.floats(rows * width), 4 * width)
 
 
 @inlined
@@ -98,24 +100,31 @@ def add(matrix: Matrix, row: int, column: int, value: Vector) -> None:
 
 @inlined
 def load_part(address: int, count: int) -> Vector:
-    """At most `count` floats. NEON has no masked loads, so whole vectors avoid the mask."""
-    return simd.load_all(address) if count >= LANES else simd.load_first(address, count)
+    """At most `count` floats."""
+    if FREE_MASKS or count < LANES:
+        return simd.load_first(address, count)
+    return simd.load_all(address)
 
 
 @inlined
 def store_part(address: int, count: int, value: Vector) -> None:
-    if count >= LANES:
-        simd.store_all(address, value)
-    else:
+    if FREE_MASKS or count < LANES:
         simd.store_first(address, count, value)
+    else:
+        simd.store_all(address, value)
 
 
 @inlined
-def load_row(table: Rows, row: int, column: int) -> Vector:
-    address = table.address + row * table.stride + column * table.element_size
-    if table.element_size == 2:
-        return simd.load_first_bf16(address, min(table.width - column, LANES))
-    return load_part(address, table.width - column)
+def read_row(out: int, table: Rows, row: int) -> None:
+    """Into scratch, as fp32 and padded with zeros."""
+    source, width = table.address + row * table.stride, table.width
+    if table.element_size == 4:
+        for column in range(0, width, LANES):
+            simd.store_all(out + 4 * column, load_part(source + 4 * column, width - column))
+    else:
+        for column in range(0, width, LANES):
+            value = simd.load_first_bf16(source + 2 * column, width - column)
+            simd.store_all(out + 4 * column, value)
 
 
 @inlined

@@ -1,15 +1,36 @@
 """Table rows into a tile, and their gradients out of it. Cosine and l2 both act here."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ..architecture import COSINE_EPS
 from . import simd
-from .matrix import Matrix, Rows, at, dot, load, load_row, prefetch_row, store, store_part
+from .matrix import (
+    Matrix,
+    Rows,
+    at,
+    dot,
+    load,
+    load_part,
+    prefetch_bytes,
+    prefetch_row,
+    read_row,
+    store,
+    store_part,
+)
 from .network import Network
-from .simd import LANES, helper
+from .simd import LANES, Vector, helper, inlined
 from .workspace import Side
 
 PREFETCH_DISTANCE = 16
+
+
+class Sink(NamedTuple):
+    """Where row gradients go: one row a position, or summed by id as `slots.assign` says."""
+
+    rows: Matrix = Matrix(0, 0)
+    slots: int = 0
 
 
 @helper
@@ -18,9 +39,7 @@ def _gather_part(out: Matrix, table: Rows, ids_address: int, count: int, known: 
     for row in range(count):
         if row + PREFETCH_DISTANCE < known:
             prefetch_row(table, ids[row + PREFETCH_DISTANCE])
-        index = ids[row]
-        for column in range(0, table.width, LANES):
-            store(out, row, column, load_row(table, index, column))
+        read_row(at(out, row, 0), table, ids[row])
 
 
 @helper
@@ -56,14 +75,22 @@ def squared_norms(net: Network, side: Side, count: int) -> float:
     return simd.total(squares)
 
 
+@inlined
+def _put(address: int, count: int, value: Vector, adding: int) -> None:
+    store_part(address, count, value + load_part(address, count) if adding else value)
+
+
 @helper
-def emit_gradients(net: Network, side: Side, out: Matrix, count: int, l2: float) -> None:
-    reads, norms = simd.floats(side.reads), simd.floats(side.norms)
+def emit_gradients(net: Network, side: Side, out: Sink, first: int, count: int, l2: float) -> None:
+    """Those of positions `first` and on."""
+    reads, norms, slots = simd.floats(side.reads), simd.floats(side.norms), simd.int32s(out.slots)
     for row in range(count):
+        slot = slots[first + row] if out.slots else 2 * (first + row)
+        target, adding = at(out.rows, slot >> 1, 0), slot & 1
         decay, scale = np.float32(2 * l2) * reads[row], np.float32(1)
         for column in range(0, net.mlp_dim, LANES):
             value = load(side.mlp_gradient, row, column) + decay * load(side.mlp, row, column)
-            store_part(at(out, row, column), net.mlp_dim - column, value)
+            _put(target + 4 * column, net.mlp_dim - column, value, adding)
         if net.cosine:  # scaling to unit length removes the gradient's part along the row
             scale /= norms[row]
             along = dot(side.gmf_gradient, row, side.gmf, row, net.factors)
@@ -71,4 +98,12 @@ def emit_gradients(net: Network, side: Side, out: Matrix, count: int, l2: float)
         for column in range(0, net.factors, LANES):
             gradient, values = load(side.gmf_gradient, row, column), load(side.gmf, row, column)
             value = scale * gradient + decay * values
-            store_part(at(out, row, net.mlp_dim + column), net.factors - column, value)
+            _put(target + 4 * (net.mlp_dim + column), net.factors - column, value, adding)
+
+
+@helper
+def prefetch_sink(out: Sink, first: int, count: int) -> None:
+    """The rows that `emit_gradients` will write, while the tile is still being computed."""
+    if out.slots:
+        for position in range(first, first + count):
+            prefetch_bytes(at(out.rows, simd.int32s(out.slots)[position] >> 1, 0), out.rows.stride)

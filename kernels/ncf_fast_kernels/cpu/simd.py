@@ -12,6 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
 
+import numpy as np
 from llvmlite import ir
 from numba import config, njit, types
 from numba.core import cgutils
@@ -21,14 +22,17 @@ from numba.extending import intrinsic, models, overload, register_jitable, regis
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 # A matmul block is BLOCK_ROWS x 2 vectors: half of the registers, on each of the three targets.
 LANES, BLOCK_ROWS = (16, 8) if "+avx512f" in _FEATURES else (8, 4)
+FREE_MASKS = "+avx512f" in _FEATURES  # elsewhere a masked access is slow, or is not one instruction
 
 kernel = partial(njit, nogil=True, cache=True, error_model="numpy")  # called from Python
 helper = register_jitable(error_model="numpy")  # called from kernels
 inlined = register_jitable(error_model="numpy", forceinline=True)
 
 Vector: TypeAlias = Any
+single: Any = np.float32  # Numba widens unmarked numbers to float64
 _F32, _I16, _I32, _I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _FLOATS, _HALVES, _INTS = (ir.VectorType(lane, LANES) for lane in (_F32, _I16, _I32))
+FLUSH = 0x8040  # flush-to-zero and denormals-are-zero, in x86's control register
 _FUSE = ("contract",)  # lets a * b + c become one instruction
 
 
@@ -186,8 +190,10 @@ def total(builder: Any, values: Any) -> Any:
 
 
 @_instruction(_VECTOR, _VECTOR)
-def sqrt(builder: Any, values: Any) -> Any:
-    return _call(builder, f"llvm.sqrt.v{LANES}f32", _FLOATS, values)
+def rough_inverse_sqrt(builder: Any, values: Any) -> Any:
+    """Within 4%, by halving and negating the exponent."""
+    half = builder.lshr(builder.bitcast(values, _INTS), _broadcast(builder, _I32(1)))
+    return builder.bitcast(builder.sub(_broadcast(builder, _I32(0x5F375A86)), half), _FLOATS)
 
 
 @_instruction(_VECTOR, _VECTOR)
@@ -254,6 +260,3 @@ def flush_denormals(builder: Any, flags: Any) -> Any:
     builder.store(builder.or_(others, builder.trunc(flags, _I32)), register)
     _call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), pointer)
     return builder.zext(builder.and_(before, _I32(FLUSH)), _I64)
-
-
-FLUSH = 0x8040

@@ -9,21 +9,21 @@ from torch import Tensor
 from ..contract import RowState, Rule
 from ..counter import GOLDEN
 from . import simd
-from .elementary import random_bits, row_key
+from .elementary import random_bits, row_key, sqrt
 from .matrix import (
     Matrix,
     Rows,
     address_of,
     at,
-    clear,
     load_part,
-    load_row,
     prefetch_bytes,
     prefetch_row,
+    read_row,
     rows_of,
     store_part,
 )
-from .simd import LANES, Vector, helper, inlined, kernel
+from .simd import LANES, Vector, helper, inlined, kernel, single
+from .slots import empty_table, probe, table_size
 
 SGD, ADAM, ADAGRAD = range(3)
 KINDS = {"sgd": SGD, "adam": ADAM, "adagrad": ADAGRAD}
@@ -48,7 +48,7 @@ class Target(NamedTuple):
     mean: int
     square: int
     elementwise: bool
-    staging: int  # one fp32 row of scratch, through which a bf16 row is written
+    staging: int  # a padded fp32 row of scratch, through which a bf16 row is written
 
 
 def settings_of(rule: Rule) -> Settings:
@@ -56,43 +56,41 @@ def settings_of(rule: Rule) -> Settings:
     return Settings(KINDS[rule.kind], *numbers)
 
 
-def target_of(table: Tensor, state: RowState, staging: Tensor | None) -> Target:
+def target_of(table: Tensor, state: RowState, staging: int) -> Target:
     elementwise = table.dim() == 1
     rows = rows_of(table[None] if elementwise else table)
     mean, square = address_of(state.mean), address_of(state.square)
-    return Target(rows, mean, square, elementwise, address_of(staging))
+    return Target(rows, mean, square, elementwise, staging)
 
 
 def scratch_size(count: int) -> int:
-    """Int32s that `update` needs for this many ids: a hash table, and a list."""
-    return (2 << count.bit_length()) + count + 2 * LANES
+    """Int32s that `update` needs for this many ids: a list, and a hash table."""
+    return count + table_size(count)
 
 
 @helper
 def sum_duplicates(
     ids_address: int, count: int, gradients: Matrix, width: int, scratch: int, part: int, parts: int
 ) -> int:
-    """Add each gradient to the first with its id. List those first positions, and count them."""
-    bits = 1
-    while 1 << bits < 2 * count:
-        bits += 1
-    ids, owners, slots = simd.int64s(ids_address), simd.int32s(scratch), scratch + 4 * count
-    clear(slots, 1 << bits)
-    distinct, mask, table = 0, (1 << bits) - 1, simd.int32s(slots)
+    """Add each gradient to the first with its id. List those first positions, and count them.
+
+    This thread takes one of `parts` shares of the ids. A negative id marks an unused row.
+    """
+    ids, owners, table = simd.int64s(ids_address), simd.int32s(scratch), scratch + 4 * count
+    bits, cells, distinct = empty_table(table, count), simd.int32s(table), 0
     for position in range(count):
         index = ids[position]
-        if parts > 1 and ((index >> 4) * GOLDEN & 0xFFFFFFFF) * parts >> 32 != part:
-            continue  # neighbours stay with one thread, since their state shares cache lines
-        slot = (index + (index >> bits) * GOLDEN) & mask
-        while table[slot] and ids[table[slot] - 1] != index:
-            slot = (slot + 1) & mask
-        if table[slot]:
+        # Neighbours stay with one thread, since their state shares cache lines.
+        if index < 0 or ((index >> 4) * GOLDEN & 0xFFFFFFFF) * parts >> 32 != part:
+            continue
+        cell = probe(table, bits, ids_address, index)
+        if cells[cell]:
             for column in range(0, width, LANES):
-                first, rest = at(gradients, table[slot] - 1, column), width - column
+                first, rest = at(gradients, cells[cell] - 1, column), width - column
                 value = load_part(first, rest) + load_part(at(gradients, position, column), rest)
                 store_part(first, rest, value)
         else:
-            table[slot], owners[distinct] = position + 1, position
+            cells[cell], owners[distinct] = position + 1, position
             distinct += 1
     return distinct
 
@@ -110,6 +108,44 @@ def round_to_bf16(target: Target, row: int, values: int, step: int) -> None:
         out[column] = (simd.int32s(values)[column] + (bits >> 16)) >> 16
 
 
+class Row(NamedTuple):
+    values: int
+    gradient: int
+    width: int
+
+
+class Step(NamedTuple):
+    """`Settings` in fp32, with Adam's bias correction folded in."""
+
+    lr: float
+    eps: float
+    weight_decay: float
+    share1: float
+    share2: float
+
+
+@inlined
+def step_of(s: Settings, step: int, sparse: bool) -> Step:
+    lr, eps = s.lr, s.eps
+    if s.kind == ADAM:
+        correction = math.sqrt(1 - s.beta2 ** float(step))
+        lr, eps = (
+            lr * correction / (1 - s.beta1 ** float(step)),
+            eps if sparse else eps * correction,
+        )
+    return Step(
+        single(lr), single(eps), single(s.weight_decay), single(1 - s.beta1), single(1 - s.beta2)
+    )
+
+
+@inlined
+def value_and_gradient(row: Row, column: int, rule: Step) -> tuple[Vector, Vector]:
+    value = load_part(row.values + 4 * column, row.width - column)
+    return value, load_part(
+        row.gradient + 4 * column, row.width - column
+    ) + rule.weight_decay * value
+
+
 @inlined
 def moving_average(address: int, count: int, value: Vector, share: float) -> Vector:
     average = load_part(address, count)
@@ -118,56 +154,91 @@ def moving_average(address: int, count: int, value: Vector, share: float) -> Vec
     return average
 
 
+@inlined
+def adam(row: Row, mean: int, square: int, rule: Step) -> None:
+    for column in range(0, row.width, LANES):
+        rest, offset = row.width - column, 4 * column
+        value, gradient = value_and_gradient(row, column, rule)
+        first = moving_average(mean + offset, rest, gradient, rule.share1)
+        second = moving_average(square + offset, rest, gradient * gradient, rule.share2)
+        store_part(row.values + offset, rest, value - rule.lr * first / (sqrt(second) + rule.eps))
+
+
+@inlined
+def elementwise_adagrad(row: Row, square: int, rule: Step) -> None:
+    for column in range(0, row.width, LANES):
+        rest, offset = row.width - column, 4 * column
+        value, gradient = value_and_gradient(row, column, rule)
+        total = load_part(square + offset, rest) + gradient * gradient
+        store_part(square + offset, rest, total)
+        store_part(row.values + offset, rest, value - rule.lr * gradient / (sqrt(total) + rule.eps))
+
+
+@inlined
+def row_wise_rate(row: Row, square: int, rule: Step) -> float:
+    squares = simd.splat(0)
+    for column in range(0, row.width, LANES):
+        gradient = value_and_gradient(row, column, rule)[1]
+        squares += gradient * gradient
+    simd.floats(square)[0] += simd.total(squares) / np.float32(row.width)
+    return rule.lr / (np.sqrt(simd.floats(square)[0]) + rule.eps)
+
+
+@inlined
+def descend(row: Row, rate: float, rule: Step) -> None:
+    for column in range(0, row.width, LANES):
+        value, gradient = value_and_gradient(row, column, rule)
+        store_part(row.values + 4 * column, row.width - column, value - rate * gradient)
+
+
+@inlined
+def prefetch(target: Target, kind: int, index: int) -> None:
+    size = 4 * target.table.width
+    prefetch_row(target.table, index)
+    if kind == ADAM:
+        prefetch_bytes(target.mean + index * size, size)
+        prefetch_bytes(target.square + index * size, size)
+    elif kind == ADAGRAD:
+        simd.prefetch(target.square + 4 * index)
+
+
 @helper
 def update_owned(
-    target: Target, rule: Settings, step: int, ids: int, owners: int, count: int, gradients: Matrix
+    target: Target,
+    settings: Settings,
+    step: int,
+    ids: int,
+    owners: int,
+    count: int,
+    gradients: Matrix,
 ) -> None:
-    """Update the `count` rows listed at `owners`; without `ids`, the first `count` in order."""
-    table, width = target.table, target.table.width
-    lr, eps, decay = np.float32(rule.lr), np.float32(rule.eps), np.float32(rule.weight_decay)
-    share1, share2 = np.float32(1 - rule.beta1), np.float32(1 - rule.beta2)
-    if rule.kind == ADAM:
-        correction = math.sqrt(1 - rule.beta2 ** float(step))
-        lr = np.float32(rule.lr * correction / (1 - rule.beta1 ** float(step)))
-        eps = eps if ids else np.float32(rule.eps * correction)
-    row_wise = rule.kind == ADAGRAD and not target.elementwise
-    for turn in range(count):
-        position = simd.int32s(owners)[turn] if ids else turn
-        row = simd.int64s(ids)[position] if ids else turn
-        if ids and turn + PREFETCH_DISTANCE < count:
-            coming = simd.int64s(ids)[simd.int32s(owners)[turn + PREFETCH_DISTANCE]]
-            prefetch_row(table, coming)
-            if rule.kind == ADAM:
-                prefetch_bytes(target.mean + 4 * coming * width, 4 * width)
-                prefetch_bytes(target.square + 4 * coming * width, 4 * width)
-            elif row_wise:
-                simd.prefetch(target.square + 4 * coming)
-
-        rate = lr
-        if row_wise:
-            squares = simd.splat(0)
-            for column in range(0, width, LANES):
-                gradient = load_part(at(gradients, position, column), width - column)
-                gradient += decay * load_row(table, row, column)
-                squares += gradient * gradient
-            simd.floats(target.square)[row] += simd.total(squares) / np.float32(width)
-            rate = lr / (np.sqrt(simd.floats(target.square)[row]) + eps)
-        out = target.staging if table.element_size == 2 else table.address + row * table.stride
-        for column in range(0, width, LANES):
-            rest, offset = width - column, 4 * (row * width + column)
-            value = load_row(table, row, column)
-            change = load_part(at(gradients, position, column), rest) + decay * value
-            if rule.kind == ADAM:
-                square = moving_average(target.square + offset, rest, change * change, share2)
-                change = moving_average(target.mean + offset, rest, change, share1)
-                change /= simd.sqrt(square) + eps
-            elif rule.kind == ADAGRAD and target.elementwise:
-                square = load_part(target.square + offset, rest) + change * change
-                store_part(target.square + offset, rest, square)
-                change /= simd.sqrt(square) + eps
-            store_part(out + 4 * column, rest, value - rate * change)
-        if table.element_size == 2:
-            round_to_bf16(target, row, out, step)
+    """Update `count` distinct rows. Absent `owners` or `ids` stand for 0, 1, 2, ..."""
+    table, kind, rule = target.table, settings.kind, step_of(settings, step, ids != 0)
+    is_bf16 = table.element_size == 2
+    for turn in range(-PREFETCH_DISTANCE, count):
+        ahead = turn + PREFETCH_DISTANCE
+        if ids and ahead < count:
+            prefetch(
+                target, kind, simd.int64s(ids)[simd.int32s(owners)[ahead] if owners else ahead]
+            )
+        if turn < 0:
+            continue
+        position = simd.int32s(owners)[turn] if owners else turn
+        index = simd.int64s(ids)[position] if ids else turn
+        if is_bf16:
+            read_row(target.staging, table, index)
+        values = target.staging if is_bf16 else table.address + index * table.stride
+        row, offset = Row(values, at(gradients, position, 0), table.width), 4 * index * table.width
+        if kind == ADAM:
+            adam(row, target.mean + offset, target.square + offset, rule)
+        elif kind == SGD:
+            descend(row, rule.lr, rule)
+        elif target.elementwise:
+            elementwise_adagrad(row, target.square, rule)
+        else:
+            descend(row, row_wise_rate(row, target.square + 4 * index, rule), rule)
+        if is_bf16:
+            round_to_bf16(target, index, values, step)
 
 
 @kernel
@@ -182,9 +253,9 @@ def update(
     part: int,
     parts: int,
 ) -> None:
-    """One thread's share of a step."""
+    """One thread's share of a step. Without `scratch`, the ids are known to be distinct."""
     flags = simd.flush_denormals(simd.FLUSH)
-    if ids:
+    if scratch:
         count = sum_duplicates(ids, count, gradients, target.table.width, scratch, part, parts)
     update_owned(target, rule, step, ids, scratch, count, gradients)
     simd.flush_denormals(flags)

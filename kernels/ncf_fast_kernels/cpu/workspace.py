@@ -1,13 +1,16 @@
 """One thread's scratch for one tile of users: small enough to stay in its cache."""
 
 import threading
+from collections.abc import Callable, Hashable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ..architecture import Architecture
 from .matrix import Arena, Matrix, padded, round_up
 from .network import Network, Projection, Weights, describe
 from .simd import BLOCK_ROWS, inlined
+
+T = TypeVar("T")
 
 
 class Side(NamedTuple):
@@ -85,14 +88,19 @@ def _build(architecture: Architecture, columns: int, shared: int) -> tuple[Works
     return workspace, arena
 
 
-_this_thread = threading.local()
+def per_thread(build: Callable[..., tuple[T, Arena]]) -> Callable[..., T]:
+    """Each thread keeps the last few things that it built, valid until it asks for others."""
+    mine = threading.local()
+
+    def get(*sizes: Hashable) -> T:
+        if not hasattr(mine, "build"):
+            mine.build = lru_cache(maxsize=2)(build)
+        return mine.build(*sizes)[0]
+
+    return get
 
 
-def workspace_for(architecture: Architecture, columns: int, shared: int) -> Workspace:
-    """The calling thread's workspace, valid until it asks for another."""
-    if not hasattr(_this_thread, "build"):
-        _this_thread.build = lru_cache(maxsize=4)(_build)
-    return _this_thread.build(architecture, columns, shared)[0]
+workspace_for = per_thread(_build)
 
 
 @inlined
