@@ -8,8 +8,6 @@ registers; its backward only scales and scatters them. The backward of `score` r
 again, with the incoming gradient as the objective.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -74,7 +72,6 @@ _SCHEMA = (
     " str backend, str? precision) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
 _TENSORS, _DIFFERENTIABLE = len(Tensors._fields), 5
-_TORCH_FUNC_KEYS = ("FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode")
 
 
 def _unpack(arguments: tuple[Any, ...]) -> tuple[Tensors, Call]:
@@ -189,47 +186,19 @@ def _backward(ctx: Any, incoming: Tensor | None, fused: Any) -> tuple[Tensor | N
     return (*gradients, *[None] * (_TENSORS + len(Call._fields) - len(gradients)))
 
 
-@contextmanager
-def _without_saved_tensor_hooks() -> Iterator[None]:
-    """The reference back end uses torch.func, which refuses to run under checkpointing's hooks."""
-    stack, removed = torch._C._autograd, []
-    while hooks := stack._top_saved_tensors_default_hooks(True):
-        removed.append(hooks)
-        stack._pop_saved_tensors_default_hooks()
-    try:
-        yield
-    finally:
-        for hooks in reversed(removed):
-            stack._push_saved_tensors_default_hooks(*hooks)
-
-
-def _eager_forward(*arguments: Any) -> Outputs:
-    with _without_saved_tensor_hooks():
-        return _forward(*arguments)
-
-
-def _op_forward(*arguments: Any) -> Outputs:
-    # A dispatch mode, such as a compiled graph's first call runs under, switches torch.func off.
-    excluded = torch._C._dispatch_tls_local_exclude_set()
-    for name in _TORCH_FUNC_KEYS:
-        excluded = excluded.remove(getattr(torch._C.DispatchKey, name))
-    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
-        return _eager_forward(*arguments)
-
-
 class FusedNCF(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Outputs:
-        output = _eager_forward(*arguments)
+        output = _forward(*arguments)
         _remember(ctx, arguments, output)
         return output
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        return _backward(ctx, incoming[0], _eager_forward)
+        return _backward(ctx, incoming[0], _forward)
 
 
-fused_op = torch.library.custom_op("ncf_fast::fused", _op_forward, mutates_args=(), schema=_SCHEMA)
+fused_op = torch.library.custom_op("ncf_fast::fused", _forward, mutates_args=(), schema=_SCHEMA)
 fused_op.register_fake(_shapes)
 fused_op.register_autograd(
     lambda ctx, *incoming: _backward(ctx, incoming[0], fused_op), setup_context=_remember

@@ -71,7 +71,7 @@ def full_ranking(
             listed[k][items[:, :k]] = True
             for name, values in per_user(hits[:, :k], totals[block], k).items():
                 sums[k, name] = sums.get((k, name), 0.0) + float(values.sum())
-    metrics = {}
+    metrics: dict[str, float] = {}
     for k in ks:
         metrics |= {
             f"{name}@{k}": total / len(users) for (at, name), total in sums.items() if at == k

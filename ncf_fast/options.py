@@ -8,6 +8,8 @@ from typing import Any
 from . import limits
 from .limits import check_choice, checked_count, checked_number
 
+SHAPE_OPTIONS = ("model", "factors", "mlp_dim", "hidden", "batch_norm", "dropout", "cosine")
+
 
 def _option(
     meaning: str, kind: Any, check: Callable[..., Any] | None = None, default: Any = None

@@ -13,7 +13,7 @@ from .data import Interactions
 from .fitted import Fitted, Lists, Scorer
 from .limits import MAX_EPOCHS, checked_count
 from .nn import NCF
-from .options import Options
+from .options import SHAPE_OPTIONS, Options
 from .serving import Ranked
 from .training.fit import Fit
 from .training.fold_in import fold_in
@@ -22,16 +22,7 @@ from .training.loop import Callback
 from .training.settings import Settings, device_of
 
 PathLike = str | os.PathLike[str]
-_FIXED_BY_FIT = (
-    "model",
-    "factors",
-    "mlp_dim",
-    "hidden",
-    "batch_norm",
-    "dropout",
-    "cosine",
-    "table_dtype",
-)
+_FIXED_BY_FIT = (*SHAPE_OPTIONS, "table_dtype")
 
 
 class NotFittedError(RuntimeError, ValueError, AttributeError):
@@ -68,7 +59,7 @@ class Recommender(Options):
     def _settings(self, **changes: Any) -> Settings:
         module = self._model().module
         here = {"device": str(module.user_embedding.weight.device), "backend": module.backend}
-        return replace(Settings(**self._model().settings), **here | changes)
+        return Settings(**{**self._model().settings, **here, **changes})
 
     @property
     def module_(self) -> NCF:
@@ -127,7 +118,7 @@ class Recommender(Options):
         if epochs is not None:
             checked_count("epochs", epochs, MAX_EPOCHS, 0)
         if self._fitted is None:
-            options = Options(**self.get_params() | ({} if epochs is None else {"epochs": epochs}))
+            options = self if epochs is None else replace(self, epochs=epochs)
             self._fitted = Fit(options, data, show_progress=show_progress).run()
             return self
         given = {name: value for name, value in self._checked().items() if value is not None}
@@ -238,6 +229,7 @@ class Recommender(Options):
         if options["backend"] != "auto" and dispatch.why_not(options["backend"], table):
             options["backend"] = "auto"
         fitted.module.backend = options["backend"]
-        recommender = cls(**options | {"hidden": options["hidden"] and tuple(options["hidden"])})
+        options["hidden"] = options["hidden"] and tuple(options["hidden"])
+        recommender = cls(**options)
         recommender._fitted = fitted
         return recommender

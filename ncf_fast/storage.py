@@ -17,10 +17,10 @@ from .data import Ids
 from .data.write import sibling_of
 from .fitted import Fitted, Lists
 from .nn import NCF
+from .options import SHAPE_OPTIONS
 
 FORMAT_VERSION = 1
 _KEY = "ncf_fast"
-_SHAPE = ("model", "factors", "mlp_dim", "hidden", "batch_norm", "dropout", "cosine")
 
 
 class Snapshot(NamedTuple):
@@ -132,7 +132,7 @@ def _rebuild(
         Ids.from_arrays({name: t.numpy() for name, t in under(prefix, tensors).items()})
         for prefix in ("user_ids", "item_ids")
     )
-    shape = {name: settings[name] for name in _SHAPE}
+    shape = {name: settings[name] for name in SHAPE_OPTIONS}
     dtype = tensors["user_embedding.weight"].dtype
     expected = NCF(len(user_ids), len(item_ids), **shape, device="meta", dtype=dtype).state_dict()
     for name, blank in expected.items():

@@ -12,6 +12,17 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
+def pytest_addoption(parser):
+    # `make gpu-check` runs where pytest-xdist may be missing.
+    parser.addoption("--share", default="0/1", help="I/N: run only the I-th of N runs of tests")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    part, parts = map(int, config.getoption("share").split("/"))
+    items[:] = items[len(items) * part // parts : len(items) * (part + 1) // parts]
+
+
 @pytest.fixture(scope="session")
 def data_dir():
     default = Path(__file__).parents[2] / "shared" / "data"

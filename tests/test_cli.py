@@ -35,7 +35,7 @@ def rows(text):
 def test_from_a_file_to_metrics_and_recommendations(run):
     run("split train.csv --train a.csv --test b.parquet --test-size 2 --random-state 0")
     fit = run(
-        f"fit a.csv --output m {SMALL} --epochs 6 --validation b.parquet --history h.json --plot p.png"
+        f"fit a.csv -o m {SMALL} --epochs 6 --validation b.parquet --history h.json --plot p.png"
     )
     assert fit.out == ""
     assert all(word in fit.err for word in ("loss", "triples/s", "validation"))
@@ -147,9 +147,7 @@ def test_the_demo_says_that_its_data_is_generated_and_beats_popularity(run):
 
 def test_the_ncf_authors_files(run, data_dir):
     stem = data_dir / "ml-1m-ncf" / "ml-1m"
-    run(
-        f"fit {stem}.train.rating.gz -o m --model mf --factors 16 --negatives 1 --epochs 2 --random-state 0"
-    )
+    run(f"fit {stem}.train.rating.gz -o m --model mf --negatives 2 --epochs 3 --random-state 0")
     line = f"evaluate m {stem}.test.rating.gz --negatives-file {stem}.test.negative.gz --json"
     metrics = json.loads(run(line).out)
     assert metrics["popularity_sampled_hr@10"] == pytest.approx(0.4535, abs=0.003)  # as published

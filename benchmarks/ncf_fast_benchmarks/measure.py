@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 Repeatable = Callable[[int], Any]  # does its work that many times
+QUICK, FULL = (5, 0.1), (9, 0.2)  # rounds, and the seconds that each implementation gets in one
 
 
 def note(text: str) -> None:
@@ -38,7 +39,7 @@ def interleaved(
     runs: Mapping[str, Repeatable], device: torch.device, quick: bool
 ) -> dict[str, Timing]:
     """Warm each up, then time them in turn, so that a drifting machine treats all alike."""
-    rounds, target = (5, 0.1) if quick else (9, 0.2)
+    rounds, target = QUICK if quick else FULL
 
     def once(name: str, count: int) -> float:
         return seconds(lambda: runs[name](count), device) / count

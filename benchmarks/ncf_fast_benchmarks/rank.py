@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ncf_fast.limits import checked_count
-from ncf_fast.training.fit import new_module
+from ncf_fast.training.initial import new_module
 from ncf_fast.training.settings import device_of
 
 from . import measure, plain

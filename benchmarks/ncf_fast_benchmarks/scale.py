@@ -61,7 +61,10 @@ def training_memory(arguments: Namespace) -> Rows:
         np.tile(everyone, 2), np.append(everyone, zipf(size, size, rng).astype(np.int32))
     )
     held = Interactions(everyone[:100], rng.integers(size, size=100))
-    options = options_of(SHAPES["paper"]) | {"optimizer": "rowwise_adagrad", "negatives": 1}
+    options: dict[str, Any] = options_of(SHAPES["paper"]) | {
+        "optimizer": "rowwise_adagrad",
+        "negatives": 1,
+    }
     model = Recommender(**options, epochs=2, device=arguments.device, random_state=0)
     model.fit(data, validation=held, patience=1, show_progress=False)
     on_gpu = model.module_.user_embedding.weight.is_cuda
@@ -186,7 +189,7 @@ def run(arguments: Namespace) -> Rows:
     chosen = [m for m in MEASUREMENTS if m.__name__.startswith(tuple(arguments.only or [""]))]
     if not chosen:
         raise ValueError(f"--only takes {', '.join(m.__name__ for m in MEASUREMENTS)}")
-    rows = []
+    rows: Rows = []
     for measurement in chosen:
         measure.note(measurement.__name__)
         # A quick run's peaks are mostly the libraries', so it saves the time of fresh processes.

@@ -74,7 +74,11 @@ def torch_dense(work: Workload, update: bool, compiled: bool = False) -> Stepper
     loss = _compiled(plain.bpr_of_ids, work) if compiled else plain.bpr_of_ids
     adam = _optimizer(torch.optim.Adam, work, [*parameters], fused=True)
     return looping(
-        work, "dense adam", lambda b: loss(head, *parameters[:2], *b[:2]), [adam], update
+        work,
+        "dense adam",
+        lambda b: loss(head, parameters[0], parameters[1], b.users, b.items),
+        [adam],
+        update,
     )
 
 

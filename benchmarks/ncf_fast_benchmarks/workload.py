@@ -14,7 +14,7 @@ from ncf_fast.cli.files import read_data
 from ncf_fast.fitted import Lists
 from ncf_fast.options import Options
 from ncf_fast.training.examples import examples_of
-from ncf_fast.training.fit import new_module
+from ncf_fast.training.initial import new_module
 from ncf_fast.training.memory import check_fits
 from ncf_fast.training.settings import Settings, device_of, resolve
 from ncf_fast.training.trainer import Trainer
@@ -52,8 +52,8 @@ class Case:
         plain = {"loss": "bpr", "l2": 0.0, "learning_rate_decay": 0.0, "random_state": 0}
         plain |= {"learning_rate": LEARNING_RATE, "head_learning_rate": LEARNING_RATE}
         here = {"device": self.device, "precision": self.precision}
-        values = options_of(shape_named(self.shape)) | plain | here | options
-        return resolve(Options(**values), self.num_users, self.num_items)
+        values: dict[str, Any] = options_of(shape_named(self.shape)) | plain | here | options
+        return resolve(Options(**values), self.num_users, self.num_users)
 
     def seen(self, pairs: int) -> Lists:
         if self.data is None:

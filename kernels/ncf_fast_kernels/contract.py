@@ -52,7 +52,7 @@ class Model(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Indices are contiguous int64. B may be 0."""
+    """Indices are contiguous int64. B may be 0, but C may not."""
 
     users: Tensor  # [B]
     items: Tensor  # [B, C]; under BPR and softmax, column 0 is the positive

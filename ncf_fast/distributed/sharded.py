@@ -19,7 +19,8 @@ from ..nn import NCF
 from ..options import Options
 from ..storage import Saved, Snapshot
 from ..training.examples import Examples, examples_of
-from ..training.fit import EPOCHS_WITHOUT_VALIDATION, fingerprint, new_module
+from ..training.fit import EPOCHS_WITHOUT_VALIDATION, fingerprint
+from ..training.initial import new_module
 from ..training.loop import Position, Run
 from ..training.settings import Settings
 from . import checkpoint

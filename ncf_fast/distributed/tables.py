@@ -15,7 +15,7 @@ from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.sharding_plan import construct_module_sharding_plan, row_wise
 from torchrec.distributed.types import ShardingEnv
 
-from ..training.fit import initialize_rows
+from ..training.initial import initialize_rows
 from ..training.settings import Settings
 from .job import Job
 

@@ -1,6 +1,6 @@
 """Training pairs on the device, ready for the samplers."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -17,7 +17,8 @@ POPULARITY_EXPONENT = 0.75
 MOST_MASS = (1 << 31) - 1  # the samplers' limit
 
 
-class Examples(NamedTuple):
+@dataclass(frozen=True)
+class Examples:
     pairs: Pairs
     weights: Tensor | None  # one a pair
     usable: Tensor | None  # the positions to train on, where that is not all of them

@@ -10,10 +10,16 @@ from ncf_fast_kernels.architecture import Architecture
 from ncf_fast_kernels.contract import Precision
 
 from ..head import architecture_of
-from ..options import Options
+from ..options import SHAPE_OPTIONS, Options
 
-LEARNING_RATES = {"lazy_adam": 3e-3, "adam": 1e-3, "rowwise_adagrad": 5e-2, "sgd": 1.0}
+LEARNING_RATES = {"lazy_adam": 3e-3, "adam": 1e-3, "rowwise_adagrad": 5e-2, "sgd": 1 / 16}
+SGD_HEAD_RATE = 0.05
 STEPS_AN_EPOCH = 256
+WIDE_FACTORS = 32
+WIDE_LEARNING_RATE = 5e-3
+SLOW_HEAD = 0.02
+SPARSE_PAIRS_A_USER = 10
+L2_SHARES = {"softmax": 1.0, "bpr": 0.4, "bce": 0.05}
 
 
 @dataclass(frozen=True)
@@ -47,8 +53,7 @@ class Settings:
     @property
     def shape_options(self) -> dict[str, Any]:
         """For `NCF`."""
-        names = ("model", "factors", "mlp_dim", "hidden", "batch_norm", "dropout", "cosine")
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in SHAPE_OPTIONS}
 
     @property
     def architecture(self) -> Architecture:
@@ -69,9 +74,16 @@ def device_of(wanted: Any) -> torch.device:
         raise ValueError(f"the device {str(wanted)!r} cannot be used: {reason}") from None
 
 
-def resolve(options: Options, pairs: int, num_items: int) -> Settings:
+def _default_l2(loss: str, negatives: int, pairs: int, num_users: int) -> float:
+    """Less data needs more. A softmax term reads all its negatives, so they share the amount."""
+    sparse = pairs < SPARSE_PAIRS_A_USER * num_users
+    amount = 0.04 if sparse else min(0.02, max(0.003, 4000 / pairs))
+    return amount * L2_SHARES[loss] * (10 / (2 + negatives) if loss == "softmax" else 1)
+
+
+def resolve(options: Options, pairs: int, num_users: int) -> Settings:
     values = options._checked()
-    shape = architecture_of(*(values[name] for name in list(values)[:7]))
+    shape = architecture_of(**{name: values[name] for name in SHAPE_OPTIONS})
     device = device_of(values["device"])
     values.update(factors=shape.factors, mlp_dim=shape.mlp_dim, hidden=shape.hidden)
     values.update(device=str(device))
@@ -81,19 +93,28 @@ def resolve(options: Options, pairs: int, num_items: int) -> Settings:
             values[name] = value
         return values[name]
 
-    shared = default("shared_negatives", False)
-    loss = default("loss", "softmax" if shared else "bpr")
+    loss, shared = default("loss", "softmax"), default("shared_negatives", False)
     if shared and loss != "softmax":
         raise ValueError('shared_negatives needs loss="softmax"')
-    default("negatives", 512 if shared else 16 if loss == "softmax" else 4)
+    negatives = default("negatives", 512 if shared else 8 if loss == "softmax" else 4)
     default("negative_sampling", "uniform")
-    default("temperature", 0.1 if shape.cosine else 1.0)
-    optimizer = default("optimizer", "lazy_adam")
-    default("head_learning_rate", default("learning_rate", LEARNING_RATES[optimizer]))
-    default("learning_rate_decay", 0.0)
+    default("temperature", 0.12 if shape.cosine else 1.0)
     largest = 65_536 if device.type == "cuda" else 4096
-    default("batch_size", min(largest, max(64, 1 << (pairs // STEPS_AN_EPOCH).bit_length())))
-    default("l2", 0.0)
+    batch_size = default(
+        "batch_size", min(largest, max(64, 1 << (pairs // STEPS_AN_EPOCH).bit_length()))
+    )
+    optimizer = default("optimizer", "lazy_adam")
+    wide = shape.factors >= WIDE_FACTORS
+    rate = WIDE_LEARNING_RATE if wide and optimizer == "lazy_adam" else LEARNING_RATES[optimizer]
+    # A row's gradient shrinks as the batch grows, and SGD alone does not rescale it.
+    rate = default("learning_rate", rate * batch_size if optimizer == "sgd" else rate)
+    # A wide GMF part overfits unless l2 holds it, and a fast head would outgrow the penalty.
+    head_rate = min(rate, SGD_HEAD_RATE) if optimizer == "sgd" else rate
+    default("head_learning_rate", head_rate * (SLOW_HEAD if wide and loss != "bce" else 1))
+    default("learning_rate_decay", 0.0)
+    default(
+        "l2", _default_l2(loss, negatives, pairs, num_users) if wide and not shape.cosine else 0.0
+    )
     default("weight_decay", 0.0)
     default("precision", "tf32" if device.type == "cuda" else "fp32")
     default("table_dtype", "fp32")

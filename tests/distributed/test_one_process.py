@@ -10,7 +10,7 @@ from ncf_fast.cli.parser import build_parser
 from ncf_fast.distributed.sharded import check_can_shard
 from ncf_fast.options import Options
 from ncf_fast.training import memory
-from ncf_fast.training.fit import initialize_rows
+from ncf_fast.training.initial import initialize_rows
 from ncf_fast.training.settings import resolve
 
 

@@ -132,7 +132,7 @@ def test_no_gradients_are_computed_unless_wanted(build, draw, backend, monkeypat
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_copies_are_independent(build, draw, assert_gradients, monkeypatch, duplicate):
-    monkeypatch.setattr("ncf_fast.allocation.HUGE_PAGES_FROM", 1)  # tables in NumPy's memory
+    monkeypatch.setattr("ncf_fast.allocation.WORTH_A_HUGE_PAGE", 1)  # tables in NumPy's memory
     (module, oracle), batch = build(sparse=True), draw()
     bpr(module, *batch)
     twin = duplicate(nn.BPRLoss(module)).model

@@ -29,7 +29,7 @@ VARIANTS = [
 def test_the_step_neither_reads_back_nor_mixes_devices(halves, monkeypatch, options, fake):
     """A meta tensor has no values to read, and fake mode also refuses to mix it with a CPU one."""
     data = halves[0]
-    settings = replace(resolve(Recommender(**options), len(data), data.num_items), device="meta")
+    settings = replace(resolve(Recommender(**options), len(data), data.num_users), device="meta")
     seen = Lists.of_sorted(data.user_rows, data.item_rows, data.num_users)
     examples = examples_of(seen, data.num_items, settings, data.item_rows.astype("float32"))
     module = nn.NCF(

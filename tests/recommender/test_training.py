@@ -9,7 +9,7 @@ import torch
 from ncf_fast import Interactions, Recommender, evaluate, nn
 from ncf_fast.data import planted_interactions
 from ncf_fast.training import best
-from ncf_fast.training.fit import new_module
+from ncf_fast.training.initial import new_module
 from ncf_fast.training.settings import Settings
 from ncf_fast.training.trainer import Trainer
 

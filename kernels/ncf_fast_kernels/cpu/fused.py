@@ -51,7 +51,7 @@ def forward(ws: Workspace, job: Job, first: int, users: int, last: int) -> None:
         gmf.forward(ws, users, columns, job.shared_count)
     else:
         clear(ws.scores, users * columns)
-    if net.count:
+    if net.num_projections:
         tower.forward(ws, users, columns, first * columns, job.seed)
 
 
@@ -60,7 +60,7 @@ def backward(ws: Workspace, job: Job, out: Outputs, first: int, users: int, l2: 
     net, columns = ws.net, job.columns
     rows.prefetch_sink(out.item_rows, first * columns, users * columns)
     gmf.backward(ws, users, columns, job.shared_count)
-    if net.count:
+    if net.num_projections:
         tower.backward(ws, users, columns)
     rows.emit_gradients(net, ws.users, out.user_rows, first, users, l2)
     rows.emit_gradients(net, ws.items, out.item_rows, first * columns, users * columns, l2)

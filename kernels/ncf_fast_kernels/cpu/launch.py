@@ -178,7 +178,8 @@ def top_k(
         mine, arena = share(users.rows, part, parts), Arena(1 << 16)
         lists = ranking.Lists()
         if seen is not None:
-            lists = ranking.Lists(*map(address_of, seen.sliced(mine)[:3]), seen.first)
+            starts, ends, indices = map(address_of, seen.sliced(mine)[:3])
+            lists = ranking.Lists(starts, ends, indices, seen.first)
         ranking.rank(
             ranking.scratch_for(architecture, mine.stop - mine.start, arena),
             address_of(model.head),

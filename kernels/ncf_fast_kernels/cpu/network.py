@@ -37,8 +37,8 @@ class Network(NamedTuple):
     cosine: bool
     drop_threshold: int
     keep_scale: float
-    projections: int  # address of `count` Projections
-    count: int
+    projections: int  # address of the list
+    num_projections: int
     head_output: int  # offset of the output weights in the flat head; -1 for MF
     packed_output: int  # and in the padded form: the tower's, GMF's, the bias
     packed_size: int
@@ -126,7 +126,7 @@ def _move(padded_form: Matrix, flat: Matrix, rows: int, width: int, packing: boo
 @helper
 def exchange(net: Network, packed: int, head: int, packing: bool) -> None:
     """Copy a flat head into the padded form, or back."""
-    for index in range(net.count):
+    for index in range(net.num_projections):
         layer = projection(net, index)
         weight = Matrix(head + 4 * layer.head_weight, 4 * layer.head_stride)
         _move(weight_in(packed, layer), weight, layer.outputs, layer.inputs, packing)
@@ -134,7 +134,7 @@ def exchange(net: Network, packed: int, head: int, packing: bool) -> None:
             bias = Matrix(head + 4 * layer.head_bias, 0)
             _move(bias_in(packed, layer), bias, 1, layer.outputs, packing)
     if net.head_output >= 0:
-        offset, widths = net.head_output, (net.last_width, net.factors, np.int64(1))
+        offset, widths = net.head_output, (net.last_width, net.factors, 1)
         for index, part in enumerate(output_in(packed, net)):
             _move(part, Matrix(head + 4 * offset, 0), 1, widths[index], packing)
             offset += widths[index]
@@ -143,7 +143,7 @@ def exchange(net: Network, packed: int, head: int, packing: bool) -> None:
 @helper
 def pack(net: Network, weights: Weights, head: int) -> None:
     exchange(net, weights.packed, head, True)
-    for index in range(net.count):
+    for index in range(net.num_projections):
         layer = projection(net, index)
         weight = weight_in(weights.packed, layer)
         transpose(transposed_weight(weights, layer), weight, layer.outputs, layer.inputs)

@@ -73,7 +73,7 @@ def activate(out: Matrix, x: Matrix, offsets: int, units: int) -> None:
 @helper
 def add_tower(s: Scratch, user_half: int, row: int) -> None:
     net, x, offsets = s.net, s.item_mlp, user_half
-    for index in range(ITEM_HALF + 1, net.count):
+    for index in range(ITEM_HALF + 1, net.num_projections):
         layer = projection(net, index)
         activate(s.inputs, x, offsets, layer.inputs)
         weight = weight_in(s.packed, layer)
@@ -148,7 +148,7 @@ def rank(
                 if 0 <= position < count:
                     masked[position // TILE, user] |= 1 << position % TILE
 
-    first_width = projection(net, ITEM_HALF).outputs if net.count else 0
+    first_width = projection(net, ITEM_HALF).outputs if net.num_projections else 0
     for first in range(0, count, TILE):
         size = min(TILE, count - first)
         transpose(s.item_mlp, Matrix(at(items[0], first, 0), items[0].stride), size, first_width)
@@ -157,7 +157,7 @@ def rank(
             user_gmf = Matrix(at(s.user_gmf, block, 0), s.user_gmf.stride)
             multiply(s.scores, s.biases, user_gmf, s.item_gmf, BLOCK_ROWS, net.factors, TILE)
             for user in range(block, min(block + BLOCK_ROWS, rows)):
-                if net.count:
+                if net.num_projections:
                     add_tower(s, at(users[0], user, 0), user - block)
                 entrants, heap = 0, heaps + 8 * user * k
                 for item in range(0, TILE, LANES):

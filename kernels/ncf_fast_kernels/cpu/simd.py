@@ -19,12 +19,13 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, overload, register_jitable, register_model
 
-_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_TARGET = config.CPU_FEATURES  # type: ignore[attr-defined]
+_FEATURES = get_host_cpu_features() if _TARGET is None else _TARGET
 # A matmul block is BLOCK_ROWS x 2 vectors: half of the registers, on each of the three targets.
 LANES, BLOCK_ROWS = (16, 8) if "+avx512f" in _FEATURES else (8, 4)
 FREE_MASKS = "+avx512f" in _FEATURES  # elsewhere a masked access is slow, or is not one instruction
 
-kernel = partial(njit, nogil=True, cache=True, error_model="numpy")  # called from Python
+kernel: Any = partial(njit, nogil=True, cache=True, error_model="numpy")  # called from Python
 helper = register_jitable(error_model="numpy")  # called from kernels
 inlined = register_jitable(error_model="numpy", forceinline=True)
 

@@ -35,7 +35,7 @@ class Summed(NamedTuple):
 class Steps(NamedTuple):
     job: Job
     goal: Goal
-    count: int  # positives in all
+    positives: int
     batch_size: int
     first_step: int
     parts: int  # threads
@@ -60,7 +60,7 @@ def _sink(summed: Summed, ids: int, start: int, stop: int, scratch: int) -> tupl
 def _differentiate(ws: Workspace, s: Steps, number: int, part: int) -> tuple[float, int, int]:
     """One thread's share of a step: its loss x positives, and its distinct users and items."""
     job, goal, columns, first = s.job, s.goal, s.job.columns, number * s.batch_size
-    size = min(s.batch_size, s.count - first)
+    size = min(s.batch_size, s.positives - first)
     start, stop = size * part // s.parts, size * (part + 1) // s.parts
     users, items, scratch = (
         job.users + 8 * first,
@@ -97,7 +97,7 @@ def _update(
 @kernel
 def _alone(ws: Workspace, s: Steps, targets: tuple[Target, Target, Target]) -> float:
     total, part = 0.0, s.parts - 1
-    for number in range(-(-s.count // s.batch_size)):
+    for number in range(-(-s.positives // s.batch_size)):
         loss, users, items = _differentiate(ws, s, number, part)
         _update(s, targets, number, part, users, items)
         total += loss
@@ -105,7 +105,7 @@ def _alone(ws: Workspace, s: Steps, targets: tuple[Target, Target, Target]) -> f
 
 
 def _together(model: Model, s: Steps, targets: list[tuple[Target, ...]], number: int) -> float:
-    size, losses = min(s.batch_size, s.count - number * s.batch_size), [0.0] * s.parts
+    size, losses = min(s.batch_size, s.positives - number * s.batch_size), [0.0] * s.parts
 
     def differentiate(part: int) -> None:
         ws = workspace_for(model.architecture, s.job.columns, 0)

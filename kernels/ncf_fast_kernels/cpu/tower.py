@@ -49,7 +49,7 @@ def forward(ws: Workspace, users: int, columns: int, first_pair: int, seed: int)
             half = load(user_half, user, unit)
             for pair in range(user * columns, (user + 1) * columns):
                 store(x, pair, unit, relu(load(x, pair, unit) + half))
-    for index in range(ITEM_HALF, net.count):
+    for index in range(ITEM_HALF, net.num_projections):
         layer = projection(net, index)
         if index > ITEM_HALF:
             x = project(ws, layer, x, pairs)
@@ -82,7 +82,7 @@ def project_back(ws: Workspace, layer: Projection, inputs: Matrix, out: Matrix, 
 def backward(ws: Workspace, users: int, columns: int) -> None:
     """From the slopes. A unit passes gradient if it is positive: ReLU and dropout both zero it."""
     net, pairs, slopes = ws.net, users * columns, simd.floats(ws.slopes)
-    layer = projection(net, net.count - 1)
+    layer = projection(net, net.num_projections - 1)
     x, delta = outputs_in(ws.activations, ws, layer), outputs_in(ws.deltas, ws, layer)
     for unit in range(0, net.last_width, LANES):
         h = load(output_in(ws.weights.packed, net)[0], 0, unit) * net.keep_scale
@@ -93,7 +93,7 @@ def backward(ws: Workspace, users: int, columns: int) -> None:
             store(delta, pair, unit, simd.if_less(0, value, h * slopes[pair], 0))
         add(output_in(ws.head_gradient, net)[0], 0, unit, h_gradient)
 
-    for index in range(net.count - 1, ITEM_HALF, -1):
+    for index in range(net.num_projections - 1, ITEM_HALF, -1):
         below = projection(net, index - 1)
         x, delta = outputs_in(ws.activations, ws, below), outputs_in(ws.deltas, ws, below)
         project_back(ws, projection(net, index), x, delta, pairs)

@@ -52,7 +52,7 @@ class Target(NamedTuple):
 
 
 def settings_of(rule: Rule) -> Settings:
-    numbers = map(float, (rule.lr, *rule.betas, rule.eps, rule.weight_decay))
+    numbers = map(float, (rule.lr.item(), *rule.betas, rule.eps, rule.weight_decay))
     return Settings(KINDS[rule.kind], *numbers)
 
 

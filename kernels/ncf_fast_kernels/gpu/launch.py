@@ -65,7 +65,9 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
         with np.errstate(all="ignore"):  # masked lanes are computed too, from whatever lies there
             kernel[grid](*arguments, **options)
     else:
-        plans = {name: as_constant(x).value for name, x in options.items() if is_dataclass(x)}
+        plans = {
+            key: as_constant(options[key]).value for key, x in options.items() if is_dataclass(x)
+        }
         with torch.cuda.device_of(arguments[0]):
             kernel[grid](*arguments, **options | plans)
 

@@ -89,43 +89,49 @@ def score(model: Model, batch: Batch) -> Result:
     check_batch(model, batch)
     p = gather(model.user, batch.users, model.head.dtype)
     q = gather(model.item, batch.items, model.head.dtype)
-    with torch.autocast(p.device.type if p.is_cuda else "cpu", enabled=False):
+    with torch.autocast("cuda" if p.is_cuda else "cpu", enabled=False):
         scores, statistics = logits(model, p, q, batch.seed)
     return Result(with_bias(model, scores), torch.cat(statistics, 1) if statistics else None)
 
 
+def total_loss(
+    model: Model, batch: Batch, objective: Objective, p: Tensor, rows: Tensor
+) -> tuple[Tensor, list[Tensor]]:
+    """From the rows of the batch's users and of its `item_ids`."""
+    q, shared = (
+        rows[: batch.items.numel()].unflatten(0, batch.items.shape),
+        rows[batch.items.numel() :],
+    )
+    scores, statistics = logits(model, p, q, batch.seed)
+    q_square = q.square().sum(-1)
+    if batch.shared is not None:
+        parts = gmf_part(model, p, weighted=True), gmf_part(model, shared, weighted=False)
+        scores = torch.cat([scores, linear(*parts, model.precision)], 1)
+        q_square = q_square + shared.square().sum()
+    if objective.kind in ("bce", "given"):  # the others cancel the bias
+        scores = with_bias(model, scores)
+    each = terms(objective, scores, p.square().sum(1, keepdim=True), q_square)
+    return objective.scale * each.sum(), statistics
+
+
 def loss(model: Model, batch: Batch, objective: Objective, gradients: bool) -> Result:
     check_batch(model, batch)
-    pairs = batch.items.numel()
-
-    def formula(
-        p: Tensor, rows: Tensor, head: Tensor
-    ) -> tuple[Tensor, tuple[Tensor, list[Tensor]]]:
-        varied = model._replace(head=head)
-        q = rows[:pairs].unflatten(0, batch.items.shape)
-        scores, statistics = logits(varied, p, q, batch.seed)
-        q_square = q.square().sum(-1)
-        if batch.shared is not None:
-            shared = gmf_part(varied, rows[pairs:], weighted=False)
-            shared_scores = linear(gmf_part(varied, p, weighted=True), shared, model.precision)
-            scores = torch.cat([scores, shared_scores], 1)
-            q_square = q_square + rows[pairs:].square().sum()
-        if objective.kind in ("bce", "given"):  # the others cancel the bias
-            scores = with_bias(varied, scores)
-        total = terms(objective, scores, p.square().sum(1, keepdim=True), q_square).sum()
-        return objective.scale * total, (objective.scale * total, statistics)
-
     p = gather(model.user, batch.users, model.head.dtype)
     rows = gather(model.item, batch.item_ids, model.head.dtype)
-    with torch.autocast(p.device.type if p.is_cuda else "cpu", enabled=False):
-        if gradients:
-            # torch.func differentiates even inside a custom op, where autograd is switched off.
-            differentiate = torch.func.grad(formula, argnums=(0, 1, 2), has_aux=True)
-            grads, (value, statistics) = differentiate(p, rows, model.head)
-        else:
-            value, statistics = formula(p, rows, model.head)[1]
+    # A graph of its own. Leaving inference mode switches autograd back on even inside a custom op,
+    # and these hooks displace the caller's, such as activation checkpointing's.
+    with (
+        torch.inference_mode(False),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
+        torch.autocast("cuda" if p.is_cuda else "cpu", enabled=False),
+    ):
+        leaves = [x.detach().clone().requires_grad_(gradients) for x in (p, rows, model.head)]
+        value, statistics = total_loss(
+            model._replace(head=leaves[2]), batch, objective, leaves[0], leaves[1]
+        )
+        grads = torch.autograd.grad(value, leaves, materialize_grads=True) if gradients else ()
     return Result(
-        value,
-        torch.cat(statistics, 1) if statistics else None,
-        Gradients(*(grad.contiguous() for grad in grads)) if gradients else None,
+        value.detach(),
+        torch.cat(statistics, 1).detach() if statistics else None,
+        Gradients(*(grad.detach().contiguous() for grad in grads)) if gradients else None,
     )

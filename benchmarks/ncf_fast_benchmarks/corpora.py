@@ -1,0 +1,62 @@
+"""The public data sets of `ncf-bench accuracy`, each with its usual protocol."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ncf_fast import Interactions, split
+from ncf_fast.data import planted_interactions
+
+THINNED_SHARE = 0.25  # leaves a Gowalla user about seven pairs
+
+
+class Corpus(NamedTuple):
+    train: Interactions
+    test: Interactions
+    negatives: Interactions | None = None
+
+
+def _ml_1m(folder: Path) -> Corpus:
+    names = ("train.rating", "test.rating", "test.negative")
+    return Corpus(*(Interactions.read(folder / f"ml-1m.{name}.gz") for name in names))
+
+
+def _gowalla(folder: Path) -> Corpus:
+    train, test = (
+        Interactions.read(folder / f"{name}.txt.gz", format="adjacency")
+        for name in ("train", "test")
+    )
+    return Corpus(train, test)
+
+
+def _thin_gowalla(folder: Path) -> Corpus:
+    train, test, _ = _gowalla(folder)
+    return Corpus(train.select(np.random.default_rng(0).random(len(train)) < THINNED_SHARE), test)
+
+
+def _at_random(data: Interactions) -> Corpus:
+    return Corpus(*split(data, random_state=0))
+
+
+# The folder that each needs, and how to read it.
+CORPORA: dict[str, tuple[str | None, Callable[[Path], Corpus]]] = {
+    "ml-1m": ("ml-1m-ncf", _ml_1m),
+    "gowalla": ("gowalla", _gowalla),
+    "thin-gowalla": ("gowalla", _thin_gowalla),
+    "ml-100k": ("ml-100k", lambda folder: _at_random(Interactions.read(folder / "u.data"))),
+    "ml-latest-small": (
+        "ml-latest-small",
+        lambda folder: _at_random(Interactions.read(folder / "ratings.csv")),
+    ),
+    "generated": (None, lambda _: _at_random(planted_interactions())),
+}
+
+
+@lru_cache(maxsize=1)
+def load(name: str, root: Path) -> Corpus | None:
+    """None if its folder is absent."""
+    folder, read = CORPORA[name]
+    return read(root / (folder or "")) if folder is None or (root / folder).is_dir() else None

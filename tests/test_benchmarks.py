@@ -1,0 +1,113 @@
+"""That the suites measure the right thing and report it faithfully. No speed is asserted."""
+
+import copy
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from ncf_fast_benchmarks import measure, steppers, workload
+from ncf_fast_benchmarks.cli import main
+
+TINY = "--quick --tables 300x200"
+TRAIN = f"train {TINY} --batch-size 4096 --only ncf_fast ncf_fast_autograd torch_dense torch_sparse"
+
+
+@pytest.fixture(autouse=True)
+def in_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(measure, "QUICK", (3, 0.002))
+
+
+def saved_by(line, tmp_path):
+    assert main([*line.split(), "--json", "result.json"]) == 0
+    return json.loads((tmp_path / "result.json").read_text())
+
+
+def test_train_gives_ratios_to_the_best_baseline_which_report_and_compare_read(tmp_path, capsys):
+    saved = saved_by(f"{TRAIN} --shape 4/8/8,4 --negatives 2", tmp_path)
+    assert {"gpu", "cpu", "commit", "versions"} <= saved["environment"].keys()
+    rows = {row["implementation"]: row for row in saved["results"]}
+    best = max(rows[name]["triples_per_second"] for name in ("torch_dense", "torch_sparse"))
+    assert rows["ncf_fast"]["speedup"] == rows["ncf_fast"]["triples_per_second"] / best
+
+    assert main(["report", "result.json", "--plot", "plot.png"]) == 0
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    slower = copy.deepcopy(saved)
+    slower["results"][0] |= {"triples_per_second": 1.0, "spread": 0.0}
+    saved["results"][0]["spread"] = 0.0
+    for name, content in (("old.json", saved), ("new.json", slower)):
+        (tmp_path / name).write_text(json.dumps(content))
+    capsys.readouterr()
+    assert main(["compare", "old.json", "new.json", "--check"]) == 1
+    assert "4 compared, 1 worse, 0 better" in capsys.readouterr().out
+    assert main(["compare", "new.json", "old.json", "--check"]) == 0
+
+
+def test_a_wrong_implementation_is_never_timed(monkeypatch):
+    def wrong(work, update):
+        right = steppers.torch_dense(work, update)
+        return right._replace(
+            step=lambda batch: right.step(batch._replace(items=batch.items.flip(1)))
+        )
+
+    monkeypatch.setitem(steppers.STEPPERS, "ncf_fast", wrong)
+    with pytest.raises(RuntimeError, match="ncf_fast is wrong"):
+        main(TRAIN.split())
+
+
+def test_a_users_own_file_adds_whole_epochs(tmp_path, halves):
+    halves[0].write(tmp_path / "mine.csv")
+    rows = saved_by(
+        "train --quick --data mine.csv --shape mf --only ncf_fast_fit torch_sparse", tmp_path
+    )["results"]
+    assert [(row["implementation"], row["users"]) for row in rows] == [
+        ("torch_sparse", 300),
+        ("ncf_fast_fit", 300),
+    ]
+
+
+def test_rank_checks_and_times_each_way(tmp_path):
+    rows = saved_by(f"rank {TINY} -k 5", tmp_path)["results"]
+    assert [row["implementation"] for row in rows if row["shape"] == "paper"] == [
+        "ncf_fast",
+        "torch_halves",
+        "torch_naive",
+    ]
+
+
+def test_scale(tmp_path):
+    threads = torch.get_num_threads()
+    rows = saved_by("scale --quick --only training_memory evaluation_memory threads", tmp_path)[
+        "results"
+    ]
+    assert rows[0]["value"] == 2 * 200_000 * 40 * 4 / 1e9
+    assert {row["measurement"] for row in rows} == {
+        "training_memory",
+        "evaluation_memory",
+        "threads",
+    }
+    assert torch.get_num_threads() == threads
+
+
+def test_accuracy_skips_absent_data_aloud(tmp_path, capsys):
+    rows = saved_by(
+        "accuracy --seeds 1 --data-dir nowhere --only race/generated gowalla/best", tmp_path
+    )["results"]
+    assert "skipped gowalla/best" in capsys.readouterr().err
+    best = {row["name"].rpartition("/")[2]: row["best"] for row in rows}
+    assert best["ncf_fast"] == pytest.approx(best["torch_sparse"], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "line", ["train --shape big", "train --tables 5by3", "report missing.json"]
+)
+def test_bad_input_is_one_line(line, capsys):
+    assert main(line.split()) == 1
+    assert capsys.readouterr().err.startswith("error:")
+
+
+def test_zipf_ids_are_skewed_and_reach_the_whole_table():
+    counts = np.sort(np.bincount(workload.zipf(100, 10**5, np.random.default_rng(0))))
+    assert (len(counts), counts[0] > 0, counts[-1] > 10 * counts[0]) == (100, True, True)

@@ -1,0 +1,65 @@
+"""Programs written against a release must keep working, so its names and flags are pinned.
+
+After adding something public, record it: python tests/test_public_surface.py
+"""
+
+import inspect
+import json
+from pathlib import Path
+
+import ncf_fast
+from ncf_fast.cli.parser import build_parser as fast_parser
+from ncf_fast_benchmarks.cli import build_parser as bench_parser
+
+PINNED = Path(__file__).parent / "fixtures" / "public-surface.json"
+
+
+def parameters(function):
+    """Positional ones carry their place, so that moving one shows as a change."""
+    described = []
+    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+        where = place if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else "*"
+        default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
+        described.append(f"{where}:{parameter.name}{default}")
+    return described
+
+
+def python_surface(namespace, prefix):
+    for name in namespace.__all__:
+        value, path = getattr(namespace, name), f"{prefix}.{name}"
+        if inspect.ismodule(value):
+            yield from python_surface(value, path)
+        elif inspect.isclass(value) and issubclass(value, Exception):
+            yield path, []
+        else:
+            yield path, parameters(value)
+            ours = (c for c in getattr(value, "__mro__", ()) if c.__module__.startswith("ncf_fast"))
+            for member in sorted({key for c in ours for key in vars(c) if not key.startswith("_")}):
+                found = getattr(value, member)
+                yield f"{path}.{member}", parameters(found) if callable(found) else []
+
+
+def command_surface(parser):
+    for name, command in parser._subparsers._group_actions[0].choices.items():
+        flags = []
+        for action in command._actions:
+            for flag in action.option_strings or [action.metavar]:
+                flags += [flag + "!" * (action.required and flag.startswith("-"))]
+                flags += [f"{flag} {choice}" for choice in action.choices or ()]
+        yield f"{parser.prog} {name}", flags
+
+
+def surface():
+    commands = (*command_surface(fast_parser()), *command_surface(bench_parser()))
+    return {
+        name: " | ".join(parts)
+        for name, parts in (*python_surface(ncf_fast, "ncf_fast"), *commands)
+    }
+
+
+def test_the_public_surface_is_as_recorded():
+    assert surface() == json.loads(PINNED.read_text())
+
+
+if __name__ == "__main__":
+    PINNED.write_text(json.dumps(surface(), indent=1) + "\n")
