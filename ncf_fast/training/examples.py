@@ -47,15 +47,13 @@ def examples_of(
     num_items: int,
     settings: Settings,
     weights: np.ndarray | None = None,
-    chosen: np.ndarray | None = None,
 ) -> Examples:
-    """`chosen` marks the pairs to train on. The others only keep their items from being drawn."""
     users, full = seen.users, seen.counts == num_items
-    if full.any():
+    usable = np.flatnonzero(~full[users]) if full.any() else None
+    if usable is not None:
         who = counted(int(full.sum()), "user")
         logger.warning("skipped %s who had seen every item, which leaves no negatives", who)
-        chosen = ~full[users] if chosen is None else chosen & ~full[users]
-        if not chosen.any():
+        if not len(usable):
             raise ValueError("every user has seen every item, so there is nothing to learn from")
     item_mass = seen_mass = None
     if settings.negative_sampling == "popularity":
@@ -70,5 +68,5 @@ def examples_of(
     return Examples(
         Pairs(moved(users), moved(seen.items), moved(seen.offsets), num_items, *masses),
         None if weights is None else moved(weights),
-        None if chosen is None else moved(np.flatnonzero(chosen)),
+        None if usable is None else moved(usable),
     )

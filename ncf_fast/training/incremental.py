@@ -1,9 +1,10 @@
 """`partial_fit`: new interactions, users and items, at a cost that follows their number."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from .. import allocation
 from ..data import Interactions
@@ -11,15 +12,33 @@ from ..evaluation import rows_of
 from ..fitted import Fitted, Lists
 from ..nn import INITIAL_STD, NCF
 from . import memory
-from .examples import examples_of
+from .examples import Examples, examples_of
 from .loop import Position, Run
 from .progress import Display
 from .settings import Settings
 from .trainer import Trainer, seed_for
 
 EPOCHS = 10
-FEWEST_REPLAYED = 10_000
+FEWEST_REPLAYED = 64
 FEWEST_STEPS = 16  # an epoch: a new row moves only about one learning rate a step
+
+
+@dataclass(frozen=True)
+class WithReplay(Examples):
+    """An epoch is the new pairs, and a fresh sample of all pairs so that none is forgotten."""
+
+    new: Tensor  # positions
+    replayed: int
+
+    @property
+    def count(self) -> int:
+        return len(self.new) + self.replayed
+
+    def shuffled(self, seed: int) -> Tensor:
+        generator = torch.Generator().manual_seed(seed)
+        old = torch.randint(super().count, (self.replayed,), generator=generator).to(self.new)
+        positions = torch.cat([self.new, old if self.usable is None else self.usable[old]])
+        return positions[torch.randperm(self.count, generator=generator).to(self.new)]
 
 
 def _grown(fitted: Fitted, settings: Settings, num_users: int, num_items: int) -> NCF:
@@ -39,7 +58,7 @@ def _grown(fitted: Fitted, settings: Settings, num_users: int, num_items: int) -
 def continued(
     fitted: Fitted, settings: Settings, data: Interactions, epochs: int | None, shown: bool | None
 ) -> Fitted:
-    """A copy, trained on `data` and as many old pairs again, so that it does not forget them."""
+    """A copy that has learned `data` too."""
     user_ids, item_ids = (
         fitted.user_ids.extended(data.user_ids),
         fitted.item_ids.extended(data.item_ids),
@@ -53,16 +72,15 @@ def continued(
         weights[entries] = data.weights
     # A new stream of negatives for each call.
     seed = seed_for(settings.random_state, len(fitted.history), len(seen.items))
-    replayed = min(len(seen.items), max(len(data), FEWEST_REPLAYED))
-    chosen = np.zeros(len(seen.items), bool)
-    chosen[np.random.default_rng(seed).choice(len(chosen), replayed, replace=False)] = True
-    chosen[entries] = True
-    batch_size = min(settings.batch_size, max(1, int(chosen.sum()) // FEWEST_STEPS))
+    everything = examples_of(seen, len(item_ids), settings, weights)
+    new = torch.from_numpy(entries[seen.counts[users] < len(item_ids)]).to(settings.device)
+    examples = WithReplay(**vars(everything), new=new, replayed=max(len(new), FEWEST_REPLAYED))
+    batch_size = min(settings.batch_size, examples.count // FEWEST_STEPS)
 
     module = _grown(fitted, settings, len(user_ids), len(item_ids))
     result = Fitted(module, user_ids, item_ids, seen, asdict(settings), list(fitted.history))
     now = replace(settings, batch_size=batch_size, random_state=seed)
-    trainer = Trainer(module, examples_of(seen, len(item_ids), now, weights, chosen), now)
+    trainer = Trainer(module, examples, now)
     with Display(shown) as display:
         Run(
             result, trainer, Position("partial", EPOCHS if epochs is None else epochs), display
