@@ -39,9 +39,7 @@ RECIPES = {
     "ml-1m/mf-bpr-64": _ml_1m(
         _schedule(0.01, 0.15, 15, model="mf", loss="bpr", l2=3e-3), 0.690, 0.419
     ),
-    "ml-1m/neumf-bpr-64": _ml_1m(
-        _schedule(3e-3, 0, 20, loss="bpr", l2=3e-3, head_learning_rate=1e-4), 0.705, 0.426
-    ),
+    "ml-1m/neumf-bpr-64": _ml_1m(_schedule(5e-3, 0.1, 10, loss="bpr"), 0.705, 0.426),
     "ml-1m/best": _ml_1m(
         _schedule(6e-3, 0.15, 11, model="mf", factors=160, negatives=16, l2=4e-3), 0.731, 0.452
     ),
