@@ -36,7 +36,7 @@ def test_stages(on_gpu: bool) -> list[Stage]:
     """Run side by side, since most of their time is Triton compiling on the CPU."""
     targets = [["tests/kernels", "tests/modules", "-k", "triton", "-m", "not exhaustive"]]
     targets.append(["tests/recommender/test_step.py", "tests/recommender/test_training.py"])
-    shares = [max(1, (os.cpu_count() or 1) - 5), 3]
+    shares = [min(11, max(1, (os.cpu_count() or 1) - 5)), 3]
     if not on_gpu:  # `make test` runs the rest
         targets, shares = [[*targets[0], "--collect-only"], targets[1][:1]], [1, 2]
     stages = [
@@ -63,10 +63,11 @@ def benchmark_stages(on_gpu: bool) -> list[Stage]:
         "mlperf": f"{mlperf} torch_dense torch_sparse --precision bf16",
         "top-k": f"rank --shape paper mf {large}",
         "other shapes": f"train --shape mf mid {batch} --only ncf_fast torch_sparse",
-        "scale": "scale --only step_time training_memory",
     }
+    quick = {name: f"{line} --quick" for name, line in suites.items()}  # fewer rounds, same sizes
+    scale = {"scale": "scale --only step_time training_memory" + " --quick" * (not on_gpu)}
     bench = [sys.executable, "-m", "ncf_fast_benchmarks"]
-    return [Stage(name, [*bench, *line.split(), "--quick"]) for name, line in suites.items()]
+    return [Stage(name, [*bench, *line.split()]) for name, line in (quick | scale).items()]
 
 
 def run(stage: Stage, limit: float, *extra: str) -> dict[str, Any]:

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ncf_fast.data import hold_out, planted_interactions
+from ncf_fast.data import planted_interactions
+from ncf_fast.data.split import hold_out
 
 
 class Planted:

@@ -3,18 +3,23 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .errors import DivergenceError, NotFittedError
+
 if TYPE_CHECKING:
-    from . import convert, functional, nn, optim
+    from . import convert, data, functional, nn, optim
     from .data import Interactions, UnknownIdError, load_movielens, split
     from .evaluation import evaluate
     from .recommender import Recommender
 
 __version__ = "0.1.0"
 __all__ = [
+    "DivergenceError",
     "Interactions",
+    "NotFittedError",
     "Recommender",
     "UnknownIdError",
     "convert",
+    "data",
     "evaluate",
     "functional",
     "load_movielens",
@@ -28,7 +33,7 @@ _HOMES = {"Recommender": "recommender", "evaluate": "evaluation"}
 
 def __getattr__(name: str) -> Any:
     # Names load on first use, so that `ncf-fast --help` does not wait for torch.
-    if name in ("convert", "functional", "nn", "optim"):
+    if name in ("convert", "data", "functional", "nn", "optim"):
         return import_module(f".{name}", __name__)
     if name in __all__:
         return getattr(import_module(f".{_HOMES.get(name, 'data')}", __name__), name)

@@ -29,10 +29,17 @@ class HeldOut(NamedTuple):
         return HeldOut(self.users[chosen], self.relevant.of_users(chosen), self.totals[chosen])
 
 
+def check_is_interactions(data: object) -> None:
+    if not isinstance(data, Interactions):
+        raise TypeError(
+            f"expected Interactions, not {type(data).__name__}; "
+            "make them with Interactions.read, .from_frame or .from_sparse"
+        )
+
+
 def rows_of(data: Interactions, user_ids: Ids, item_ids: Ids) -> tuple[np.ndarray, np.ndarray]:
     """Each pair in another numbering, with -1 for an id that it lacks."""
-    if not isinstance(data, Interactions):
-        raise TypeError(f"expected Interactions, not {type(data).__name__}")
+    check_is_interactions(data)
     users, items = user_ids.find(data.user_ids), item_ids.find(data.item_ids)
     return users[data.user_rows], items[data.item_rows]
 

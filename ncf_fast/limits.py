@@ -28,6 +28,12 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
     return value
 
 
+def checked_switch(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
 def checked_count(name: str, value: Any, most: int, least: int = 1) -> int:
     if (
         isinstance(value, bool)

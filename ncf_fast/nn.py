@@ -127,11 +127,15 @@ class NCF(nn.Module):
         users, lists = rows("users", users, self.num_users), None
         if seen is not None:
             listed = rows("seen's indices", seen[1], None).int()
-            offsets = rows("seen's offsets", seen[0], len(listed) + 1)
-            if len(offsets) - 1 not in (self.num_users, len(users)) or (offsets.diff() < 0).any():
+            offsets = rows("seen's offsets", seen[0], None)
+            if len(offsets) - 1 not in (self.num_users, len(users)):
                 raise ValueError(f"seen's offsets must be {self.num_users + 1} ascending numbers")
             at = users if len(offsets) - 1 == self.num_users else torch.arange(len(users)).to(users)
-            lists = Seen(offsets[at], offsets[at + 1], listed.contiguous())
+            lists = Seen(offsets[at].long(), offsets[at + 1].long(), listed.contiguous())
+            # Only these users' offsets, so that a call costs nothing for each of the others.
+            check_indices(torch.cat(lists[:2]).cpu(), len(listed) + 1, "seen's offsets")
+            if (lists.starts > lists.ends).any():
+                raise ValueError("seen's offsets must be ascending numbers")
         allowed = None if items is None else rows("items", items, self.num_items)
         denied = None if exclude is None else rows("exclude", exclude, self.num_items)
         candidates = ranking.candidates_of(model, allowed, denied)

@@ -21,6 +21,10 @@ def _choice(meaning: str, choices: tuple[str, ...], default: str | None = None) 
     return _option(meaning, choices, partial(check_choice, choices=choices), default)
 
 
+def _switch(meaning: str, default: bool | None = False) -> Any:
+    return _option(meaning, bool, limits.checked_switch, default)
+
+
 def _count(meaning: str, most: int, least: int = 1) -> Any:
     return _option(meaning, int, partial(checked_count, most=most, least=least))
 
@@ -38,12 +42,12 @@ class Options:
     factors: int | None = _count("width of the GMF part", limits.MAX_WIDTH)
     mlp_dim: int | None = _count("width of the MLP part of one row", limits.MAX_WIDTH)
     hidden: Sequence[int] | None = _option("the tower's widths", list, limits.checked_widths)
-    batch_norm: bool = _option("BatchNorm after each ReLU", bool, default=False)
+    batch_norm: bool = _switch("BatchNorm after each ReLU")
     dropout: float = _number("share of the tower's units to drop", 0.0, below=1)
-    cosine: bool = _option("scale GMF parts to unit length", bool, default=False)
+    cosine: bool = _switch("scale GMF parts to unit length")
     loss: str | None = _choice("training loss", limits.LOSSES)
     negatives: int | None = _count("negatives for each positive", limits.MAX_NEGATIVES)
-    shared_negatives: bool | None = _option("one set of negatives for a whole batch", bool)
+    shared_negatives: bool | None = _switch("one set of negatives for a whole batch", None)
     negative_sampling: str | None = _choice("how negatives are drawn", limits.NEGATIVE_SAMPLING)
     temperature: float | None = _number("of the softmax loss", positive=True)
     epochs: int | None = _count("default: stop on a validation set", limits.MAX_EPOCHS, 0)

@@ -10,6 +10,7 @@ import pandas as pd
 
 from . import dispatch, export, serving, storage
 from .data import Interactions
+from .errors import NotFittedError
 from .fitted import Fitted, Lists, Scorer
 from .limits import MAX_EPOCHS, checked_count
 from .nn import NCF
@@ -22,11 +23,7 @@ from .training.loop import Callback
 from .training.settings import Settings, device_of
 
 PathLike = str | os.PathLike[str]
-_FIXED_BY_FIT = (*SHAPE_OPTIONS, "table_dtype")
-
-
-class NotFittedError(RuntimeError, ValueError, AttributeError):
-    """Caught as scikit-learn's is, and false under `hasattr`."""
+_FIXED_BY_FIT = (*SHAPE_OPTIONS, "table_dtype", "loss", "shared_negatives", "optimizer")
 
 
 class Recommender(Options):
@@ -83,7 +80,10 @@ class Recommender(Options):
     @property
     def settings_(self) -> dict[str, Any]:
         """The options as trained, with the library's choices filled in."""
-        return dict(self._model().settings)
+        settings = self._model().settings
+        return settings | {
+            name: settings[name] or None for name in ("factors", "mlp_dim", "hidden")
+        }
 
     def fit(
         self,
@@ -122,9 +122,11 @@ class Recommender(Options):
             self._fitted = Fit(options, data, show_progress=show_progress).run()
             return self
         given = {name: value for name, value in self._checked().items() if value is not None}
-        settings = self._settings(
-            **{name: given[name] for name in given if name not in _FIXED_BY_FIT}
-        )
+        for name in _FIXED_BY_FIT:
+            value, was = given.pop(name, None), self.settings_[name]
+            if value and was is not None and value != was:
+                raise ValueError(f"partial_fit cannot change {name} from {was!r} to {value!r}")
+        settings = self._settings(**given)
         self._fitted = continued(self._fitted, settings, data, epochs, show_progress)
         return self
 

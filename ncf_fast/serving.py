@@ -23,7 +23,7 @@ BLOCK_ROWS = 1 << 18  # of recommendations at a time
 
 def as_list(ids: Any) -> Any:
     """A lone id is a list of one, and never a list of its characters."""
-    if isinstance(ids, str) or not isinstance(ids, Iterable):
+    if isinstance(ids, str) or not isinstance(ids, Iterable) or getattr(ids, "ndim", 1) == 0:
         return [ids]
     return ids if hasattr(ids, "__getitem__") and not isinstance(ids, dict) else list(ids)
 
@@ -71,13 +71,11 @@ def many_lists(
 
 
 def history_of(fitted: Fitted, history: Any) -> Lists:
-    rows = fitted.item_ids.find(as_list(history))
+    rows = fitted.item_ids.find(history := as_list(history))
     if not len(rows):
         raise ValueError("the history is empty")
     if (rows < 0).all():
-        raise UnknownIdError(
-            f"unknown item {next(iter(as_list(history)))!r}, like all in this history"
-        )
+        raise UnknownIdError(f"unknown item {next(iter(history))!r}, like all in this history")
     if unknown := np.count_nonzero(rows < 0):
         logger.warning("left out %s that training never saw", counted(int(unknown), "history item"))
     return Lists.of(np.zeros_like(rows[rows >= 0]), rows[rows >= 0], 1)

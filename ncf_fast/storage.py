@@ -60,8 +60,12 @@ def contents(saved: Saved) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "history": fitted.history,
         "progress": None if snapshot is None else snapshot.progress,
     }
+    weights = fitted.module.state_dict()
+    for name, value in weights.items():
+        if name.startswith("head.") and value.dtype in (torch.bfloat16, torch.float16):
+            weights[name] = value.float()  # as after `module_.bfloat16()`; a head loads as fp32
     return description, (
-        fitted.module.state_dict()
+        weights
         | _prefixed("user_ids", fitted.user_ids.to_arrays())
         | _prefixed("item_ids", fitted.item_ids.to_arrays())
         | _prefixed("seen", fitted.seen._asdict())

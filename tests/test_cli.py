@@ -103,6 +103,7 @@ def test_ids_that_look_like_formulas_or_markup_stay_text(run):
         ("fit missing.csv -o m --plot p.txt", ".png"),
         ("fit missing.csv -o m --factors 999999999", "16,384"),
         ("fit train.csv -o m --device nothing", "nothing"),
+        ("fit train.csv --update model -o m --history model", "named twice"),
         ("fit train.csv -o m --resume", "--checkpoint"),
         ("fit train.csv -o m --user-column who", "who"),
         ("fit train.csv -o m --learning-rate 1e6 --no-show-progress", "epoch 1"),

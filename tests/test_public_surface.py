@@ -27,6 +27,8 @@ def parameters(function):
 def python_surface(namespace, prefix):
     for name in namespace.__all__:
         value, path = getattr(namespace, name), f"{prefix}.{name}"
+        if prefix != "ncf_fast" and name in ncf_fast.__all__:
+            continue  # pinned at the top level
         if inspect.ismodule(value):
             yield from python_surface(value, path)
         elif inspect.isclass(value) and issubclass(value, Exception):
@@ -34,7 +36,9 @@ def python_surface(namespace, prefix):
         else:
             yield path, parameters(value)
             ours = (c for c in getattr(value, "__mro__", ()) if c.__module__.startswith("ncf_fast"))
-            for member in sorted({key for c in ours for key in vars(c) if not key.startswith("_")}):
+            for member in sorted(
+                {key for c in ours for key in vars(c) if not key.startswith(("_", "extra_repr"))}
+            ):
                 found = getattr(value, member)
                 yield f"{path}.{member}", parameters(found) if callable(found) else []
 

@@ -66,8 +66,9 @@ def training_memory(arguments: Namespace) -> Rows:
         "negatives": 1,
     }
     model = Recommender(**options, epochs=2, device=arguments.device, random_state=0)
+    if on_gpu := device_of(arguments.device).type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
     model.fit(data, validation=held, patience=1, show_progress=False)
-    on_gpu = model.module_.user_embedding.weight.is_cuda
     peak = torch.cuda.max_memory_allocated() if on_gpu else measure.resident_bytes()
     tables = 2 * model.module_.user_embedding.weight.nbytes
     held_bytes = data.user_rows.nbytes + data.item_rows.nbytes + 2 * data.user_ids.values.nbytes

@@ -144,6 +144,7 @@ def ncf_fast(work: Workload, update: bool = True) -> Stepper:
     def step(batch: Batch) -> Tensor:
         trainer.loss_sum.zero_()
         advance(batch)
+        trainer.publish()
         return trainer.loss_sum / work.batch_size
 
     return Stepper("lazy adam" if update else "none", run, step)

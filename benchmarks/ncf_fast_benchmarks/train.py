@@ -37,12 +37,15 @@ def check(name: str, stepper: Stepper, work: Workload, head: Tensor, update: boo
         return stepper.run(1)
     batch, module = work.restart(head), work.module
     tables = module.user_embedding.weight, module.item_embedding.weight
-    with torch.no_grad():
-        expected = float(plain.bpr_of_ids(module.head, *tables, batch.users, batch.items))
-    first, second = float(stepper.step(batch)), float(stepper.step(batch))
+
+    @torch.no_grad()
+    def plain_loss() -> float:
+        return float(plain.bpr_of_ids(module.head, *tables, batch.users, batch.items))
+
+    before, given, after = plain_loss(), float(stepper.step(batch)), plain_loss()
     tolerance = {"fp32": 1e-4, "tf32": 2e-3, "bf16": 2e-2}[work.case.precision]
-    if not math.isclose(first, expected, rel_tol=tolerance) or (update and not second < first):
-        raise RuntimeError(f"{name} is wrong: losses {first} then {second}, from {expected}")
+    if not math.isclose(given, before, rel_tol=tolerance) or (update and not after < before):
+        raise RuntimeError(f"{name} is wrong: it gave {given} for {before}, and left {after}")
 
 
 def _steppers(work: Workload, update: bool, only: Sequence[str] | None) -> dict[str, Stepper]:

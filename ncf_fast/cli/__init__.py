@@ -27,6 +27,11 @@ def run_command(command: Callable[[], int | None]) -> int:
         named = isinstance(error, OSError) and error.filename
         print("error:", f"{error.filename}: {error.strerror}" if named else error, file=sys.stderr)  # type: ignore[union-attr]
         return 1
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # torch's, which --help must not import
+            raise
+        print("error:", str(error).partition("\n")[0], file=sys.stderr)
+        return 1
     return status
 
 

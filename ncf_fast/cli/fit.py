@@ -34,6 +34,7 @@ def check_files(arguments: Namespace) -> None:
     checkpoint = None if arguments.shard_tables else arguments.checkpoint  # a folder, if sharded
     outputs = (arguments.output, checkpoint, arguments.history, arguments.plot)
     check_outputs(outputs, (arguments.data, arguments.validation, *(arguments.init or ())))
+    check_outputs(outputs[1:], [arguments.update])  # which --output alone may replace
     if arguments.plot:
         curves.check_can_draw(arguments.plot)
 

@@ -39,7 +39,7 @@ def _summary(recommender: Recommender) -> dict[str, Any]:
         "pairs": len(fitted.seen.items),
         "parameters": sum(parameter.numel() for parameter in fitted.module.parameters()),
         **fitted.settings,
-        "epochs": sum(record["phase"] == "train" for record in fitted.history),
+        "epochs_run": sum(record["phase"] == "train" for record in fitted.history),
     }
 
 

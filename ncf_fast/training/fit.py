@@ -13,6 +13,7 @@ from .. import storage
 from ..data import Interactions
 from ..data.messages import logger
 from ..data.write import check_writable
+from ..evaluation import check_is_interactions
 from ..fitted import Fitted, Lists
 from ..limits import MAX_EPOCHS, checked_count
 from ..nn import NCF
@@ -56,11 +57,7 @@ class Fit:
 
     def run(self) -> Fitted:
         data = self.data
-        if not isinstance(data, Interactions):
-            raise TypeError(
-                f"fit takes Interactions, not {type(data).__name__}; "
-                "make them with Interactions.read, .from_frame or .from_sparse"
-            )
+        check_is_interactions(data)
         if self.patience is not None:
             checked_count("patience", self.patience, MAX_EPOCHS)
         if self.resume and self.checkpoint is None:
@@ -101,7 +98,7 @@ class Fit:
         for name, value in shape.items():
             if values[name] and values[name] != value:
                 raise ValueError(f"{name}={values[name]!r}, but the model in init has {value!r}")
-        return Options(**values | shape)
+        return Options(**values | shape | {"dropout": values["dropout"] or mlp.settings["dropout"]})
 
     def _saved_run(self) -> Saved | None:
         if not self.resume or self.checkpoint is None:
@@ -148,6 +145,8 @@ class Fit:
         """By a trial on all but a hold-out, so that the final model can have those pairs too."""
         progress = self.saved.snapshot.progress if self.saved and self.saved.snapshot else {}
         if progress.get("phase") == "train":
+            if progress["best_epoch"]:
+                raise ValueError("cannot resume without the validation set that the run had")
             return progress["epochs"]
         if self.init is not None:
             raise ValueError(

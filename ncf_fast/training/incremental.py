@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import allocation
 from ..data import Interactions
-from ..evaluation import rows_of
+from ..evaluation import check_is_interactions, rows_of
 from ..fitted import Fitted, Lists
 from ..nn import INITIAL_STD, NCF
 from . import memory
@@ -19,6 +19,7 @@ from .settings import Settings
 from .trainer import Trainer, seed_for
 
 EPOCHS = 10
+ADAGRAD_SHARE = 0.25
 FEWEST_REPLAYED = 64
 FEWEST_STEPS = 16  # an epoch: a new row moves only about one learning rate a step
 
@@ -59,6 +60,7 @@ def continued(
     fitted: Fitted, settings: Settings, data: Interactions, epochs: int | None, shown: bool | None
 ) -> Fitted:
     """A copy that has learned `data` too."""
+    check_is_interactions(data)
     user_ids, item_ids = (
         fitted.user_ids.extended(data.user_ids),
         fitted.item_ids.extended(data.item_ids),
@@ -79,7 +81,17 @@ def continued(
 
     module = _grown(fitted, settings, len(user_ids), len(item_ids))
     result = Fitted(module, user_ids, item_ids, seen, asdict(settings), list(fitted.history))
-    now = replace(settings, batch_size=batch_size, random_state=seed)
+    # SGD's rate goes with its batch. Adagrad's accumulators start empty, so its steps start large.
+    share = {"sgd": batch_size / settings.batch_size, "rowwise_adagrad": ADAGRAD_SHARE}.get(
+        settings.optimizer, 1
+    )
+    now = replace(
+        settings,
+        batch_size=batch_size,
+        random_state=seed,
+        learning_rate=share * settings.learning_rate,
+        head_learning_rate=share * settings.head_learning_rate,
+    )
     trainer = Trainer(module, examples, now)
     with Display(shown) as display:
         Run(

@@ -6,6 +6,9 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
+
+from ..errors import DivergenceError
 from ..evaluation import HeldOut
 from ..fitted import Fitted, Lists
 from ..storage import Snapshot, under
@@ -120,7 +123,8 @@ class Run:
         self.fitted.history.append(record)
         self._checkpoint()
         self.display.finish(record, trainer.backend.NAME)
-        self.stopped_by_callback = self.callback is not None and self.callback(dict(record)) is True
+        answer = None if self.callback is None else self.callback(dict(record))
+        self.stopped_by_callback = answer is True or answer is np.True_
 
     def _check_converging(self, loss: float) -> None:
         weights, settings = self.trainer.examples.weights, self.trainer.settings
@@ -130,7 +134,3 @@ class Run:
                 f"training diverged in epoch {self.position.epoch} (loss {loss:.3g}); "
                 f"use a lower learning_rate (--learning-rate) than {settings.learning_rate:g}"
             )
-
-
-class DivergenceError(RuntimeError, ValueError):
-    """The loss grew without bound. It is a ValueError too, since an option is the usual cause."""

@@ -1,5 +1,6 @@
 """The progress bar, on stderr. Off a terminal it is a line an epoch."""
 
+import sys
 import time
 from typing import Any
 
@@ -20,7 +21,13 @@ class Display:
             TextColumn("{task.fields[figures]}"),
         )
         live = self.shown and self.console.is_terminal
-        self.bar = Progress(*columns, console=self.console, transient=True, disable=not live)
+        self.bar = Progress(
+            *columns,
+            console=self.console,
+            transient=True,
+            disable=not live,
+            redirect_stdout=sys.stdout.isatty(),
+        )
         self.task = self.bar.add_task("compiling kernels", total=None, figures="")
         self.loss = float("nan")
 

@@ -107,7 +107,7 @@ def resolve(options: Options, pairs: int, num_users: int) -> Settings:
     wide = shape.factors >= WIDE_FACTORS
     rate = WIDE_LEARNING_RATE if wide and optimizer == "lazy_adam" else LEARNING_RATES[optimizer]
     # A row's gradient shrinks as the batch grows, and SGD alone does not rescale it.
-    rate = default("learning_rate", rate * batch_size if optimizer == "sgd" else rate)
+    rate = default("learning_rate", rate * min(batch_size, pairs) if optimizer == "sgd" else rate)
     # A wide GMF part overfits unless l2 holds it, and a fast head would outgrow the penalty.
     head_rate = min(rate, SGD_HEAD_RATE) if optimizer == "sgd" else rate
     default("head_learning_rate", head_rate * (SLOW_HEAD if wide and loss != "bce" else 1))

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ..data import Interactions, hold_out
+from ..data import Interactions
+from ..data.split import hold_out
 from ..evaluation import HeldOut, held_out
 from ..fitted import Fitted, Lists
 from ..metrics import full_ranking

@@ -7,7 +7,8 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
-from ncf_fast.data import MOVIELENS, load_movielens, load_movielens_titles
+from ncf_fast.data import load_movielens, load_movielens_titles
+from ncf_fast.data.datasets import MOVIELENS
 
 NAME = "ml-latest-small"
 

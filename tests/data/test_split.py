@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from ncf_fast.data import SPLIT_METHODS, Interactions, hold_out, planted_interactions, split
+from ncf_fast.data import Interactions, planted_interactions, split
+from ncf_fast.data.split import SPLIT_METHODS, hold_out
 
 
 def pairs(data):

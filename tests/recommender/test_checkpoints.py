@@ -99,6 +99,9 @@ def test_resuming_something_else_is_refused(halves, tmp_path):
         model.fit(halves[1], checkpoint=path, resume=True)
     with pytest.raises(ValueError, match="factors=8, not 4"):
         Recommender(**OPTIONS | {"factors": 4}).fit(halves[0], checkpoint=path, resume=True)
+    model.fit(halves[0], validation=halves[1], checkpoint=path)
+    with pytest.raises(ValueError, match="without the validation set"):
+        Recommender(**OPTIONS).fit(halves[0], checkpoint=path, resume=True)
     model.save(path)
     with pytest.raises(ValueError, match="not a checkpoint"):
         model.fit(halves[0], checkpoint=path, resume=True)

@@ -44,7 +44,7 @@ def test_many_lists_are_the_single_ones_whatever_the_blocks(trained, tmp_path, m
     monkeypatch.setattr(ranking, "CHUNK_FLOATS", 2000)
     for name, read in (
         ("a.csv", pd.read_csv),
-        ("a.csv.gz", pd.read_csv),
+        ("a.tsv.gz", pd.read_table),
         ("a.parquet", pd.read_parquet),
     ):
         trained.recommend_many(k=3, output=tmp_path / name)
@@ -58,7 +58,7 @@ def test_unknown_ids_and_absurd_k(trained, user):
         lambda: trained.recommend(user, items=["nobody"]),
         lambda: trained.predict([user], ["nobody"]),
         lambda: trained.similar_items("nobody"),
-        lambda: trained.recommend_from_history(["nobody"]),
+        lambda: trained.recommend_from_history(iter(["nobody"])),
     ):
         with pytest.raises(UnknownIdError, match="nobody"):
             call()
@@ -100,8 +100,27 @@ def test_partial_fit_learns_new_users_and_items_and_keeps_the_old(trained, halve
     assert evaluate(model, halves[1])["ndcg@10"] > 0.9 * evaluate(trained, halves[1])["ndcg@10"]
 
 
+@pytest.mark.parametrize("optimizer", ["lazy_adam", "rowwise_adagrad", "sgd"])
+def test_a_few_new_pairs_do_not_spoil_a_model(halves, optimizer):
+    model = Recommender("mf", optimizer=optimizer, epochs=10, batch_size=256, random_state=0).fit(
+        halves[0]
+    )
+    before = evaluate(model, halves[1])["ndcg@10"]
+    model.partial_fit(Interactions(["newcomer"] * 3, ["jazz-0000", "jazz-0001", "jazz-0002"]))
+    assert evaluate(model, halves[1])["ndcg@10"] > 0.9 * before > 0.2
+
+
+@pytest.mark.parametrize("change", [{"model": "mf"}, {"factors": 4}, {"optimizer": "sgd"}], ids=str)
+def test_partial_fit_refuses_another_kind_of_model(trained, halves, change):
+    with pytest.raises(ValueError, match=f"cannot change {next(iter(change))}"):
+        copy.deepcopy(trained).set_params(**change).partial_fit(halves[1])
+
+
 def test_parameters_follow_scikit_learn(trained, user):
     assert Recommender(**trained.get_params()).get_params() == trained.get_params()
+    mf = Recommender("mf", epochs=0).fit(Interactions([1, 2], [1, 2]))
+    assert Recommender(**mf.settings_).factors == 64
+    assert mf.predict(torch.tensor(1), [1, 2]).shape == (2,)
     with pytest.raises(ValueError, match="colour"):
         Recommender().set_params(colour=1)
     assert pickle.loads(pickle.dumps(trained)).recommend_many().equals(trained.recommend_many())

@@ -153,7 +153,9 @@ def test_no_options_on_a_handful_of_pairs():
 
 
 def test_a_callback_sees_each_epoch_and_can_stop(halves):
-    model = Recommender(**SMALL, epochs=9).fit(halves[0], callback=lambda r: r["epoch"] == 2)
+    model = Recommender(**SMALL, epochs=9).fit(
+        halves[0], callback=lambda r: np.equal(r["epoch"], 2)
+    )
     assert len(model.history_) == 2
 
 
@@ -209,6 +211,7 @@ def test_a_fit_that_cannot_fit_names_the_remedies(halves):
         {"epochs": 1.5},
         {"learning_rate": float("nan")},
         {"dropout": 1},
+        {"batch_norm": "False"},
         {"loss": "hinge"},
         {"model": None},
     ],
