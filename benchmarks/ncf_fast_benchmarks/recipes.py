@@ -31,7 +31,9 @@ _TOWER = {"mlp_dim": 32, "hidden": (32, 16, 8)}
 RECIPES = {
     "ml-1m/neumf-8": _ml_1m({"factors": 8, **_TOWER, "loss": "bce"}, 0.688, 0.410),
     "ml-1m/gmf-8": _ml_1m(
-        _schedule(0.01, 0.15, 15, model="gmf", factors=8, loss="bce"), 0.643, 0.371
+        _schedule(0.01, 0.15, 15, model="gmf", factors=8, loss="bce", negatives=4, l2=0),
+        0.643,
+        0.371,
     ),
     "ml-1m/mf-bpr-8": _ml_1m(
         _schedule(0.01, 0.15, 15, model="mf", factors=8, loss="bpr", l2=3e-4), 0.629, 0.361
@@ -44,7 +46,19 @@ RECIPES = {
         _schedule(6e-3, 0.15, 11, model="mf", factors=160, negatives=16, l2=4e-3), 0.731, 0.452
     ),
     "ml-1m/mlp-8": _ml_1m(
-        _schedule(5e-3, 0.1, 15, model="mlp", **_TOWER, loss="bce"), 0.671, 0.399
+        _schedule(
+            2e-3,
+            0.08,
+            15,
+            model="mlp",
+            **_TOWER,
+            loss="bce",
+            l2=1e-4,
+            head_learning_rate=6e-3,
+            batch_size=2048,
+        ),
+        0.671,
+        0.399,
     ),
     "ml-1m/pretrained-64": _ml_1m(
         _schedule(2e-3, 0.3, 4, negatives=16, l2=2e-3, head_learning_rate=1e-4),

@@ -19,6 +19,7 @@ WIDE_FACTORS = 32
 WIDE_LEARNING_RATE = 5e-3
 SLOW_HEAD = 0.02
 SPARSE_PAIRS_A_USER = 10
+NARROW_L2 = {"bce": 2e-4}
 L2_SHARES = {"softmax": 1.0, "bpr": 0.4, "bce": 0.05}
 
 
@@ -74,7 +75,7 @@ def device_of(wanted: Any) -> torch.device:
         raise ValueError(f"the device {str(wanted)!r} cannot be used: {reason}") from None
 
 
-def _default_l2(loss: str, negatives: int, pairs: int, num_users: int) -> float:
+def _wide_l2(loss: str, negatives: int, pairs: int, num_users: int) -> float:
     """Less data needs more. A softmax term reads all its negatives, so they share the amount."""
     sparse = pairs < SPARSE_PAIRS_A_USER * num_users
     amount = 0.04 if sparse else min(0.02, max(0.003, 4000 / pairs))
@@ -96,7 +97,7 @@ def resolve(options: Options, pairs: int, num_users: int) -> Settings:
     loss, shared = default("loss", "softmax"), default("shared_negatives", False)
     if shared and loss != "softmax":
         raise ValueError('shared_negatives needs loss="softmax"')
-    negatives = default("negatives", 512 if shared else 8 if loss == "softmax" else 4)
+    negatives = default("negatives", 512 if shared else 4 if loss == "bpr" else 8)
     default("negative_sampling", "uniform")
     default("temperature", 0.12 if shape.cosine else 1.0)
     largest = 65_536 if device.type == "cuda" else 4096
@@ -112,9 +113,8 @@ def resolve(options: Options, pairs: int, num_users: int) -> Settings:
     head_rate = min(rate, SGD_HEAD_RATE) if optimizer == "sgd" else rate
     default("head_learning_rate", head_rate * (SLOW_HEAD if wide and loss != "bce" else 1))
     default("learning_rate_decay", 0.0)
-    default(
-        "l2", _default_l2(loss, negatives, pairs, num_users) if wide and not shape.cosine else 0.0
-    )
+    l2 = _wide_l2(loss, negatives, pairs, num_users) if wide else NARROW_L2.get(loss, 0.0)
+    default("l2", 0.0 if shape.cosine else l2)
     default("weight_decay", 0.0)
     default("precision", "tf32" if device.type == "cuda" else "fp32")
     default("table_dtype", "fp32")
