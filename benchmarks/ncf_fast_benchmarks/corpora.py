@@ -46,6 +46,7 @@ CORPORA: dict[str, tuple[str | None, Callable[[Path], Corpus]]] = {
     "ml-1m": ("ml-1m-ncf", _ml_1m),
     "gowalla": ("gowalla", _gowalla),
     "thin-gowalla": ("gowalla", _thin_gowalla),
+    "resplit-thin-gowalla": ("gowalla", lambda folder: _at_random(_thin_gowalla(folder).train)),
     "ml-100k": ("ml-100k", lambda folder: _at_random(Interactions.read(folder / "u.data"))),
     "ml-latest-small": (
         "ml-latest-small",

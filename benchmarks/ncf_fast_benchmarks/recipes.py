@@ -5,6 +5,8 @@ Published figures: He et al. 2017 for ML-1M, irspack's iALS for its best; BARS f
 
 from typing import Any, NamedTuple
 
+from .corpora import CORPORA
+
 SAMPLED = ("sampled_hr@10", "sampled_ndcg@10")
 AT_20 = ("recall@20", "ndcg@20")
 AT_10 = ("recall@10", "popularity_recall@10")
@@ -61,12 +63,13 @@ RECIPES = {
         0.399,
     ),
     "ml-1m/pretrained-64": _ml_1m(
-        _schedule(2e-3, 0.3, 4, negatives=16, l2=2e-3, head_learning_rate=1e-4),
+        _schedule(7e-4, 0, 1, negatives=16, l2=1.3e-3, head_learning_rate=1e-5),
         0.730,
         0.447,
+        # Joining halves both logits. These temperatures leave GMF's full-size and the MLP's small.
         pretraining=(
-            _schedule(7e-3, 0.15, 12, model="gmf", negatives=16, l2=3e-3),
-            _schedule(3e-3, 0, 5, model="mlp", hidden=(64, 32), negatives=4),
+            _schedule(0.01, 0.15, 11, model="gmf", negatives=16, l2=1.3e-3, temperature=2),
+            _schedule(3e-3, 0.1, 8, model="mlp", negatives=4, temperature=0.25),
         ),
     ),
     "gowalla/neumf": Recipe(
@@ -101,15 +104,5 @@ RECIPES = {
         ),
         (0.1872, 0.1557),
     ),
-    **{
-        f"defaults/{corpus}": Recipe(corpus, AT_10, {})
-        for corpus in (
-            "ml-1m",
-            "gowalla",
-            "thin-gowalla",
-            "ml-100k",
-            "ml-latest-small",
-            "generated",
-        )
-    },
+    **{f"defaults/{corpus}": Recipe(corpus, AT_10, {}) for corpus in CORPORA},
 }
