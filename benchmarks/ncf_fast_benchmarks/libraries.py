@@ -106,7 +106,7 @@ def cornac(work: Workload) -> Stepper | None:
     from cornac.models.ncf.backend_pt import NeuMF
 
     layers = [2 * shape.mlp_dim, *shape.hidden]
-    model = NeuMF(case.num_users, case.num_items, shape.factors, layers, torch.nn.ReLU())
+    model = NeuMF(case.num_users, case.num_items, shape.factors, layers, "relu")
     return _pointwise(
         work, model, lambda u, i, y: F.binary_cross_entropy(model(u, i).view(-1).float(), y)
     )

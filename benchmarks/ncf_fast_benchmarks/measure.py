@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 Repeatable = Callable[[int], Any]  # does its work that many times
-QUICK, FULL = (5, 0.1), (9, 0.2)  # rounds, and the seconds that each implementation gets in one
+QUICK, FULL = (5, 0.1), (7, 0.15)  # rounds, and the seconds that each implementation gets in one
 
 
 def note(text: str) -> None:
