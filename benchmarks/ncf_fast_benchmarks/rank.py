@@ -32,6 +32,7 @@ class Ranking:
         for table in (self.module.user_embedding, self.module.item_embedding):
             table.weight.mul_(25)  # scores as far apart as a trained model's
         budget = (2e9 if device.type == "cuda" else 5e7) / (4 if quick else 1)
+        budget /= max(1, self.module.head.architecture.head_size / 3000)  # a wide tower costs more
         self.users = torch.arange(
             int(np.clip(budget / case.num_items, min(64, case.num_users), case.num_users)),
             device=device,
