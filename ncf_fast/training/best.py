@@ -1,5 +1,6 @@
 """A copy of the best weights so far. A large one waits on disk, so that memory does not double."""
 
+import io
 import tempfile
 from collections.abc import Iterator, Mapping
 
@@ -18,7 +19,8 @@ def _bytes_of(tensor: Tensor) -> Tensor:
 class BestWeights:
     def __init__(self, live: Mapping[str, Tensor]) -> None:
         self.live = live
-        self.file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
+        large = sum(tensor.nbytes for tensor in live.values()) > IN_MEMORY_BYTES
+        self.file = tempfile.TemporaryFile() if large else io.BytesIO()  # noqa: SIM115
 
     def _pieces(self, tensors: Mapping[str, Tensor]) -> Iterator[Tensor]:
         self.file.seek(0)
