@@ -67,7 +67,7 @@ def test_a_resaved_file_gives_the_clean_result(read, content):
 @pytest.mark.parametrize(
     ("content", "options"),
     [
-        (gzip.compress(CLEAN.encode()), {"name": "data.CSV.gz"}),
+        (gzip.compress(CLEAN.encode(), mtime=0), {"name": "data.CSV.gz"}),
         (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
         (CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
         (CLEAN.replace(",", "¦"), {"delimiter": "¦"}),
@@ -105,7 +105,7 @@ def test_a_first_row_of_data_is_kept(read, content, expected):
         ("user,item\n", {}, "no interactions"),
         (CLEAN.encode("latin-1"), {}, r"encoding= \(--encoding\)"),
         ("user,item\n1,2\n".encode("utf-16-le"), {}, "--encoding"),
-        (gzip.compress(CLEAN.encode())[:-9], {"name": "a.csv.gz"}, "not a whole gzip"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], {"name": "a.csv.gz"}, "not a whole gzip"),
         (CLEAN, {"name": "a.parquet"}, "not a whole Parquet"),
         (CLEAN, {"name": "a.xlsx"}, "save it as CSV"),
         (CLEAN, {"format": "xml"}, "--format"),
