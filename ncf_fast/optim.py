@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 
 from ncf_fast_kernels.contract import RowState, Rule, RuleKind
@@ -14,6 +15,8 @@ from . import allocation, dispatch
 from .limits import BACKENDS, check_choice, checked_number
 
 __all__ = ["LazyAdam", "RowWiseAdagrad"]
+
+SMALL_PARAMETER = 1 << 16  # elements; below this, a call costs more than its arithmetic
 
 
 def _new_state(kind: RuleKind, table: Tensor) -> RowState:
@@ -27,6 +30,18 @@ def _new_state(kind: RuleKind, table: Tensor) -> RowState:
 
 def _as_table(values: Tensor) -> Tensor:
     return values.flatten(1) if values.dim() > 1 else values.reshape(-1)
+
+
+def _is_small_and_plain(parameter: Any, device: torch.device) -> bool:
+    return (
+        not parameter.grad.is_sparse
+        and parameter.numel() < SMALL_PARAMETER
+        and parameter.dtype == parameter.grad.dtype == torch.float32
+        and parameter.device == device
+        and device.type in ("cpu", "cuda")
+        and parameter.is_contiguous()
+        and parameter.grad.is_contiguous()
+    )
 
 
 class _RowOptimizer(torch.optim.Optimizer):
@@ -47,10 +62,18 @@ class _RowOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None and parameter.numel():
-                    self._update(parameter, parameter.grad, group)
+            self._update_all([p for p in group["params"] if p.grad is not None and p.numel()], group)
         return loss
+
+    def _update_all(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        for parameter in parameters:
+            self._update(parameter, parameter.grad, group)
+
+    def _state_of(self, parameter: Tensor) -> dict[str, Tensor]:
+        state = self.state[parameter]
+        if not state:
+            state.update(self._initial_state(_as_table(parameter.detach())))
+        return state
 
     def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
         dtype, device, ids = allocation.compute_dtype(parameter), parameter.device, None
@@ -62,9 +85,7 @@ class _RowOptimizer(torch.optim.Optimizer):
             gradient = gradient._values().to(dtype, copy=True)
         gradient = gradient.to_dense().to(dtype).reshape(-1, *table.shape[1:]).contiguous()
 
-        state = self.state[parameter]
-        if not state:
-            state.update(self._initial_state(table))
+        state = self._state_of(parameter)
         state["step"] += 1
         # Scratch stays out of `self.state`, and so out of checkpoints.
         rows = self.__dict__.setdefault("_rows", {}).setdefault(parameter, RowState())
@@ -145,6 +166,37 @@ class LazyAdam(_RowOptimizer):
         for beta in betas:
             checked_number("each of betas", beta, below=1)
         super().__init__(params, backend, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+
+    def _update_all(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        """A head's many small tensors take one call to torch's fused Adam between them."""
+        small: list[Tensor] = []
+        for parameter in parameters:
+            if group["backend"] == "auto" and _is_small_and_plain(parameter, parameters[0].device):
+                small.append(parameter)
+            else:
+                self._update(parameter, parameter.grad, group)
+        if not small:
+            return
+        states = [self._state_of(parameter) for parameter in small]
+        means, squares, steps = (
+            [state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step")
+        )
+        adam(
+            small,
+            [cast(Tensor, parameter.grad) for parameter in small],
+            [mean.view_as(parameter) for mean, parameter in zip(means, small, strict=True)],
+            [square.view_as(parameter) for square, parameter in zip(squares, small, strict=True)],
+            [],
+            list(torch.stack(steps).float().unbind()),
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            **{name: group[name] for name in ("lr", "eps", "weight_decay")},
+        )
+        torch._foreach_add_(steps, 1)
+        torch.autograd.graph.increment_version(small)
 
 
 class RowWiseAdagrad(_RowOptimizer):

@@ -35,14 +35,15 @@ def step_together(optimizers, sparse, steps=3):
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-def test_lazy_adam_is_torchs_adam(backend, device, sparse):
+@pytest.mark.parametrize("named", [True, False])
+def test_lazy_adam_is_torchs_adam(backend, device, sparse, named):
     shapes = [(7, 5), (7,), (4, 2, 3), *([] if sparse else [(), (0, 3)])]
     ours = [Parameter(torch.randn(shape, device=device)) for shape in shapes]
     ours.append(Parameter(torch.randn(5, 7, device=device).T))
     options = {"lr": 0.1, "betas": (0.8, 0.9), "eps": 0.01}
     options |= {} if sparse else {"weight_decay": 0.2}
     stock = (torch.optim.SparseAdam if sparse else torch.optim.Adam)(copy.deepcopy(ours), **options)
-    step_together([LazyAdam(ours, backend=backend, **options), stock], sparse)
+    step_together([LazyAdam(ours, backend=backend if named else "auto", **options), stock], sparse)
 
 
 @pytest.mark.parametrize("sparse", [False, True])

@@ -25,7 +25,11 @@ _FEATURES = get_host_cpu_features() if _TARGET is None else _TARGET
 LANES, BLOCK_ROWS = (16, 8) if "+avx512f" in _FEATURES else (8, 4)
 FREE_MASKS = "+avx512f" in _FEATURES  # elsewhere a masked access is slow, or is not one instruction
 
-kernel: Any = partial(njit, nogil=True, cache=True, error_model="numpy")  # called from Python
+# Called from Python. Inside another kernel its source is pasted in, because LLVM would otherwise
+# optimise everything below it once more for each level of calls.
+kernel: Any = partial(
+    njit, nogil=True, cache=True, error_model="numpy", inline="always", no_cfunc_wrapper=True
+)
 helper = register_jitable(error_model="numpy")  # called from kernels
 inlined = register_jitable(error_model="numpy", forceinline=True)
 

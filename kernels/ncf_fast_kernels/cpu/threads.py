@@ -41,6 +41,8 @@ def share(count: int, part: int, parts: int) -> slice:
 
 def run_tasks(task: Callable[[int], None], count: int) -> None:
     """Call `task` on 0 .. count - 1. The caller works too, and sees Ctrl-C between its tasks."""
+    if count == 1:
+        return task(0)
     waiting = deque(range(count))
 
     def work() -> None:
