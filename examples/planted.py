@@ -2,20 +2,21 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ncf_fast.data import planted_interactions
-from ncf_fast.data.split import hold_out
+
+PER_USER, HELD_OUT = 20, 4
 
 
 class Planted:
     """A fifth of each user's items is held out. Iterating gives one epoch of BPR batches."""
 
     def __init__(self, num_users: int = 800, num_items: int = 320, batch_size: int = 512) -> None:
-        data = planted_interactions(num_users, num_items, per_user=20)
-        held = torch.from_numpy(hold_out(data.user_rows, 0.2, np.random.default_rng(0)))
+        data = planted_interactions(num_users, num_items, PER_USER)
+        draws = torch.rand(num_users, PER_USER, generator=torch.Generator().manual_seed(0))
+        held = draws.argsort(1).flatten() < HELD_OUT
         users, items = (torch.tensor(rows).long() for rows in (data.user_rows, data.item_rows))
         self.num_users, self.num_items = data.num_users, data.num_items
         self.users, self.items = users[~held], items[~held]

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 
-from ncf_fast_kernels.contract import RowState, Rule, RuleKind
+from ncf_fast_kernels.contract import Backend, RowState, Rule, RuleKind
 
 from . import allocation, dispatch
 from .limits import BACKENDS, check_choice, checked_number
@@ -62,7 +62,9 @@ class _RowOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         for group in self.param_groups:
-            self._update_all([p for p in group["params"] if p.grad is not None and p.numel()], group)
+            self._update_all(
+                [p for p in group["params"] if p.grad is not None and p.numel()], group
+            )
         return loss
 
     def _update_all(self, parameters: list[Any], group: dict[str, Any]) -> None:
@@ -80,9 +82,8 @@ class _RowOptimizer(torch.optim.Optimizer):
         values = parameter.detach().contiguous()
         table = _as_table(values)
         if gradient.is_sparse and gradient.sparse_dim() == 1:
-            # Not coalesced, which would wait for the host. A copy, since back ends sum in place.
-            ids = gradient._indices()[0].contiguous()
-            gradient = gradient._values().to(dtype, copy=True)
+            # Not coalesced, which would wait for the host.
+            ids, gradient = gradient._indices()[0].contiguous(), gradient._values()
         gradient = gradient.to_dense().to(dtype).reshape(-1, *table.shape[1:]).contiguous()
 
         state = self._state_of(parameter)
@@ -100,9 +101,12 @@ class _RowOptimizer(torch.optim.Optimizer):
         rule = Rule(
             self._kind, state["step"], lr, tuple(betas), group["eps"], group["weight_decay"]
         )
-        dispatch.run(
-            group["backend"], table, lambda b: b.update_rows(table, rows, ids, gradient, rule)
-        )
+
+        def update(backend: Backend) -> None:
+            spoils = backend.SUMS_IN_PLACE and ids is not None
+            backend.update_rows(table, rows, ids, gradient.clone() if spoils else gradient, rule)
+
+        dispatch.run(group["backend"], table, update)
         if not parameter.is_contiguous():
             parameter.copy_(values)
         torch.autograd.graph.increment_version(parameter)

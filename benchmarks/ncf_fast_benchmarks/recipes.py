@@ -43,21 +43,19 @@ RECIPES = {
     "ml-1m/mf-bpr-64": _ml_1m(
         _schedule(0.01, 0.15, 15, model="mf", loss="bpr", l2=3e-3), 0.690, 0.419
     ),
-    "ml-1m/neumf-bpr-64": _ml_1m(_schedule(5e-3, 0.1, 10, loss="bpr"), 0.705, 0.426),
-    "ml-1m/best": _ml_1m(
-        _schedule(6e-3, 0.15, 11, model="mf", factors=160, negatives=16, l2=4e-3), 0.731, 0.452
-    ),
+    "ml-1m/neumf-bpr-64": _ml_1m(_schedule(0.01, 0.15, 15, loss="bpr"), 0.705, 0.426),
+    "ml-1m/best": _ml_1m(_schedule(0.01, 0.17, 18, model="mf", factors=192, l2=7e-3), 0.731, 0.452),
     "ml-1m/mlp-8": _ml_1m(
         _schedule(
             2e-3,
-            0.08,
-            15,
+            0.14,
+            14,
             model="mlp",
             **_TOWER,
             loss="bce",
-            l2=1e-4,
+            l2=6e-4,
             head_learning_rate=6e-3,
-            batch_size=2048,
+            batch_size=256,
         ),
         0.671,
         0.399,

@@ -18,7 +18,7 @@ import torch
 from ncf_fast import Interactions, Recommender, evaluate
 from ncf_fast.training.settings import device_of
 
-from . import measure, steppers
+from . import corpora, measure, steppers
 from .rank import Ranking
 from .shapes import SHAPES, TABLES, options_of
 from .workload import Case, Workload, zipf
@@ -87,12 +87,9 @@ def training_memory(arguments: Namespace) -> Rows:
 
 
 def evaluation_memory(arguments: Namespace) -> Rows:
-    folder, name = arguments.data_dir / "gowalla", "gowalla"
-    if folder.is_dir() and not arguments.quick:
-        train, test = (
-            Interactions.read(folder / f"{part}.txt.gz", format="adjacency")
-            for part in ("train", "test")
-        )
+    name = "gowalla"
+    if not arguments.quick and (corpus := corpora.load(name, arguments.data_dir)):
+        train, test, _ = corpus
     else:
         users, items = (3000, 4000) if arguments.quick else (29_858, 40_981)
         rng, name = np.random.default_rng(0), f"generated, {users:,} x {items:,}"

@@ -182,6 +182,7 @@ class Backend(Protocol):
     """A module with these functions."""
 
     NAME: str
+    SUMS_IN_PLACE: bool  # whether `update_rows` may overwrite its gradients
 
     def unsupported(self, model: Model) -> str | None:
         """Why `score` and `loss` cannot take this model (nor `top_k` its head), or None."""
@@ -211,9 +212,9 @@ class Backend(Protocol):
         """Sum the gradients of equal ids, then update each such row once.
 
         `table` is [rows, width] with adjacent columns, or contiguous [rows]. `ids` is int64 [n], or
-        None for every row in order. `gradients` is contiguous, of the state's dtype, and with
-        `ids` may be overwritten. Adam is torch's SparseAdam with `ids` and its Adam without; they
-        differ in where eps goes. A bf16 table is rounded as `counter.round_to_bf16` does it. Under
+        None for every row in order. `gradients` is contiguous and of the state's dtype. Adam is
+        torch's SparseAdam with `ids` and its Adam without; they differ in where eps goes. A bf16
+        table is rounded as `counter.round_to_bf16` does it. Under
         `torch.use_deterministic_algorithms`, this and `loss` give equal bits from run to run.
         """
 

@@ -16,8 +16,8 @@ LEARNING_RATES = {"lazy_adam": 3e-3, "adam": 1e-3, "rowwise_adagrad": 5e-2, "sgd
 SGD_HEAD_RATE = 0.05
 STEPS_AN_EPOCH = 256
 WIDE_FACTORS = 32
-WIDE_LEARNING_RATE = 5e-3
-SLOW_HEAD = 0.02
+WIDE_LEARNING_RATE, WIDE_DECAY = 1e-2, 0.1
+SLOW_HEAD = 1e-3
 SPARSE_PAIRS_A_USER = 10
 NARROW_L2 = {"bce": 2e-4}
 L2_SHARES = {"softmax": 1.0, "bpr": 0.4, "bce": 0.05}
@@ -106,13 +106,14 @@ def resolve(options: Options, pairs: int, num_users: int) -> Settings:
     )
     optimizer = default("optimizer", "lazy_adam")
     wide = shape.factors >= WIDE_FACTORS
-    rate = WIDE_LEARNING_RATE if wide and optimizer == "lazy_adam" else LEARNING_RATES[optimizer]
+    scheduled = wide and optimizer == "lazy_adam" and values["learning_rate"] is None
+    default("learning_rate_decay", WIDE_DECAY if scheduled else 0.0)
+    rate = WIDE_LEARNING_RATE if scheduled else LEARNING_RATES[optimizer]
     # A row's gradient shrinks as the batch grows, and SGD alone does not rescale it.
     rate = default("learning_rate", rate * min(batch_size, pairs) if optimizer == "sgd" else rate)
     # A wide GMF part overfits unless l2 holds it, and a fast head would outgrow the penalty.
     head_rate = min(rate, SGD_HEAD_RATE) if optimizer == "sgd" else rate
-    default("head_learning_rate", head_rate * (SLOW_HEAD if wide and loss != "bce" else 1))
-    default("learning_rate_decay", 0.0)
+    default("head_learning_rate", head_rate * (SLOW_HEAD if wide else 1))
     l2 = _wide_l2(loss, negatives, pairs, num_users) if wide else NARROW_L2.get(loss, 0.0)
     default("l2", 0.0 if shape.cosine else l2)
     default("weight_decay", 0.0)

@@ -148,3 +148,12 @@ def test_autograd_notices_a_step_before_backward(backend, device):
     LazyAdam([table], backend=backend).step()
     with pytest.raises(RuntimeError, match="inplace operation"):
         loss.backward()
+
+
+@both
+def test_a_step_leaves_the_gradient_as_it_was(backend, device, optimizer):
+    table = Parameter(torch.randn(3, 5, device=device))
+    table.grad = gradient_of(table, sparse=True)  # six rows, so ids repeat
+    before = table.grad.to_dense()
+    optimizer([table], backend=backend).step()
+    torch.testing.assert_close(table.grad.to_dense(), before)

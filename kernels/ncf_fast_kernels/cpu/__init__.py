@@ -9,6 +9,7 @@ from .launch import loss, sample, score, top_k, update_rows
 __all__ = ["loss", "sample", "score", "top_k", "update_rows"]
 
 NAME = "numba"
+SUMS_IN_PLACE = False
 
 
 def unsupported_table(table: Tensor) -> str | None:

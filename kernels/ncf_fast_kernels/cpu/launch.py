@@ -20,7 +20,7 @@ from ..contract import (
     Rule,
     Seen,
 )
-from . import fused, ranking, sampling, updates
+from . import fused, ranking, sampling, slots, updates
 from .fused import Job, Outputs, parts_of
 from .losses import SCORES, Goal, goal_of
 from .matrix import Arena, address_of, matrix_of, padded
@@ -131,7 +131,7 @@ def update_rows(
     settings, step, count = updates.settings_of(rule), int(rule.step), len(gradients)
 
     def task(part: int) -> None:
-        scratch = None if ids is None else _empty(updates.scratch_size(count))
+        scratch = None if ids is None else _empty(slots.scratch_size(*gradients.shape))
         staging = _empty(padded(gradients.shape[1])) if table.dtype == torch.bfloat16 else None
         target, rows = updates.target_of(table, state, address_of(staging)), matrix_of(gradients)
         updates.update(

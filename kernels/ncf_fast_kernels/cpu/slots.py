@@ -2,7 +2,7 @@
 
 from ..counter import GOLDEN
 from . import simd
-from .matrix import clear
+from .matrix import Matrix, at, clear, load_part, store_part
 from .simd import LANES, helper, inlined
 
 
@@ -43,3 +43,42 @@ def assign(ids: int, count: int, table: int, slots: int, distinct_ids: int) -> i
         cells[cell] += is_new * distinct
         simd.int32s(slots)[position] = 2 * cells[cell] - 1 - is_new
     return distinct
+
+
+def scratch_size(count: int, width: int) -> int:
+    """Floats that `sum_duplicates` needs: two lists, a hash table, and rows for repeated ids."""
+    return 4 * count + table_size(count) + count // 2 * width
+
+
+@helper
+def sum_duplicates(
+    ids: int, count: int, gradients: Matrix, width: int, scratch: int, part: int, parts: int
+) -> tuple[int, int, int]:
+    """A list of the distinct ids, one of their summed gradients' addresses, and their number.
+
+    Only a repeated id's gradient is copied, and `gradients` is left as it was. This thread takes
+    one of `parts` shares of the ids. A negative id marks an unused row.
+    """
+    distinct_ids, sums, table = scratch, scratch + 8 * count, scratch + 16 * count
+    bits, cells, distinct = empty_table(table, count), simd.int32s(table), 0
+    first_free = free = table + 4 * (LANES + (1 << bits))
+    for position in range(count):
+        index = simd.int64s(ids)[position]
+        # Neighbours stay with one thread, since their state shares cache lines.
+        if index < 0 or ((index >> 4) * GOLDEN & 0xFFFFFFFF) * parts >> 32 != part:
+            continue
+        cell, gradient = probe(table, bits, distinct_ids, index), at(gradients, position, 0)
+        if not cells[cell]:
+            simd.int64s(distinct_ids)[distinct], simd.int64s(sums)[distinct] = index, gradient
+            distinct += 1
+            cells[cell] = distinct
+            continue
+        out = so_far = simd.int64s(sums)[cells[cell] - 1]
+        if not first_free <= so_far < free:
+            out = simd.int64s(sums)[cells[cell] - 1] = free
+            free += 4 * width
+        for column in range(0, width, LANES):
+            offset, rest = 4 * column, width - column
+            total = load_part(so_far + offset, rest) + load_part(gradient + offset, rest)
+            store_part(out + offset, rest, total)
+    return distinct_ids, sums, distinct

@@ -18,7 +18,7 @@ from .matrix import Arena, Matrix, at, padded
 from .rows import Sink
 from .simd import helper, kernel
 from .threads import run_tasks, threads_for
-from .updates import Settings, Target, scratch_size, settings_of, target_of
+from .updates import Settings, Target, settings_of, target_of
 from .workspace import Workspace, per_thread, workspace_for
 
 CALL_FLOPS = 4e9  # about 0.1 s between looks at the progress bar and Ctrl-C
@@ -128,7 +128,7 @@ def _buffers(
         Summed(arena.floats(2 * rows), arena.unpadded(rows, shape.width), arena.floats(rows))
         for rows in (size, size * columns)
     ]
-    widths = (shape.head_size, scratch_size(size * columns), shape.width)
+    widths = (shape.head_size, slots.scratch_size(size * columns, shape.width), shape.width)
     return (*summed, *(arena.unpadded(parts, padded(width)) for width in widths)), arena
 
 

@@ -7,7 +7,6 @@ import numpy as np
 from torch import Tensor
 
 from ..contract import RowState, Rule
-from ..counter import GOLDEN
 from . import simd
 from .elementary import random_bits, row_key, sqrt
 from .matrix import (
@@ -23,7 +22,7 @@ from .matrix import (
     store_part,
 )
 from .simd import LANES, Vector, helper, inlined, kernel, single
-from .slots import empty_table, probe, table_size
+from .slots import sum_duplicates
 
 SGD, ADAM, ADAGRAD = range(3)
 KINDS = {"sgd": SGD, "adam": ADAM, "adagrad": ADAGRAD}
@@ -61,38 +60,6 @@ def target_of(table: Tensor, state: RowState, staging: int) -> Target:
     rows = rows_of(table[None] if elementwise else table)
     mean, square = address_of(state.mean), address_of(state.square)
     return Target(rows, mean, square, elementwise, staging)
-
-
-def scratch_size(count: int) -> int:
-    """Int32s that `update` needs for this many ids: a list, and a hash table."""
-    return count + table_size(count)
-
-
-@helper
-def sum_duplicates(
-    ids_address: int, count: int, gradients: Matrix, width: int, scratch: int, part: int, parts: int
-) -> int:
-    """Add each gradient to the first with its id. List those first positions, and count them.
-
-    This thread takes one of `parts` shares of the ids. A negative id marks an unused row.
-    """
-    ids, owners, table = simd.int64s(ids_address), simd.int32s(scratch), scratch + 4 * count
-    bits, cells, distinct = empty_table(table, count), simd.int32s(table), 0
-    for position in range(count):
-        index = ids[position]
-        # Neighbours stay with one thread, since their state shares cache lines.
-        if index < 0 or ((index >> 4) * GOLDEN & 0xFFFFFFFF) * parts >> 32 != part:
-            continue
-        cell = probe(table, bits, ids_address, index)
-        if cells[cell]:
-            for column in range(0, width, LANES):
-                first, rest = at(gradients, cells[cell] - 1, column), width - column
-                value = load_part(first, rest) + load_part(at(gradients, position, column), rest)
-                store_part(first, rest, value)
-        else:
-            cells[cell], owners[distinct] = position + 1, position
-            distinct += 1
-    return distinct
 
 
 @helper
@@ -208,27 +175,25 @@ def update_owned(
     settings: Settings,
     step: int,
     ids: int,
-    owners: int,
+    sums: int,
     count: int,
     gradients: Matrix,
 ) -> None:
-    """Update `count` distinct rows. Absent `owners` or `ids` stand for 0, 1, 2, ..."""
+    """Update `count` distinct rows: `ids`, or 0, 1, 2, ... Any `sums` point to their gradients."""
     table, kind, rule = target.table, settings.kind, step_of(settings, step, ids != 0)
     is_bf16 = table.element_size == 2
     for turn in range(-PREFETCH_DISTANCE, count):
         ahead = turn + PREFETCH_DISTANCE
         if ids and ahead < count:
-            prefetch(
-                target, kind, simd.int64s(ids)[simd.int32s(owners)[ahead] if owners else ahead]
-            )
+            prefetch(target, kind, simd.int64s(ids)[ahead])
         if turn < 0:
             continue
-        position = simd.int32s(owners)[turn] if owners else turn
-        index = simd.int64s(ids)[position] if ids else turn
+        index = simd.int64s(ids)[turn] if ids else turn
+        gradient = simd.int64s(sums)[turn] if sums else at(gradients, turn, 0)
         if is_bf16:
             read_row(target.staging, table, index)
         values = target.staging if is_bf16 else table.address + index * table.stride
-        row, offset = Row(values, at(gradients, position, 0), table.width), 4 * index * table.width
+        row, offset = Row(values, gradient, table.width), 4 * index * table.width
         if kind == ADAM:
             adam(row, target.mean + offset, target.square + offset, rule)
         elif kind == SGD:
@@ -255,7 +220,9 @@ def update(
 ) -> None:
     """One thread's share of a step. Without `scratch`, the ids are known to be distinct."""
     flags = simd.flush_denormals(simd.FLUSH)
+    sums = 0
     if scratch:
-        count = sum_duplicates(ids, count, gradients, target.table.width, scratch, part, parts)
-    update_owned(target, rule, step, ids, scratch, count, gradients)
+        width = target.table.width
+        ids, sums, count = sum_duplicates(ids, count, gradients, width, scratch, part, parts)
+    update_owned(target, rule, step, ids, sums, count, gradients)
     simd.flush_denormals(flags)

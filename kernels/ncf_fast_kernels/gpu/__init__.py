@@ -22,6 +22,7 @@ __all__ = [
 ]
 
 NAME = "triton"
+SUMS_IN_PLACE = True
 
 
 @cache

@@ -11,6 +11,7 @@ from .updates import update_rows
 __all__ = ["loss", "sample", "score", "top_k", "update_rows"]
 
 NAME = "reference"
+SUMS_IN_PLACE = False
 
 
 def unsupported(model: Model) -> str | None:
