@@ -115,10 +115,8 @@ def main() -> int:
     save()
     for stage in benchmark_stages(gpu is not None):
         with tempfile.TemporaryDirectory() as scratch:
-            saved, limit = (
-                Path(scratch) / "suite.json",
-                min(BENCHMARK_SECONDS, deadline - time.monotonic()),
-            )
+            saved = Path(scratch) / "suite.json"
+            limit = min(BENCHMARK_SECONDS, deadline - time.monotonic())
             records.append(run(stage, limit, "--json", str(saved)))
             if saved.exists():
                 records[-1] |= json.loads(saved.read_text().replace(str(saved), "FILE"))

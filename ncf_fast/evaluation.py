@@ -71,11 +71,9 @@ def held_out(test: Interactions, user_ids: Ids, item_ids: Ids, seen: Lists) -> H
 
 
 def _drawn_negatives(fitted: Fitted, test: HeldOut, count: int, seed: int | None) -> Lists:
-    rng, taken, lists = (
-        np.random.default_rng(seed),
-        fitted.seen.of_users(test.users).union(test.relevant),
-        [],
-    )
+    rng = np.random.default_rng(seed)
+    taken = fitted.seen.of_users(test.users).union(test.relevant)
+    lists = []
     for items in np.split(taken.items, taken.offsets[1:-1]):
         free = len(fitted.item_ids) - len(items)
         nth = np.sort(rng.choice(free, min(count, free), replace=False, shuffle=False))

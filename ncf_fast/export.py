@@ -1,19 +1,17 @@
 """Stream frames of recommendations to CSV or Parquet."""
 
-import gzip
 import os
 from collections.abc import Iterable
-from contextlib import nullcontext
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 
 from .data.source import format_suffix
-from .data.write import replacing
+from .data.write import replacing_maybe_gzipped
 
 FORMULA_START = r"^([=+\-@\t\r])"
 
@@ -32,11 +30,8 @@ def write_frames(
     frames: Iterable[pd.DataFrame], path: str | os.PathLike[str], escape_formulas: bool
 ) -> None:
     """Parquet, TSV or gzip if the name says so, else CSV. The file appears only when whole."""
-    suffix, delimiter = (
-        Path(path).suffix.lower(),
-        "\t" if format_suffix(Path(path)) == ".tsv" else ",",
-    )
-    with replacing(Path(path)) as file:
+    suffix = format_suffix(Path(path))
+    with replacing_maybe_gzipped(Path(path)) as file:
         if suffix in (".parquet", ".pq"):
             tables = (pa.Table.from_pandas(frame, preserve_index=False) for frame in frames)
             first = next(tables)
@@ -44,9 +39,4 @@ def write_frames(
                 for table in chain([first], tables):
                     writer.write_table(table.cast(first.schema))
         else:
-            with (
-                gzip.GzipFile("", "wb", fileobj=file)
-                if suffix == ".gz"
-                else nullcontext(file) as sink
-            ):
-                write_csv(frames, cast(IO[bytes], sink), escape_formulas, delimiter)
+            write_csv(frames, file, escape_formulas, "\t" if suffix == ".tsv" else ",")

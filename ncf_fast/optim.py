@@ -90,7 +90,7 @@ class _RowOptimizer(torch.optim.Optimizer):
         state["step"] += 1
         # Scratch stays out of `self.state`, and so out of checkpoints.
         rows = self.__dict__.setdefault("_rows", {}).setdefault(parameter, RowState())
-        rows.mean, rows.square = (state.get(name) for name in self._state_names)
+        rows.mean, rows.square = (state[name] if name else None for name in self._state_names)
         lr = group["lr"]
         lr = (
             lr.to(device, dtype)

@@ -52,10 +52,8 @@ def rows_of(
 ) -> list[dict[str, Any]]:
     runs, durations = [], []
     negatives = corpus.negatives if recipe.metrics[0].startswith("sampled") else None
-    k, baseline = (
-        int(recipe.metrics[0].partition("@")[2]),
-        recipe.metrics[-1].startswith("popularity"),
-    )
+    k = int(recipe.metrics[0].partition("@")[2])
+    baseline = recipe.metrics[-1].startswith("popularity")
     for seed in range(seeds):
         started = time.perf_counter()
         model = train(corpus.train, seed)
@@ -87,9 +85,8 @@ def run(arguments: Namespace) -> list[dict[str, Any]]:
     names = [name for name in (*RECIPES, *races) if name.startswith(wanted)]
     if not names:
         raise ValueError(f"--only takes the start of one of {', '.join([*RECIPES, *races])}")
-    Recommender(epochs=1, device=device).fit(
-        Interactions([0, 1], [0, 1]), show_progress=False
-    )  # compiles
+    tiny = Interactions([0, 1], [0, 1])
+    Recommender(epochs=1, device=device).fit(tiny, show_progress=False)  # compiles
     rows = []
     for name in names:
         recipe = RECIPES.get(name)

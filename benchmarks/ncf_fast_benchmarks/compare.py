@@ -48,10 +48,8 @@ def run(arguments: Namespace) -> int:
     ]
     if changed := [row for row in rows if row["change"] != "same"]:
         print(table(changed, [*names, "old", "new", "change"]))
-    worse, unmatched = (
-        sum(row["change"] == "REGRESSION" for row in rows),
-        len(before.keys() ^ after.keys()),
-    )
+    worse = sum(row["change"] == "REGRESSION" for row in rows)
+    unmatched = len(before.keys() ^ after.keys())
     counts = f"{len(rows)} compared, {worse} worse, {len(changed) - worse} better"
     print(f"{figure}: {counts}, {unmatched} in one file only")
     return int(arguments.check and worse > 0)

@@ -76,10 +76,8 @@ def recbole(work: Workload) -> Stepper | None:
         return None
     from recbole.model.general_recommender.neumf import NeuMF
 
-    shape, sizes = (
-        work.settings.architecture,
-        {"user": work.case.num_users, "item": work.case.num_items},
-    )
+    shape = work.settings.architecture
+    sizes = {"user": work.case.num_users, "item": work.case.num_items}
     config = {
         **{f"{name.upper()}_ID_FIELD": name for name in sizes},
         **dict.fromkeys(

@@ -104,10 +104,8 @@ def run_case(ranking: Ranking, quick: bool, only: list[str] | None) -> list[dict
         for name, n in counts.items()
         if only is None or name in only
     }
-    expected, tolerance = (
-        ranking.torch_naive(1),
-        {"fp32": 1e-4, "tf32": 2e-2, "bf16": 1e-1}[case.precision],
-    )
+    expected = ranking.torch_naive(1)
+    tolerance = {"fp32": 1e-4, "tf32": 2e-2, "bf16": 1e-1}[case.precision]
     first_calls = {name: measure.seconds(call, case.device) for name, call in calls.items()}
     for name, call in calls.items():
         torch.testing.assert_close(

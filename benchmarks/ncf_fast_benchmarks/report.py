@@ -88,9 +88,8 @@ def render(saved: Saved) -> str:
         if n not in common and any(row.get(n) is not None for row in rows)
     ]
     lines = [f"`{environment['command']}` at commit {environment['commit']} ({hardware_of(saved)})"]
-    lines += [", ".join(f"{n.replace('_', ' ')} {cell(n, rows[0].get(n))}" for n in common)] * bool(
-        common
-    )
+    if common:
+        lines.append(", ".join(f"{n.replace('_', ' ')} {cell(n, rows[0].get(n))}" for n in common))
     notes = sorted({row["note"] for row in rows if "note" in row})
     marked = [
         row | {"note": f"({notes.index(row['note']) + 1})"} if "note" in row else row

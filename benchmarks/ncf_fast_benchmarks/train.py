@@ -26,9 +26,8 @@ def step_cost(shape: Architecture, negatives: int) -> tuple[float, float]:
     """The least FLOPs and bytes a triple: the user's half once, and rows with Adam's moments."""
     user_half = shape.mlp_dim * sum(shape.hidden[:1])
     pair = shape.head_size - user_half if shape.hidden else shape.factors
-    return 6 * (user_half + (1 + negatives) * pair) / negatives, 24 * shape.width * (
-        2 + negatives
-    ) / negatives
+    flops, moved = 6 * (user_half + (1 + negatives) * pair), 24 * shape.width * (2 + negatives)
+    return flops / negatives, moved / negatives
 
 
 def check(name: str, stepper: Stepper, work: Workload, head: Tensor, update: bool) -> None:
@@ -81,10 +80,8 @@ def run_case(
             warnings.warn(f"left out {name}, which did not compile: {error}", stacklevel=1)
             del steppers[name]
     timings = measure.interleaved({name: s.run for name, s in steppers.items()}, device, quick)
-    roof, (flops, moved) = (
-        measure.roofline(device, case.precision),
-        step_cost(work.settings.architecture, work.negatives),
-    )
+    roof = measure.roofline(device, case.precision)
+    flops, moved = step_cost(work.settings.architecture, work.negatives)
     rows = []
     for name, stepper in steppers.items():
         rate = (stepper.triples or work.batch_size * work.negatives) / timings[name].seconds

@@ -78,10 +78,8 @@ def cases(arguments: Namespace, shapes: Sequence[str], tables: Sequence[str]) ->
     precision = (arguments.precision or "tf32") if device.type == "cuda" else "fp32"
     if device.type == "cuda":
         torch.set_float32_matmul_precision("highest" if precision == "fp32" else "high")
-    shapes, sizes = (
-        arguments.shape or shapes,
-        [tables_named(name) for name in arguments.tables or tables],
-    )
+    shapes = arguments.shape or shapes
+    sizes = [tables_named(name) for name in arguments.tables or tables]
     for shape in shapes:
         shape_named(shape)
     data = None if arguments.data is None else read_data(arguments.data, arguments)

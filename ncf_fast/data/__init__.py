@@ -1,11 +1,11 @@
 """Interactions, their ids, and the ways to read, generate and split them."""
 
-from ncf_fast.data.datasets import load_movielens, load_movielens_titles
-from ncf_fast.data.ids import Ids, UnknownIdError
-from ncf_fast.data.interactions import Interactions
-from ncf_fast.data.split import split
-from ncf_fast.data.synthetic import planted_interactions
-from ncf_fast.data.titles import Titles, read_titles
+from .datasets import load_movielens, load_movielens_titles
+from .ids import Ids, UnknownIdError
+from .interactions import Interactions
+from .split import split
+from .synthetic import planted_interactions
+from .titles import Titles, read_titles
 
 __all__ = [
     "Ids",

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ncf_fast.data.messages import first_line
+from .messages import first_line
 
 TEXT = pa.large_string()
 

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ncf_fast.data.messages import listed, option, shown
-from ncf_fast.data.source import Source
+from .messages import listed, option, shown
+from .source import Source
 
 Column: TypeAlias = str | int | None
 

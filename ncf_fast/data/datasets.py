@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ncf_fast.data.interactions import Interactions
-from ncf_fast.data.messages import first_line, logger
-from ncf_fast.data.titles import Titles, read_titles
-from ncf_fast.data.write import replacing
+from .interactions import Interactions
+from .messages import first_line, logger
+from .titles import Titles, read_titles
+from .write import replacing
 
 GROUPLENS_URL = "https://files.grouplens.org/datasets/movielens"
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.csv
 
-from ncf_fast.data.layout import Layout, find_layout
-from ncf_fast.data.messages import counted, logger, option
-from ncf_fast.data.source import Source, TextOptions, occurrences, parse_blocks, text_blocks
+from .layout import Layout, find_layout
+from .messages import counted, logger, option
+from .source import Source, TextOptions, occurrences, parse_blocks, text_blocks
 
 # Split at commas or tabs, these would pass for tables with strange ids.
 _LOOKALIKES = {"jsonl": r'\s*(\[\s*)?\{\s*"', "negatives": r"\s*\(\d+, ?\d+\)\s"}

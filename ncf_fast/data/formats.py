@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from ncf_fast.data.delimited import delimited_source
-from ncf_fast.data.json_lines import json_lines_source
-from ncf_fast.data.messages import counted, first_line, logger, option, shown
-from ncf_fast.data.source import Source, TextOptions, format_suffix, is_gzipped, text_blocks
+from .delimited import delimited_source
+from .json_lines import json_lines_source
+from .messages import counted, first_line, logger, option, shown
+from .source import Source, TextOptions, format_suffix, is_gzipped, text_blocks
 
 FORMATS = ("csv", "tsv", "jsonl", "parquet", "adjacency", "negatives")
 

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ncf_fast.data.arrays import TEXT, distinct_values, id_column, is_text, plain_integers, to_arrow
-from ncf_fast.data.messages import shown
+from .arrays import TEXT, distinct_values, id_column, is_text, plain_integers, to_arrow
+from .messages import shown
 
 # One binary search in Arrow strings costs about as much as hashing this many of them.
 _HASHES_PER_SEARCH = 300
@@ -145,10 +145,8 @@ class Ids:
 
     def _find_integers(self, wanted: pa.ChunkedArray) -> np.ndarray:
         ascending, rows = self._sorted
-        known, numbers = (
-            ascending.to_numpy(),
-            (wanted.fill_null(0) if wanted.null_count else wanted).to_numpy(),
-        )
+        known = ascending.to_numpy()
+        numbers = (wanted.fill_null(0) if wanted.null_count else wanted).to_numpy()
         places = np.searchsorted(known, numbers).clip(max=len(known) - 1)
         found = known[places] == numbers
         if wanted.null_count:

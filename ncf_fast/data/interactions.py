@@ -10,15 +10,15 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ncf_fast.data.columns import Column, Columns
-from ncf_fast.data.formats import frame_source, open_source
-from ncf_fast.data.ids import Ids, number_ids
-from ncf_fast.data.messages import counted
-from ncf_fast.data.pairs import Pairs
-from ncf_fast.data.read import Filters, read_pairs
-from ncf_fast.data.source import TextOptions, naming_file
-from ncf_fast.data.values import parse_numbers, parse_timestamps
-from ncf_fast.data.write import write_table
+from .columns import Column, Columns
+from .formats import frame_source, open_source
+from .ids import Ids, number_ids
+from .messages import counted
+from .pairs import Pairs
+from .read import Filters, read_pairs
+from .source import TextOptions, naming_file
+from .values import parse_numbers, parse_timestamps
+from .write import write_table
 
 
 class Interactions:
@@ -137,9 +137,8 @@ class Interactions:
         """Write CSV, TSV or Parquet, by suffix and optionally ``.gz``, that `read` restores."""
         table = self._to_table()
         if self._pairs.input_order is not None:
-            table = table.take(
-                np.argsort(self._pairs.input_order)
-            )  # Ties in time keep their order.
+            # Ties in time keep their order.
+            table = table.take(np.argsort(self._pairs.input_order))
         with naming_file(path):
             write_table(table, Path(path))
 

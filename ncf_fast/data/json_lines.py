@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from ncf_fast.data.arrays import as_text, to_arrow
-from ncf_fast.data.source import Source, TextOptions, parse_blocks, text_blocks
+from .arrays import as_text, to_arrow
+from .source import Source, TextOptions, parse_blocks, text_blocks
 
 _SAMPLE_RECORDS = 1000
 _ARROW_TYPES = {int: pa.int64(), float: pa.float64()}

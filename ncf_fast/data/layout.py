@@ -10,9 +10,9 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ncf_fast.data.columns import plain_name
-from ncf_fast.data.messages import counted, listed, logger, option
-from ncf_fast.data.source import TextOptions
+from .columns import plain_name
+from .messages import counted, listed, logger, option
+from .source import TextOptions
 
 _DELIMITERS = ("\t", "::", ";", ",", "|")
 _SAMPLE_LINES = 300

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ncf_fast.data.ids import Ids, number_ids
-from ncf_fast.data.messages import counted, logger
-from ncf_fast.data.values import check_weights
+from .ids import Ids, number_ids
+from .messages import counted, logger
+from .values import check_weights
 
 
 @dataclass(frozen=True)

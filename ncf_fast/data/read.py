@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ncf_fast.data.arrays import distinct_values, id_column, is_text, plain_integers
-from ncf_fast.data.columns import Columns, named_column, usual_column, usual_columns
-from ncf_fast.data.ids import Ids, number_distinct, number_ids
-from ncf_fast.data.messages import counted, listed, logger, option, shown
-from ncf_fast.data.pairs import Pairs
-from ncf_fast.data.source import Source
-from ncf_fast.data.values import parse_numbers, parse_timestamps
+from .arrays import distinct_values, id_column, is_text, plain_integers
+from .columns import Columns, named_column, usual_column, usual_columns
+from .ids import Ids, number_distinct, number_ids
+from .messages import counted, listed, logger, option, shown
+from .pairs import Pairs
+from .source import Source
+from .values import parse_numbers, parse_timestamps
 
 # Beyond this, a table without a header is more likely lists of items than user, item, extras.
 _WIDEST_WITHOUT_HEADER = 5

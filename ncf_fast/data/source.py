@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ncf_fast.data.messages import first_line, option
+from .messages import first_line, option
 
 BLOCK_CHARACTERS = 1 << 22
 _MOST_THREADS = 4  # One thread reads and decodes, and cannot feed more.

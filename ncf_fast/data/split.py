@@ -4,8 +4,8 @@ from numbers import Integral, Real
 
 import numpy as np
 
-from ncf_fast.data.interactions import Interactions
-from ncf_fast.data.messages import option
+from .interactions import Interactions
+from .messages import option
 
 SPLIT_METHODS = ("random", "last", "time")
 

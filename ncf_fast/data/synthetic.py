@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ncf_fast.data.interactions import Interactions
+from .interactions import Interactions
 
 GENRES = ("jazz", "rock", "folk", "soul", "punk", "opera", "techno", "reggae")
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ncf_fast.data.arrays import as_text, to_arrow
-from ncf_fast.data.columns import (
+from .arrays import as_text, to_arrow
+from .columns import (
     Column,
     Columns,
     describe,
@@ -16,11 +16,11 @@ from ncf_fast.data.columns import (
     plain_name,
     usual_columns,
 )
-from ncf_fast.data.formats import open_source
-from ncf_fast.data.ids import Ids
-from ncf_fast.data.messages import counted, logger
-from ncf_fast.data.read import read_ids, without_padding
-from ncf_fast.data.source import Source, TextOptions, naming_file
+from .formats import open_source
+from .ids import Ids
+from .messages import counted, logger
+from .read import read_ids, without_padding
+from .source import Source, TextOptions, naming_file
 
 
 class Titles:

@@ -6,18 +6,18 @@ import os
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from ncf_fast.data.arrays import is_text
-from ncf_fast.data.messages import shown
-from ncf_fast.data.source import format_suffix, is_gzipped
+from .arrays import is_text
+from .messages import shown
+from .source import format_suffix, is_gzipped
 
 _DELIMITER_BY_SUFFIX = {".csv": ",", ".tsv": "\t"}
 
@@ -62,18 +62,24 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         yield file
 
 
+@contextmanager
+def replacing_maybe_gzipped(path: Path) -> Iterator[IO[bytes]]:
+    """`replacing`, through gzip if the name ends in .gz."""
+    with replacing(path) as file:
+        if is_gzipped(path):
+            with gzip.GzipFile("", "wb", 6, file, mtime=0) as compressed:
+                yield cast(IO[bytes], compressed)
+        else:
+            yield file
+
+
 def write_table(table: pa.Table, path: Path) -> None:
     suffix = format_suffix(path)
     if suffix in _DELIMITER_BY_SUFFIX:
         _check_text_survives(table)
     elif suffix != ".parquet":
         raise ValueError("the name must end in .csv, .tsv or .parquet, optionally with .gz")
-    with (
-        replacing(path) as file,
-        gzip.GzipFile("", "wb", 6, file, mtime=0)
-        if is_gzipped(path)
-        else nullcontext(file) as sink,
-    ):
+    with replacing_maybe_gzipped(path) as sink:
         if suffix == ".parquet":
             pyarrow.parquet.write_table(table, sink)
         else:

@@ -30,6 +30,7 @@ from .trainer import Trainer, seed_for
 PATIENCE = 5
 MOST_EPOCHS = 200  # when validation decides
 EPOCHS_WITHOUT_VALIDATION = 30
+FINE_TUNING_RATE = 1e-3  # the rate for new weights would undo the pre-training
 _MAY_CHANGE_ON_RESUME = ("epochs", "device", "backend", "precision")
 _HOLD_OUT = 1 << 33  # for `seed_for`, clear of epoch numbers
 
@@ -98,6 +99,8 @@ class Fit:
         for name, value in shape.items():
             if values[name] and values[name] != value:
                 raise ValueError(f"{name}={values[name]!r}, but the model in init has {value!r}")
+        if values["learning_rate"] is None and values["optimizer"] in (None, "lazy_adam"):
+            values["learning_rate"] = FINE_TUNING_RATE
         return Options(**values | shape | {"dropout": values["dropout"] or mlp.settings["dropout"]})
 
     def _saved_run(self) -> Saved | None:

@@ -20,6 +20,7 @@ from .trainer import Trainer, seed_for
 
 EPOCHS = 10
 ADAGRAD_SHARE = 0.25
+LEAST_DECAYED_SHARE = 0.2  # new rows must still be able to move
 FEWEST_REPLAYED = 64
 FEWEST_STEPS = 16  # an epoch: a new row moves only about one learning rate a step
 
@@ -61,10 +62,8 @@ def continued(
 ) -> Fitted:
     """A copy that has learned `data` too."""
     check_is_interactions(data)
-    user_ids, item_ids = (
-        fitted.user_ids.extended(data.user_ids),
-        fitted.item_ids.extended(data.item_ids),
-    )
+    user_ids = fitted.user_ids.extended(data.user_ids)
+    item_ids = fitted.item_ids.extended(data.item_ids)
     users, items = rows_of(data, user_ids, item_ids)
     seen = fitted.seen.union(Lists.of(users, items, len(user_ids)))
     memory.check_fits(settings, len(user_ids), len(item_ids), len(seen.items))
@@ -85,6 +84,9 @@ def continued(
     share = {"sgd": batch_size / settings.batch_size, "rowwise_adagrad": ADAGRAD_SHARE}.get(
         settings.optimizer, 1
     )
+    # Going back to the top of a decayed schedule would shake the old rows loose.
+    trained = sum(record["phase"] == "train" for record in fitted.history)
+    share *= max(LEAST_DECAYED_SHARE, (1 - settings.learning_rate_decay) ** trained)
     now = replace(
         settings,
         batch_size=batch_size,

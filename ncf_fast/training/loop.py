@@ -103,10 +103,8 @@ class Run:
                 interruption.stop_if_asked()
                 raise SystemExit("another rank was interrupted")
         loss = float(trainer.loss_sum) / at.done
-        seconds, triples = (
-            time.perf_counter() - started,
-            (at.done - resumed_at) * trainer.settings.negatives,
-        )
+        seconds = time.perf_counter() - started
+        triples = (at.done - resumed_at) * trainer.settings.negatives
         at.epoch, at.done = at.epoch + 1, 0
         self._check_converging(loss)
         trainer.publish()

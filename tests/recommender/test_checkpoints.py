@@ -69,11 +69,9 @@ def test_early_stopping_resumes_in_any_phase(halves, tmp_path, phase, validates)
 def test_a_signal_within_an_epoch_leaves_a_usable_checkpoint(
     halves, tmp_path, monkeypatch, number, ending
 ):
-    model, path, learn = (
-        Recommender(**OPTIONS, epochs=3, random_state=0),
-        tmp_path / "run",
-        Trainer.learn,
-    )
+    model = Recommender(**OPTIONS, epochs=3, random_state=0)
+    path = tmp_path / "run"
+    learn = Trainer.learn
 
     def interrupted(trainer, *batch):
         if trainer.rule.step == 7:

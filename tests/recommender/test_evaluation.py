@@ -48,10 +48,8 @@ def test_metrics_equal_trec_evals(trained, halves):
 @pytest.mark.parametrize("seed", range(20))
 def test_ties_count_against_the_relevant_items(seed):
     rng = np.random.default_rng(seed)
-    scores, relevant = (
-        rng.integers(3, size=12).astype(float),
-        rng.permutation(12)[: rng.integers(1, 9)],
-    )
+    scores = rng.integers(3, size=12).astype(float)
+    relevant = rng.permutation(12)[: rng.integers(1, 9)]
     order = sorted(range(12), key=lambda item: (-scores[item], item in relevant))
     metrics = evaluate(scoring(scores), Interactions([0] * len(relevant), relevant), k=[2, 5])
     for k in (2, 5):

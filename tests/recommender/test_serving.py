@@ -1,4 +1,5 @@
 import copy
+import gzip
 import multiprocessing
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from ncf_fast import Interactions, Recommender, UnknownIdError, evaluate, ranking, serving
+from ncf_fast.training.loop import Run
 
 
 @pytest.fixture
@@ -46,6 +48,7 @@ def test_many_lists_are_the_single_ones_whatever_the_blocks(trained, tmp_path, m
         ("a.csv", pd.read_csv),
         ("a.tsv.gz", pd.read_table),
         ("a.parquet", pd.read_parquet),
+        ("a.parquet.gz", lambda path: pd.read_parquet(gzip.open(path))),  # noqa: SIM115
     ):
         trained.recommend_many(k=3, output=tmp_path / name)
         pd.testing.assert_frame_equal(read(tmp_path / name), whole, check_dtype=False, rtol=1e-4)
@@ -77,10 +80,8 @@ def test_similar_items_share_a_genre_and_leave_out_the_item(trained):
 
 
 def test_a_newcomer_is_served_from_their_history_and_no_row_changes(trained):
-    before, history = (
-        copy.deepcopy(trained.module_.state_dict()),
-        ["jazz-0000", "jazz-0002", "jazz-0005"],
-    )
+    before = copy.deepcopy(trained.module_.state_dict())
+    history = ["jazz-0000", "jazz-0002", "jazz-0005"]
     items, _ = trained.recommend_from_history([*history, "never-seen"], k=5)
     assert share_of("jazz", items) >= 0.8
     assert not set(items) & set(history)
@@ -108,6 +109,16 @@ def test_a_few_new_pairs_do_not_spoil_a_model(halves, optimizer):
     before = evaluate(model, halves[1])["ndcg@10"]
     model.partial_fit(Interactions(["newcomer"] * 3, ["jazz-0000", "jazz-0001", "jazz-0002"]))
     assert evaluate(model, halves[1])["ndcg@10"] > 0.9 * before > 0.2
+
+
+@pytest.mark.parametrize(("epochs", "share"), [(1, 0.5), (6, 0.2)])
+def test_partial_fit_goes_on_from_a_decayed_rate(halves, monkeypatch, epochs, share):
+    model = Recommender("mf", epochs=epochs, learning_rate=0.01, learning_rate_decay=0.5)
+    model.fit(halves[0])
+    rates = []
+    monkeypatch.setattr(Run, "run", lambda run: rates.append(run.trainer.settings.learning_rate))
+    model.partial_fit(halves[1])
+    assert rates == [pytest.approx(0.01 * share)]
 
 
 @pytest.mark.parametrize("change", [{"model": "mf"}, {"factors": 4}, {"optimizer": "sgd"}], ids=str)

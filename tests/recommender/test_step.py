@@ -85,11 +85,9 @@ def test_each_batch_runs_once_whether_graphed_or_not(monkeypatch):
 
 
 def test_a_failed_capture_warns_and_runs_ungraphed(monkeypatch):
-    cuda, graphed, batches = (
-        Recording(monkeypatch, fails=True),
-        Graphed(),
-        torch.arange(12).split(2),
-    )
+    cuda = Recording(monkeypatch, fails=True)
+    graphed = Graphed()
+    batches = torch.arange(12).split(2)
     with pytest.warns(RuntimeWarning, match="ungraphed") as caught:
         [graphed(cuda.step, batch) for batch in batches]
     assert len(caught) == 1

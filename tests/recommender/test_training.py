@@ -235,3 +235,20 @@ def test_pretraining_starts_from_the_mean_of_its_two_models(halves):
         joined.fit(train, init=(mlp, gmf))
     with pytest.raises(ValueError, match="these users and items"):
         joined.fit(planted_interactions(50, 160, 5), init=(gmf, mlp))
+
+
+def test_only_a_rate_that_the_library_chose_decays(halves):
+    chosen, given = (
+        Recommender(epochs=0, learning_rate=rate).fit(halves[0]).settings_ for rate in (None, 0.01)
+    )
+    assert chosen["learning_rate_decay"] > given["learning_rate_decay"] == 0
+
+
+def test_fine_tuning_at_the_defaults_keeps_what_pre_training_learned(halves):
+    train, test = halves
+    parts = [Recommender(name, epochs=12, random_state=0).fit(train) for name in ("gmf", "mlp")]
+    joined, tuned = (
+        Recommender(epochs=epochs, random_state=0).fit(train, init=parts) for epochs in (0, 2)
+    )
+    assert tuned.settings_["learning_rate"] < parts[0].settings_["learning_rate"] / 5
+    assert evaluate(tuned, test)["ndcg@10"] > 0.95 * evaluate(joined, test)["ndcg@10"]

@@ -6,7 +6,8 @@ import numpy as np
 
 from ..counter import GOLDEN, MIX_FIRST, MIX_SECOND
 from . import simd
-from .simd import Vector, helper, inlined
+from .jit import helper, inlined
+from .simd import Vector
 
 LOG2_E = 1 / math.log(2)
 LN2_HIGH = 355 / 512  # so few bits that a whole exponent times it is exact

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from ..contract import Table
 from . import gmf, losses, rows, simd, tower
+from .jit import helper, kernel
 from .losses import BPR, SCORES, SOFTMAX, Goal
 from .matrix import Matrix, Rows, clear, copy, rows_of, transpose
 from .network import exchange, output_in, pack
 from .rows import Sink
-from .simd import helper, kernel
 from .workspace import Workspace
 
 

@@ -1,9 +1,10 @@
 """The GMF product on one tile, forward and backward, with or without shared negatives."""
 
 from . import simd
+from .jit import helper
 from .matrix import add, add_transposed_product, dot, load, multiply, store
 from .network import output_in
-from .simd import LANES, helper
+from .simd import LANES
 from .workspace import Workspace
 
 

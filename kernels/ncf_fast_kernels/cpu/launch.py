@@ -128,14 +128,14 @@ def update_rows(
             (table, gradients[None]) if ids is None else (table[:, None], gradients[:, None])
         )
     parts = 1 if ids is None else threads_for(ROW_FLOAT_FLOPS * gradients.numel())
-    settings, step, count = updates.settings_of(rule), int(rule.step), len(gradients)
+    numbers, step, count = updates.numbers_of(rule), int(rule.step), len(gradients)
 
     def task(part: int) -> None:
         scratch = None if ids is None else _empty(slots.scratch_size(*gradients.shape))
         staging = _empty(padded(gradients.shape[1])) if table.dtype == torch.bfloat16 else None
         target, rows = updates.target_of(table, state, address_of(staging)), matrix_of(gradients)
         updates.update(
-            target, settings, step, address_of(ids), count, rows, address_of(scratch), part, parts
+            target, numbers, step, address_of(ids), count, rows, address_of(scratch), part, parts
         )
 
     run_tasks(task, parts)
@@ -146,10 +146,8 @@ def sample(pairs: Pairs, positions: Tensor, negatives: int, seed: Tensor) -> Bat
     catalog = sampling.Catalog(
         *(field if isinstance(field, int) else address_of(field) for field in pairs)
     )
-    users, items = (
-        positions.new_empty(len(positions)),
-        positions.new_empty(len(positions), 1 + negatives),
-    )
+    users = positions.new_empty(len(positions))
+    items = positions.new_empty(len(positions), 1 + negatives)
     parts = threads_for(DRAW_FLOPS * items.numel())
 
     def task(part: int) -> None:
@@ -176,10 +174,10 @@ def top_k(
 
     def task(part: int) -> None:
         mine, arena = share(users.rows, part, parts), Arena(1 << 16)
-        lists = ranking.Lists()
+        lists = ranking.SeenLists()
         if seen is not None:
             starts, ends, indices = map(address_of, seen.sliced(mine)[:3])
-            lists = ranking.Lists(starts, ends, indices, seen.first)
+            lists = ranking.SeenLists(starts, ends, indices, seen.first)
         ranking.rank(
             ranking.scratch_for(architecture, mine.stop - mine.start, arena),
             address_of(model.head),

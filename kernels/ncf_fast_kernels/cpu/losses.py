@@ -7,8 +7,9 @@ import numpy as np
 from ..contract import Objective
 from . import simd
 from .elementary import exp, softplus_and_sigmoid
+from .jit import helper, inlined
 from .matrix import address_of, at, load_part
-from .simd import LANES, helper, inlined
+from .simd import LANES
 from .workspace import Workspace
 
 BPR, BCE, SOFTMAX, GIVEN, SCORES = range(5)
@@ -54,11 +55,9 @@ def softplus_terms(ws: Workspace, terms: int) -> float:
 
 @helper
 def bpr(ws: Workspace, goal: Goal, first_user: int, users: int, columns: int) -> float:
-    scores, slopes, margins = (
-        simd.floats(ws.scores),
-        simd.floats(ws.slopes),
-        simd.floats(ws.margins),
-    )
+    scores = simd.floats(ws.scores)
+    slopes = simd.floats(ws.slopes)
+    margins = simd.floats(ws.margins)
     weights, reads = simd.floats(ws.term_weights), simd.floats(ws.items.reads)
     negatives = columns - 1
     load_weights(ws, goal, first_user * negatives, users * negatives)
@@ -79,11 +78,9 @@ def bpr(ws: Workspace, goal: Goal, first_user: int, users: int, columns: int) ->
 @helper
 def pointwise(ws: Workspace, goal: Goal, first_user: int, users: int, columns: int) -> float:
     """BCE, or a given gradient."""
-    scores, slopes, margins = (
-        simd.floats(ws.scores),
-        simd.floats(ws.slopes),
-        simd.floats(ws.margins),
-    )
+    scores = simd.floats(ws.scores)
+    slopes = simd.floats(ws.slopes)
+    margins = simd.floats(ws.margins)
     weights, reads = simd.floats(ws.term_weights), simd.floats(ws.items.reads)
     targets = simd.floats(goal.target + 4 * first_user * columns)
     load_weights(ws, goal, first_user * columns, users * columns)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ..pages import CACHE_LINE, HUGE_PAGE, zero_bytes
 from . import simd
-from .simd import BLOCK_ROWS, FREE_MASKS, LANES, Vector, helper, inlined
+from .jit import helper, inlined
+from .simd import BLOCK_ROWS, FREE_MASKS, LANES, Vector
 
 
 class Matrix(NamedTuple):

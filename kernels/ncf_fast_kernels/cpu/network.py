@@ -12,8 +12,9 @@ import numpy as np
 from ..architecture import Architecture
 from ..counter import drop_threshold
 from . import simd
+from .jit import helper, inlined
 from .matrix import Arena, Matrix, copy, padded, round_up, transpose
-from .simd import BLOCK_ROWS, helper, inlined
+from .simd import BLOCK_ROWS
 
 USER_HALF, ITEM_HALF = 0, 1
 

@@ -7,6 +7,7 @@ import numpy as np
 from ..architecture import Architecture
 from . import simd
 from .elementary import relu
+from .jit import helper, inlined, kernel
 from .matrix import Arena, Matrix, at, copy, load, multiply, round_up, store, transpose
 from .network import (
     ITEM_HALF,
@@ -18,7 +19,7 @@ from .network import (
     projection,
     weight_in,
 )
-from .simd import BLOCK_ROWS, LANES, helper, inlined, kernel
+from .simd import BLOCK_ROWS, LANES
 
 TILE = 64  # items: one word of a user's seen bits
 EMPTY = np.iinfo(np.int64).min
@@ -37,7 +38,7 @@ class Scratch(NamedTuple):
     zeros: Matrix
 
 
-class Lists(NamedTuple):
+class SeenLists(NamedTuple):
     """`Seen`, by address."""
 
     starts: int = 0
@@ -123,7 +124,7 @@ def rank(
     users: tuple[Matrix, Matrix],
     items: tuple[Matrix, Matrix],
     count: int,
-    seen: Lists,
+    seen: SeenLists,
     scores: np.ndarray,
     positions: np.ndarray,
 ) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..architecture import COSINE_EPS
 from . import simd
+from .jit import helper, inlined
 from .matrix import (
     Matrix,
     Rows,
@@ -20,7 +21,7 @@ from .matrix import (
     store_part,
 )
 from .network import Network
-from .simd import LANES, Vector, helper, inlined
+from .simd import LANES, Vector
 from .workspace import Side
 
 PREFETCH_DISTANCE = 16

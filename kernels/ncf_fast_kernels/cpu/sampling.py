@@ -6,7 +6,7 @@ import numpy as np
 
 from . import simd
 from .elementary import random_bits, row_key
-from .simd import helper, inlined, kernel
+from .jit import helper, inlined, kernel
 
 LOCKSTEP = 64  # searches that advance together, so that their cache misses overlap
 

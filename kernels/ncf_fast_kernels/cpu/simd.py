@@ -9,29 +9,20 @@ Numba's arrays would count references in the inner loops.
 import operator
 import platform
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
-from numba import config, njit, types
+from numba import config, types
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
-from numba.extending import intrinsic, models, overload, register_jitable, register_model
+from numba.extending import intrinsic, models, overload, register_model
 
 _TARGET = config.CPU_FEATURES  # type: ignore[attr-defined]
 _FEATURES = get_host_cpu_features() if _TARGET is None else _TARGET
 # A matmul block is BLOCK_ROWS x 2 vectors: half of the registers, on each of the three targets.
 LANES, BLOCK_ROWS = (16, 8) if "+avx512f" in _FEATURES else (8, 4)
 FREE_MASKS = "+avx512f" in _FEATURES  # elsewhere a masked access is slow, or is not one instruction
-
-# Called from Python. Inside another kernel its source is pasted in, because LLVM would otherwise
-# optimise everything below it once more for each level of calls.
-kernel: Any = partial(
-    njit, nogil=True, cache=True, error_model="numpy", inline="always", no_cfunc_wrapper=True
-)
-helper = register_jitable(error_model="numpy")  # called from kernels
-inlined = register_jitable(error_model="numpy", forceinline=True)
 
 Vector: TypeAlias = Any
 single: Any = np.float32  # Numba widens unmarked numbers to float64

@@ -2,8 +2,9 @@
 
 from ..counter import GOLDEN
 from . import simd
+from .jit import helper, inlined
 from .matrix import Matrix, at, clear, load_part, store_part
-from .simd import LANES, helper, inlined
+from .simd import LANES
 
 
 def table_size(count: int) -> int:

@@ -12,13 +12,13 @@ from ..architecture import Architecture
 from ..contract import Batch, Model, Objective, RowState, Rule
 from . import fused, simd, slots, updates
 from .fused import Job, Outputs
+from .jit import helper, kernel
 from .launch import check_batch, flops_per_pair, job_of
 from .losses import BPR, SOFTMAX, Goal, goal_of
 from .matrix import Arena, Matrix, at, padded
 from .rows import Sink
-from .simd import helper, kernel
 from .threads import run_tasks, threads_for
-from .updates import Settings, Target, settings_of, target_of
+from .updates import RuleNumbers, Target, numbers_of, target_of
 from .workspace import Workspace, per_thread, workspace_for
 
 CALL_FLOPS = 4e9  # about 0.1 s between looks at the progress bar and Ctrl-C
@@ -39,8 +39,8 @@ class Steps(NamedTuple):
     batch_size: int
     first_step: int
     parts: int  # threads
-    rule: Settings
-    head_rule: Settings
+    rule: RuleNumbers
+    head_rule: RuleNumbers
     users: Summed
     items: Summed
     heads: Matrix  # a gradient for each thread
@@ -62,11 +62,9 @@ def _differentiate(ws: Workspace, s: Steps, number: int, part: int) -> tuple[flo
     job, goal, columns, first = s.job, s.goal, s.job.columns, number * s.batch_size
     size = min(s.batch_size, s.positives - first)
     start, stop = size * part // s.parts, size * (part + 1) // s.parts
-    users, items, scratch = (
-        job.users + 8 * first,
-        job.items + 8 * first * columns,
-        at(s.scratch, part, 0),
-    )
+    users = job.users + 8 * first
+    items = job.items + 8 * first * columns
+    scratch = at(s.scratch, part, 0)
     user_sink, user_count = _sink(s.users, users, start, stop, scratch)
     item_sink, item_count = _sink(s.items, items, start * columns, stop * columns, scratch)
 
@@ -164,8 +162,8 @@ def train_steps(
         batch_size,
         int(rule.step),
         parts,
-        settings_of(rule),
-        settings_of(head_rule),
+        numbers_of(rule),
+        numbers_of(head_rule),
         *buffers,
     )
     targets = [

@@ -4,6 +4,7 @@ import numpy as np
 
 from . import simd
 from .elementary import random_bits, relu, row_key
+from .jit import helper
 from .matrix import Matrix, add, add_transposed_product, at, dot, load, multiply, store
 from .network import (
     ITEM_HALF,
@@ -15,7 +16,7 @@ from .network import (
     transposed_weight,
     weight_in,
 )
-from .simd import LANES, helper
+from .simd import LANES
 from .workspace import Workspace, outputs_in
 
 

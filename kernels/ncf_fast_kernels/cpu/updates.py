@@ -9,6 +9,7 @@ from torch import Tensor
 from ..contract import RowState, Rule
 from . import simd
 from .elementary import random_bits, row_key, sqrt
+from .jit import helper, inlined, kernel
 from .matrix import (
     Matrix,
     Rows,
@@ -21,7 +22,7 @@ from .matrix import (
     rows_of,
     store_part,
 )
-from .simd import LANES, Vector, helper, inlined, kernel, single
+from .simd import LANES, Vector, single
 from .slots import sum_duplicates
 
 SGD, ADAM, ADAGRAD = range(3)
@@ -29,7 +30,7 @@ KINDS = {"sgd": SGD, "adam": ADAM, "adagrad": ADAGRAD}
 PREFETCH_DISTANCE = 6
 
 
-class Settings(NamedTuple):
+class RuleNumbers(NamedTuple):
     """A `Rule`, less its step."""
 
     kind: int
@@ -50,9 +51,9 @@ class Target(NamedTuple):
     staging: int  # a padded fp32 row of scratch, through which a bf16 row is written
 
 
-def settings_of(rule: Rule) -> Settings:
+def numbers_of(rule: Rule) -> RuleNumbers:
     numbers = map(float, (rule.lr.item(), *rule.betas, rule.eps, rule.weight_decay))
-    return Settings(KINDS[rule.kind], *numbers)
+    return RuleNumbers(KINDS[rule.kind], *numbers)
 
 
 def target_of(table: Tensor, state: RowState, staging: int) -> Target:
@@ -82,7 +83,7 @@ class Row(NamedTuple):
 
 
 class Step(NamedTuple):
-    """`Settings` in fp32, with Adam's bias correction folded in."""
+    """`RuleNumbers` in fp32, with Adam's bias correction folded in."""
 
     lr: float
     eps: float
@@ -92,14 +93,12 @@ class Step(NamedTuple):
 
 
 @inlined
-def step_of(s: Settings, step: int, sparse: bool) -> Step:
+def step_of(s: RuleNumbers, step: int, sparse: bool) -> Step:
     lr, eps = s.lr, s.eps
     if s.kind == ADAM:
         correction = math.sqrt(1 - s.beta2 ** float(step))
-        lr, eps = (
-            lr * correction / (1 - s.beta1 ** float(step)),
-            eps if sparse else eps * correction,
-        )
+        lr = lr * correction / (1 - s.beta1 ** float(step))
+        eps = eps if sparse else eps * correction
     return Step(
         single(lr), single(eps), single(s.weight_decay), single(1 - s.beta1), single(1 - s.beta2)
     )
@@ -172,7 +171,7 @@ def prefetch(target: Target, kind: int, index: int) -> None:
 @helper
 def update_owned(
     target: Target,
-    settings: Settings,
+    numbers: RuleNumbers,
     step: int,
     ids: int,
     sums: int,
@@ -180,7 +179,7 @@ def update_owned(
     gradients: Matrix,
 ) -> None:
     """Update `count` distinct rows: `ids`, or 0, 1, 2, ... Any `sums` point to their gradients."""
-    table, kind, rule = target.table, settings.kind, step_of(settings, step, ids != 0)
+    table, kind, rule = target.table, numbers.kind, step_of(numbers, step, ids != 0)
     is_bf16 = table.element_size == 2
     for turn in range(-PREFETCH_DISTANCE, count):
         ahead = turn + PREFETCH_DISTANCE
@@ -209,7 +208,7 @@ def update_owned(
 @kernel
 def update(
     target: Target,
-    rule: Settings,
+    rule: RuleNumbers,
     step: int,
     ids: int,
     count: int,

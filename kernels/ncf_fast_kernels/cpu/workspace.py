@@ -6,9 +6,10 @@ from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 from ..architecture import Architecture
+from .jit import inlined
 from .matrix import Arena, Matrix, padded, round_up
 from .network import Network, Projection, Weights, describe
-from .simd import BLOCK_ROWS, inlined
+from .simd import BLOCK_ROWS
 
 T = TypeVar("T")
 

@@ -11,6 +11,7 @@ from .launch import INTERPRETED, is_abstract, raise_pending_index_error
 
 __all__ = [
     "NAME",
+    "SUMS_IN_PLACE",
     "loss",
     "raise_pending_index_error",
     "sample",

@@ -98,10 +98,8 @@ def total_loss(
     model: Model, batch: Batch, objective: Objective, p: Tensor, rows: Tensor
 ) -> tuple[Tensor, list[Tensor]]:
     """From the rows of the batch's users and of its `item_ids`."""
-    q, shared = (
-        rows[: batch.items.numel()].unflatten(0, batch.items.shape),
-        rows[batch.items.numel() :],
-    )
+    q = rows[: batch.items.numel()].unflatten(0, batch.items.shape)
+    shared = rows[batch.items.numel() :]
     scores, statistics = logits(model, p, q, batch.seed)
     q_square = q.square().sum(-1)
     if batch.shared is not None:

@@ -1,0 +1,28 @@
+"""The three ways in which a function here is compiled."""
+
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from numba import njit
+from numba.extending import register_jitable
+
+_HERE = Path(__file__).parent
+_SOURCES = sorted([*_HERE.glob("*.py"), *_HERE.parent.glob("*.py")])
+_VERSION = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
+
+helper = register_jitable(error_model="numpy")  # called from kernels
+inlined = register_jitable(error_model="numpy", forceinline=True)
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Called from Python, and cached on disk.
+
+    Inside another kernel its source is pasted in, because LLVM would otherwise optimise all that
+    lies below it once more for each level of calls.
+    """
+    # Numba files its cache under this name, and by itself would miss a change in another module.
+    function.__qualname__ += f"_{_VERSION:08x}"
+    options: Any = {"error_model": "numpy", "inline": "always", "no_cfunc_wrapper": True}
+    return njit(nogil=True, cache=True, **options)(function)
