@@ -66,7 +66,7 @@ RECIPES = {
         0.447,
         # Joining halves both logits. These temperatures leave GMF's full-size and the MLP's small.
         pretraining=(
-            _schedule(0.01, 0.15, 11, model="gmf", negatives=16, l2=1.3e-3, temperature=2),
+            _schedule(0.014, 0.17, 18, model="gmf", l2=2e-3, temperature=2),
             _schedule(3e-3, 0.1, 8, model="mlp", negatives=4, temperature=0.25),
         ),
     ),
