@@ -1,9 +1,11 @@
 """Timing, peak memory, and the roofline that results are held against."""
 
+import multiprocessing
 import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -68,6 +70,12 @@ def repeating(work: Callable[[], Any]) -> Repeatable:
     return run
 
 
+def fresh_process() -> ProcessPoolExecutor:
+    """With this one's number of threads. It starts when it is first given work."""
+    context, count = multiprocessing.get_context("spawn"), (torch.get_num_threads(),)
+    return ProcessPoolExecutor(1, context, torch.set_num_threads, count)
+
+
 def resident_bytes(field: str = "VmHWM") -> int | None:
     """This process's peak memory, or with "VmRSS" its present one. Linux only."""
     with suppress(OSError):
@@ -115,9 +123,13 @@ def roofline(device: torch.device, precision: str) -> Roofline:
     )
 
 
+def is_ours(implementation: str) -> bool:
+    return implementation.startswith("ncf_fast")
+
+
 def add_ratios(rows: list[dict[str, Any]], rate: str) -> None:
     """Give each of our rows its ratio to the fastest baseline, and to the fastest plain PyTorch."""
-    others = [row for row in rows if not row["implementation"].startswith("ncf_fast")]
+    others = [row for row in rows if not is_ours(row["implementation"])]
     plain = [row for row in others if row["implementation"].startswith("torch_")]
     for row in rows:
         if others and row not in others:

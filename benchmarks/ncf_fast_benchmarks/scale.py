@@ -1,11 +1,9 @@
 """`ncf-bench scale`: how time and memory grow. Each measurement gets a fresh process."""
 
-import multiprocessing
 import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -178,8 +176,7 @@ MEASUREMENTS = (step_time, training_memory, evaluation_memory, reading, threads)
 
 
 def _in_fresh_process(function: Callable[[Any], Any], argument: Any) -> Any:
-    context, count = multiprocessing.get_context("spawn"), (torch.get_num_threads(),)
-    with ProcessPoolExecutor(1, context, torch.set_num_threads, count) as pool:
+    with measure.fresh_process() as pool:
         return pool.submit(function, argument).result()
 
 

@@ -4,22 +4,25 @@ import gc
 import math
 import warnings
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._inductor import config as inductor_config
 
 from ncf_fast.training.settings import device_of
 from ncf_fast_kernels.architecture import Architecture
 
 from . import measure, plain
 from .libraries import LIBRARIES
+from .shapes import TABLES
 from .steppers import STEPPERS, Stepper
-from .workload import Workload, cases
+from .workload import Case, Workload, cases
 
 FIT = "ncf_fast_fit"
+QUICK = ("ncf_fast", "torch_dense", "torch_sparse", "torch_compile_dense")
 
 
 def step_cost(shape: Architecture, negatives: int) -> tuple[float, float]:
@@ -66,19 +69,52 @@ def _whole_epochs(work: Workload) -> Stepper:
     return Stepper("lazy adam", run, triples=trainer.examples.count * work.negatives)
 
 
+def _compile(names: list[str], case: Case, batch_size: int, negatives: int, update: bool) -> None:
+    work = Workload(case, batch_size, negatives)
+    for name in names:
+        STEPPERS[name](work, update).run(1)
+
+
+def _first_calls(
+    steppers: dict[str, Stepper], work: Workload, quick: bool, update: bool
+) -> dict[str, float]:
+    """Check each and time that call, which compiles. One that does not compile is left out."""
+    head, device, seconds = work.trainer.model.head.clone(), work.case.device, {}
+
+    def call(names: Iterable[str]) -> None:
+        for name in names:
+            try:
+                first = partial(check, name, steppers[name], work, head, update)
+                seconds[name] = measure.seconds(first, device)
+            except torch._dynamo.exc.ShortenTraceback as error:  # no C++ compiler, most often
+                warnings.warn(f"left out {name}, which did not compile: {error}", stacklevel=1)
+
+    ours = list(filter(measure.is_ours, steppers))
+    with measure.fresh_process() as other:
+        # From cold caches Numba and Inductor would take over a minute, one after the other.
+        if quick and device.type == "cpu" and any("compile" in name for name in steppers):
+            small = Case(work.case.shape, *TABLES["ml-1m"], device)
+            other.submit(
+                _compile,
+                [n for n in ours if n in STEPPERS],
+                small,
+                work.batch_size,
+                work.negatives,
+                update,
+            )
+        # Inductor's trial builds for each instruction set are a quarter of its first compile.
+        with inductor_config.patch({"cpp.vec_isa_ok": True} if quick else {}):
+            call(name for name in steppers if name not in ours)
+    call(ours)
+    return seconds
+
+
 def run_case(
     work: Workload, quick: bool, update: bool, only: Sequence[str] | None
 ) -> list[dict[str, Any]]:
-    device, head, case = work.case.device, work.trainer.model.head.clone(), work.case
-    steppers, first_calls = _steppers(work, update, only), {}
-    for name, stepper in list(steppers.items()):
-        try:
-            first_calls[name] = measure.seconds(
-                partial(check, name, stepper, work, head, update), device
-            )
-        except torch._dynamo.exc.ShortenTraceback as error:  # no C++ compiler, most often
-            warnings.warn(f"left out {name}, which did not compile: {error}", stacklevel=1)
-            del steppers[name]
+    device, case, steppers = work.case.device, work.case, _steppers(work, update, only)
+    first_calls = _first_calls(steppers, work, quick, update)
+    steppers = {name: stepper for name, stepper in steppers.items() if name in first_calls}
     timings = measure.interleaved({name: s.run for name, s in steppers.items()}, device, quick)
     roof = measure.roofline(device, case.precision)
     flops, moved = step_cost(work.settings.architecture, work.negatives)
@@ -116,9 +152,7 @@ def run(arguments: Namespace) -> list[dict[str, Any]]:
     shapes = ["paper"] if quick else ["paper", "mlperf", "mf"]
     tables = ["ml-1m"] if quick else ["ml-1m", "10m" if on_gpu else "1m"]
     sizes = [1024, 65_536] if on_gpu else [256, 8192]
-    only = arguments.only or (
-        [name for name in STEPPERS if name != "torch_compile_sparse"] if quick else None
-    )
+    only = arguments.only or (QUICK if quick else None)
     torch.set_flush_denormal(True)  # ours does, so the baselines should
     rows = []
     for case in cases(arguments, shapes, tables):
