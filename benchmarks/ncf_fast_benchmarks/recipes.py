@@ -90,8 +90,8 @@ RECIPES = {
         "gowalla",
         AT_20,
         _schedule(
-            5e-3,
-            0.05,
+            2e-3,
+            0.1,
             16,
             model="mf",
             factors=192,
