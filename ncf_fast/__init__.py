@@ -1,6 +1,8 @@
 """Neural Collaborative Filtering on fused kernels."""
 
+import sys
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from .errors import DivergenceError, NotFittedError
@@ -8,7 +10,7 @@ from .errors import DivergenceError, NotFittedError
 if TYPE_CHECKING:
     from . import convert, data, functional, nn, optim
     from .data import Interactions, UnknownIdError, load_movielens, split
-    from .evaluation import evaluate
+    from .fitted.evaluation import evaluate
     from .recommender import Recommender
 
 __version__ = "0.1.0"
@@ -28,7 +30,7 @@ __all__ = [
     "split",
 ]
 
-_HOMES = {"Recommender": "recommender", "evaluate": "evaluation"}
+_HOMES = {"Recommender": "recommender", "evaluate": "fitted.evaluation"}
 
 
 def __getattr__(name: str) -> Any:
@@ -42,3 +44,14 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+class _FormerHomeOfHead(ModuleType):
+    """Pickles of the first release name `ncf_fast.head.Head`."""
+
+    @property
+    def Head(self) -> type:
+        return import_module(".ops.head", __name__).Head
+
+
+sys.modules[f"{__name__}.head"] = _FormerHomeOfHead(f"{__name__}.head")

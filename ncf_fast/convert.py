@@ -13,8 +13,8 @@ from ncf_fast_kernels.architecture import COSINE_EPS
 from ncf_fast_kernels.contract import Model, Table
 from ncf_fast_kernels.reference import formulas
 
-from .limits import check_choice
-from .nn import NCF
+from .common.limits import check_choice
+from .nn import NCF, as_model, module_holding
 
 __all__ = ["from_four_tables", "to_four_tables", "to_onnx"]
 
@@ -90,8 +90,8 @@ def from_four_tables(state_dict: Mapping[str, Tensor], **options: Any) -> NCF:
     if left:
         raise ValueError(f"the state dict holds weights that a NeuMF lacks: {', '.join(left)}")
     device = torch.device(options.pop("device", None) or gmf.device)
-    sizes = {"factors": factors, "mlp_dim": mlp_dim, "hidden": hidden}
-    return NCF._holding(state, "neumf", device, **sizes, **options)
+    sizes: dict[str, Any] = {"factors": factors, "mlp_dim": mlp_dim, "hidden": hidden}
+    return module_holding(state, "neumf", device, **sizes, **options)
 
 
 def to_four_tables(model: NCF, layout: str) -> dict[str, Tensor]:
@@ -142,7 +142,7 @@ def _in_eval_mode(model: NCF) -> Model:
         raise TypeError(
             f"model must be an NCF (a Recommender's module_), not {type(model).__name__}"
         )
-    return model._as_model(precision="fp32")
+    return as_model(model, precision="fp32")
 
 
 class _PlainScorer(torch.nn.Module):

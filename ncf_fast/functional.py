@@ -11,11 +11,11 @@ from torch import Tensor
 from ncf_fast_kernels.contract import LossKind, Objective, terms_per_user
 from ncf_fast_kernels.reference.formulas import terms
 
-from . import arguments, autograd, dispatch
-from .allocation import compute_dtype
-from .arguments import TableLike
-from .head import Head
-from .limits import check_choice
+from .common.limits import check_choice
+from .ops import arguments, autograd, dispatch, flat_head
+from .ops.allocation import compute_dtype
+from .ops.arguments import TableLike
+from .ops.head import Head
 
 __all__ = ["bce_with_logits_loss", "bpr_loss", "check_indices", "score", "softmax_loss"]
 
@@ -195,12 +195,12 @@ class _Call:
         """The loss, or without an objective the scores."""
         head, shape, device = self.head, self.head.architecture, self.user[0].device
         dropout = shape.dropout if head.training else 0.0
-        batch_norm = head._uses_batch_statistics() and items.numel() > 0
+        batch_norm = flat_head.uses_batch_statistics(head) and items.numel() > 0
         if batch_norm and items.numel() == 1:
             raise ValueError("BatchNorm needs more than one pair in a batch when training")
         if dropout and shape.batch_norm and not head.norms[0].training:
             raise ValueError("BatchNorm cannot be in eval mode while dropout is in training mode")
-        flat = head._flatten(self.user[0], batch_norm)
+        flat = flat_head.flatten(head, self.user[0], batch_norm)
         if shape.has_output and not biased:
             # Left to cancel, the bias would get rounding noise, which Adam turns into full steps.
             flat = torch.cat([flat[:-1], 0 * flat[-1:]])
@@ -239,5 +239,5 @@ class _Call:
         )
         value, statistics = autograd.apply(tensors, call)
         if batch_norm:
-            head._track(statistics, items.numel())
+            flat_head.track_statistics(head, statistics, items.numel())
         return value

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from ncf_fast_kernels.contract import Model, Precision, Seen, Table, check_indices
 
-from . import allocation, arguments, dispatch, functional, ranking
-from .head import Head
-from .limits import BACKENDS, MAX_K, check_choice, checked_count
+from . import functional
+from .common.limits import BACKENDS, MAX_K, check_choice, checked_count
+from .ops import allocation, arguments, dispatch, flat_head, ranking
+from .ops.head import Head
 
 __all__ = ["NCF", "BCEWithLogitsLoss", "BPRLoss", "Head", "SoftmaxLoss"]
 
@@ -88,18 +89,6 @@ class NCF(nn.Module):
         sparse = self.user_embedding.sparse
         return function(*tables, self.head, *batch, sparse=sparse, backend=self.backend, **options)
 
-    @torch.no_grad()
-    def _as_model(self, *, training: bool = False, precision: Precision | None = None) -> Model:
-        """For a back end. The tables are shared with this module; the head is a copy."""
-        user, item = self.user_embedding.weight.detach(), self.item_embedding.weight.detach()
-        shape, head = self.head._architecture(training), self.head._flatten(user, training)
-        arguments.check_one_device([user, item, head])
-        precision = precision or dispatch.autocast_precision(user.device)
-        precision = precision or dispatch.matmul_precision(user.device)
-        return Model(
-            shape, Table.from_packed(user, shape), Table.from_packed(item, shape), head, precision
-        )
-
     def top_k(
         self,
         users: Tensor,
@@ -114,7 +103,7 @@ class NCF(nn.Module):
         `items` and `exclude` are an allow list and a deny list for all users. `seen` is CSR
         (offsets, indices), with a row for every user of the model or else for each of `users`.
         """
-        k, model = checked_count("k", k, MAX_K), self._as_model()
+        k, model = checked_count("k", k, MAX_K), as_model(self)
 
         def rows(name: str, values: Any, limit: int | None) -> Tensor:
             tensor = torch.as_tensor(values, device=model.head.device)
@@ -161,9 +150,10 @@ class NCF(nn.Module):
         h = first.get("head.output.weight", weight.new_ones(1, product.factors))
         state["head.output.weight"] = torch.cat([(1 - alpha) * weight, alpha * h], 1)
         state["head.output.bias"] = (1 - alpha) * bias + alpha * first.get("head.output.bias", 0)
-        return cls._holding(
+        return module_holding(
             state,
             "neumf",
+            cls=cls,
             factors=product.factors,
             cosine=product.cosine,
             mlp_dim=tower.mlp_dim,
@@ -174,23 +164,39 @@ class NCF(nn.Module):
             backend=gmf.backend,
         )
 
-    @classmethod
-    def _holding(
-        cls,
-        state: Mapping[str, Tensor],
-        model: str,
-        device: torch.device | None = None,
-        **options: Any,
-    ) -> "NCF":
-        """A module with a copy of this state, made without drawing random weights."""
-        user, item = state["user_embedding.weight"], state["item_embedding.weight"]
-        module = cls(len(user), len(item), model, device="meta", dtype=user.dtype, **options)
-        copies = {
-            name: allocation.zeros(value.shape, value.dtype, device or user.device).copy_(value)
-            for name, value in state.items()
-        }
-        module.load_state_dict(copies, assign=True)
-        return module
+
+@torch.no_grad()
+def as_model(module: NCF, *, training: bool = False, precision: Precision | None = None) -> Model:
+    """For a back end. The tables are shared with the module; the head is a copy."""
+    user, item = module.user_embedding.weight.detach(), module.item_embedding.weight.detach()
+    shape, head = (
+        flat_head.architecture_in_mode(module.head, training),
+        flat_head.flatten(module.head, user, training),
+    )
+    arguments.check_one_device([user, item, head])
+    precision = precision or dispatch.autocast_precision(user.device)
+    precision = precision or dispatch.matmul_precision(user.device)
+    return Model(
+        shape, Table.from_packed(user, shape), Table.from_packed(item, shape), head, precision
+    )
+
+
+def module_holding(
+    state: Mapping[str, Tensor],
+    model: str,
+    device: torch.device | None = None,
+    cls: type[NCF] = NCF,
+    **options: Any,
+) -> NCF:
+    """A module with a copy of this state, made without drawing random weights."""
+    user, item = state["user_embedding.weight"], state["item_embedding.weight"]
+    module = cls(len(user), len(item), model, device="meta", dtype=user.dtype, **options)
+    copies = {
+        name: allocation.zeros(value.shape, value.dtype, device or user.device).copy_(value)
+        for name, value in state.items()
+    }
+    module.load_state_dict(copies, assign=True)
+    return module
 
 
 class _Loss(nn.Module):

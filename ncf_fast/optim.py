@@ -11,21 +11,12 @@ from torch.optim.optimizer import ParamsT
 
 from ncf_fast_kernels.contract import Backend, RowState, Rule, RuleKind
 
-from . import allocation, dispatch
-from .limits import BACKENDS, check_choice, checked_number
+from .common.limits import BACKENDS, check_choice, checked_number
+from .ops import allocation, dispatch
 
 __all__ = ["LazyAdam", "RowWiseAdagrad"]
 
 SMALL_PARAMETER = 1 << 16  # elements; below this, a call costs more than its arithmetic
-
-
-def _new_state(kind: RuleKind, table: Tensor) -> RowState:
-    def zeros(shape: tuple[int, ...]) -> Tensor:
-        return allocation.zeros(shape, allocation.compute_dtype(table), table.device)
-
-    if kind == "adam":
-        return RowState(zeros(table.shape), zeros(table.shape))
-    return RowState(None, zeros(table.shape[:1]) if kind == "adagrad" else None)
 
 
 def _as_table(values: Tensor) -> Tensor:
@@ -130,7 +121,7 @@ class _RowOptimizer(torch.optim.Optimizer):
             group["backend"] = before["backend"]  # a matter of the machine, not of the run
 
     def _initial_state(self, table: Tensor) -> dict[str, Tensor]:
-        fresh = _new_state(self._kind, table)
+        fresh = allocation.new_state(self._kind, table)
         named = zip(self._state_names, (fresh.mean, fresh.square), strict=True)
         state = {name: tensor for name, tensor in named if name and tensor is not None}
         return {**state, "step": torch.zeros((), dtype=torch.int64, device=table.device)}

@@ -5,8 +5,8 @@ from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import partial
 from typing import Any
 
-from . import limits
-from .limits import check_choice, checked_count, checked_number
+from .common import limits
+from .common.limits import check_choice, checked_count, checked_number
 
 SHAPE_OPTIONS = ("model", "factors", "mlp_dim", "hidden", "batch_norm", "dropout", "cosine")
 
@@ -65,16 +65,17 @@ class Options:
     random_state: int | None = _count("seed", (1 << 63) - 1, 0)
 
     def __post_init__(self) -> None:
-        self._checked()
+        checked_values(self)
 
-    def _checked(self) -> dict[str, Any]:
-        """The options as plain values that JSON can hold. A bad one raises ValueError."""
-        values = {}
-        for option in fields(Options):
-            name, value, check = option.name, getattr(self, option.name), option.metadata["check"]
-            if name in ("precision", "table_dtype"):
-                value = limits.DTYPE_SPELLINGS.get(str(value).removeprefix("torch."), value)
-            if value is not None or option.default is not None:
-                value = check(name, value) if check else option.metadata["kind"](value)
-            values[name] = value
-        return values
+
+def checked_values(options: Options) -> dict[str, Any]:
+    """The options as plain values that JSON can hold. A bad one raises ValueError."""
+    values = {}
+    for option in fields(Options):
+        name, value, check = option.name, getattr(options, option.name), option.metadata["check"]
+        if name in ("precision", "table_dtype"):
+            value = limits.DTYPE_SPELLINGS.get(str(value).removeprefix("torch."), value)
+        if value is not None or option.default is not None:
+            value = check(name, value) if check else option.metadata["kind"](value)
+        values[name] = value
+    return values

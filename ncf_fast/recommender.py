@@ -8,14 +8,16 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from . import dispatch, export, serving, storage
+from .common.limits import MAX_EPOCHS, checked_count
 from .data import Interactions
-from .errors import NotFittedError
-from .fitted import Fitted, Lists, Scorer
-from .limits import MAX_EPOCHS, checked_count
+from .data.lists import Lists
+from .fitted import export, serving, storage
+from .fitted.record import HoldsFitted, fitted_of
+from .fitted.scorer import Scorer
+from .fitted.serving import Ranked
 from .nn import NCF
-from .options import SHAPE_OPTIONS, Options
-from .serving import Ranked
+from .ops import dispatch
+from .options import SHAPE_OPTIONS, Options, checked_values
 from .training.fit import Fit
 from .training.fold_in import fold_in
 from .training.incremental import continued
@@ -26,10 +28,8 @@ PathLike = str | os.PathLike[str]
 _FIXED_BY_FIT = (*SHAPE_OPTIONS, "table_dtype", "loss", "shared_negatives", "optimizer")
 
 
-class Recommender(Options):
+class Recommender(Options, HoldsFitted):
     """MF, GMF, MLP or NeuMF on implicit feedback. None leaves an option to the library."""
-
-    _fitted: Fitted | None = None
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         return {option.name: getattr(self, option.name) for option in fields(Options)}
@@ -48,39 +48,34 @@ class Recommender(Options):
         given = [f"{name}={getattr(self, name)!r}" for name in changed]
         return f"Recommender({', '.join([repr(self.model), *given])})"
 
-    def _model(self) -> Fitted:
-        if self._fitted is None:
-            raise NotFittedError("this Recommender is not fitted: call fit, or Recommender.load")
-        return self._fitted
-
     def _settings(self, **changes: Any) -> Settings:
-        module = self._model().module
+        module = fitted_of(self).module
         here = {"device": str(module.user_embedding.weight.device), "backend": module.backend}
-        return Settings(**{**self._model().settings, **here, **changes})
+        return Settings(**{**fitted_of(self).settings, **here, **changes})
 
     @property
     def module_(self) -> NCF:
-        return self._model().module
+        return fitted_of(self).module
 
     @property
     def user_ids_(self) -> np.ndarray:
         """The id of each row of the user table."""
-        return self._model().user_ids.values
+        return fitted_of(self).user_ids.values
 
     @property
     def item_ids_(self) -> np.ndarray:
         """The id of each row of the item table."""
-        return self._model().item_ids.values
+        return fitted_of(self).item_ids.values
 
     @property
     def history_(self) -> list[dict[str, Any]]:
         """A dict for each epoch."""
-        return self._model().history
+        return fitted_of(self).history
 
     @property
     def settings_(self) -> dict[str, Any]:
         """The options as trained, with the library's choices filled in."""
-        settings = self._model().settings
+        settings = fitted_of(self).settings
         return settings | {
             name: settings[name] or None for name in ("factors", "mlp_dim", "hidden")
         }
@@ -104,7 +99,7 @@ class Recommender(Options):
         then trains that long on all of `data`. `callback` gets each epoch's record, and ends the
         phase by returning True.
         """
-        parts = None if init is None else (init[0]._model(), init[1]._model())
+        parts = None if init is None else (fitted_of(init[0]), fitted_of(init[1]))
         job = Fit(
             self, data, validation, patience, callback, show_progress, parts, checkpoint, resume
         )
@@ -121,7 +116,7 @@ class Recommender(Options):
             options = self if epochs is None else replace(self, epochs=epochs)
             self._fitted = Fit(options, data, show_progress=show_progress).run()
             return self
-        given = {name: value for name, value in self._checked().items() if value is not None}
+        given = {name: value for name, value in checked_values(self).items() if value is not None}
         for name in _FIXED_BY_FIT:
             value, was = given.pop(name, None), self.settings_[name]
             if value and was is not None and value != was:
@@ -132,7 +127,7 @@ class Recommender(Options):
 
     def predict(self, users: Any, items: Any) -> np.ndarray:
         """The logit of each (user, item) pair. A lone user or item goes with all of the others."""
-        fitted = self._model()
+        fitted = fitted_of(self)
         user_rows = fitted.user_ids.rows(serving.as_list(users))
         item_rows = fitted.item_ids.rows(serving.as_list(items), "item")
         if len(user_rows) != len(item_rows) and 1 not in (len(user_rows), len(item_rows)):
@@ -153,7 +148,7 @@ class Recommender(Options):
         exclude: Iterable[Any] | None = None,
     ) -> Ranked:
         """At most k (items, scores), best first. `items` and `exclude` allow and deny."""
-        fitted = self._model()
+        fitted = fitted_of(self)
         rows = fitted.user_ids.rows([user])
         masked = fitted.seen.of_users(rows) if exclude_seen else None
         return serving.one_list(
@@ -176,7 +171,7 @@ class Recommender(Options):
         With `output`, the rows are streamed to that CSV or Parquet file and nothing is returned.
         `escape_formulas` then puts ' before CSV text that a spreadsheet would run.
         """
-        frames = serving.many_lists(self._model(), users, k, exclude_seen, items, exclude)
+        frames = serving.many_lists(fitted_of(self), users, k, exclude_seen, items, exclude)
         if output is None:
             return pd.concat(frames, ignore_index=True)
         export.write_frames(frames, output, escape_formulas)
@@ -192,7 +187,7 @@ class Recommender(Options):
         exclude: Iterable[Any] | None = None,
     ) -> Ranked:
         """`recommend` for someone who was not in training. The model does not change."""
-        fitted = self._model()
+        fitted = fitted_of(self)
         seen = serving.history_of(fitted, history)
         scorer = Scorer(fold_in(fitted, self._settings(), seen), fitted.module.backend)
         return serving.one_list(
@@ -208,7 +203,7 @@ class Recommender(Options):
         exclude: Iterable[Any] | None = None,
     ) -> Ranked:
         """Other items, by the cosine of their embeddings."""
-        fitted = self._model()
+        fitted = fitted_of(self)
         rows = fitted.item_ids.rows([item], "item")
         itself = Lists.of(np.zeros_like(rows), rows, 1)
         return serving.one_list(
@@ -217,7 +212,7 @@ class Recommender(Options):
 
     def save(self, path: PathLike) -> None:
         """Write one safetensors file. A crash leaves the old file or the new one, whole."""
-        storage.save(path, storage.Saved(self._model(), self._checked()))
+        storage.save(path, storage.Saved(fitted_of(self), checked_values(self)))
 
     @classmethod
     def load(cls, path: PathLike, *, device: Any = None) -> Self:

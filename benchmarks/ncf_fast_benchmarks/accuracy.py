@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ncf_fast import Interactions, Recommender, evaluate
-from ncf_fast.limits import checked_count
+from ncf_fast.common.limits import checked_count
 from ncf_fast.training.settings import device_of
 
 from . import corpora, measure, race

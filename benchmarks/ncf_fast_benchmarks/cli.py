@@ -67,8 +67,8 @@ def _run_suite(arguments: Namespace) -> None:
     import torch
 
     from ncf_fast.cli.files import check_outputs
-    from ncf_fast.data.write import replacing
-    from ncf_fast.limits import checked_count
+    from ncf_fast.common.files import replacing
+    from ncf_fast.common.limits import checked_count
 
     from .environment import describe
     from .report import render

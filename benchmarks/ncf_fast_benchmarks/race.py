@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ncf_fast import Interactions, split
-from ncf_fast.fitted import Fitted
+from ncf_fast.fitted.record import Fitted
 from ncf_fast.training import validation
 from ncf_fast_kernels.contract import Batch
 

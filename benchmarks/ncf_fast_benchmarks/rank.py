@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ncf_fast.limits import checked_count
+from ncf_fast.common.limits import checked_count
+from ncf_fast.ops.flat_head import linears
 from ncf_fast.training.initial import new_module
 from ncf_fast.training.settings import device_of
 
@@ -74,7 +75,7 @@ class Ranking:
         shape, output = head.architecture, head.output
         if output is None:
             return self._by_blocks(count, lambda p, chunk: p @ items[chunk].T, 1)
-        split, (first, *layers) = shape.mlp_dim, head._linears()[:-1]
+        split, (first, *layers) = shape.mlp_dim, linears(head)[:-1]
         item_half = items[:, :split] @ first.weight[:, split:].T
         h_tower, h_gmf = output.weight[0].split([shape.hidden[-1], shape.factors])
 

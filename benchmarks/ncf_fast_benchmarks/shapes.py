@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ncf_fast.head import architecture_of
+from ncf_fast.ops.head import architecture_of
 from ncf_fast_kernels.architecture import Architecture
 
 SHAPES = {

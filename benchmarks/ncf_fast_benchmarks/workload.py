@@ -11,12 +11,13 @@ from torch import Tensor
 
 from ncf_fast import Interactions
 from ncf_fast.cli.files import read_data
-from ncf_fast.fitted import Lists
+from ncf_fast.data.lists import Lists
 from ncf_fast.options import Options
+from ncf_fast.training.defaults import resolve
 from ncf_fast.training.examples import examples_of
 from ncf_fast.training.initial import new_module
 from ncf_fast.training.memory import check_fits
-from ncf_fast.training.settings import Settings, device_of, resolve
+from ncf_fast.training.settings import Settings, device_of
 from ncf_fast.training.trainer import Trainer
 from ncf_fast_kernels.contract import Batch
 

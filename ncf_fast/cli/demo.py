@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from ..data import planted_interactions, split
-from ..evaluation import evaluate
+from ..fitted.evaluation import evaluate
 from ..recommender import Recommender
 from .evaluate import print_metrics
 

@@ -4,7 +4,7 @@ import json
 from argparse import Namespace
 
 from ..data import Interactions
-from ..evaluation import evaluate
+from ..fitted.evaluation import evaluate
 from ..recommender import Recommender
 from .files import read_data
 

@@ -4,8 +4,8 @@ from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
 
+from ..common.files import check_writable
 from ..data import Interactions, load_movielens
-from ..data.write import check_writable
 from .parser import COLUMNS, READ_OPTIONS
 
 MOVIELENS = "movielens:"

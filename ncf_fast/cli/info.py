@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
-from .. import __version__, dispatch
-from ..limits import BACKENDS
+from .. import __version__
+from ..common.limits import BACKENDS
+from ..fitted.record import fitted_of
+from ..ops import dispatch
 from ..recommender import Recommender
 
 
@@ -32,7 +34,7 @@ def _usability(backend: str) -> str:
 
 
 def _summary(recommender: Recommender) -> dict[str, Any]:
-    fitted = recommender._model()
+    fitted = fitted_of(recommender)
     return {
         "num_users": len(fitted.user_ids),
         "num_items": len(fitted.item_ids),

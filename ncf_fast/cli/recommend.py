@@ -7,8 +7,9 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from .. import export, serving
 from ..data import load_movielens_titles, read_titles
+from ..fitted import export, serving
+from ..fitted.record import fitted_of
 from ..recommender import Recommender
 from .files import MOVIELENS, check_outputs
 
@@ -28,7 +29,7 @@ def _frames(recommender: Recommender, arguments: Namespace) -> Iterable[pd.DataF
             exclude=denied,
         )
     else:
-        fitted = recommender._model()
+        fitted = fitted_of(recommender)
         return serving.many_lists(
             fitted, arguments.user, k, arguments.exclude_seen, allowed, denied
         )

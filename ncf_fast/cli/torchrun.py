@@ -5,12 +5,12 @@ import uuid
 from argparse import Namespace
 from pathlib import Path
 
-from .. import storage
 from ..distributed.job import Job, joined
 from ..distributed.replicated import ReplicatedFit
-from ..options import Options
+from ..fitted import storage
+from ..options import Options, checked_values
 from .files import check_outputs
-from .fit import check_files, given_options, read_inputs, refuse_with, report
+from .fit_arguments import check_files, given_options, read_inputs, refuse_with, report
 
 
 def _replicated(arguments: Namespace, options: Options, job: Job) -> None:
@@ -29,7 +29,7 @@ def _replicated(arguments: Namespace, options: Options, job: Job) -> None:
         job=job,
     ).run()
     if job.is_leader:
-        storage.save(arguments.output, storage.Saved(fitted, options._checked()))
+        storage.save(arguments.output, storage.Saved(fitted, checked_values(options)))
         report(arguments, fitted.history)
 
 

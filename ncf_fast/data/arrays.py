@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .messages import first_line
+from ..common.messages import first_line
 
 TEXT = pa.large_string()
 

@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from ..common.files import replacing
+from ..common.messages import first_line, logger
 from .interactions import Interactions
-from .messages import first_line, logger
 from .titles import Titles, read_titles
-from .write import replacing
 
 GROUPLENS_URL = "https://files.grouplens.org/datasets/movielens"
 

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..common.messages import shown
 from .arrays import TEXT, distinct_values, id_column, is_text, plain_integers, to_arrow
-from .messages import shown
 
 # One binary search in Arrow strings costs about as much as hashing this many of them.
 _HASHES_PER_SEARCH = 300

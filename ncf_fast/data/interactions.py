@@ -10,13 +10,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from .columns import Column, Columns
-from .formats import frame_source, open_source
+from ..common.messages import counted
 from .ids import Ids, number_ids
-from .messages import counted
 from .pairs import Pairs
-from .read import Filters, read_pairs
-from .source import TextOptions, naming_file
+from .readers.columns import Column, Columns
+from .readers.formats import frame_source, open_source
+from .readers.read import Filters, read_pairs
+from .readers.source import TextOptions, naming_file
 from .values import parse_numbers, parse_timestamps
 from .write import write_table
 
@@ -192,3 +192,22 @@ class Interactions:
     def __repr__(self) -> str:
         sizes = ((self.num_users, "user"), (self.num_items, "item"), (len(self), "pair"))
         return f"Interactions({', '.join(counted(*size) for size in sizes)})"
+
+
+def pairs_of(data: Interactions) -> Pairs:
+    return data._pairs
+
+
+def check_is_interactions(data: object) -> None:
+    if not isinstance(data, Interactions):
+        raise TypeError(
+            f"expected Interactions, not {type(data).__name__}; "
+            "make them with Interactions.read, .from_frame or .from_sparse"
+        )
+
+
+def rows_of(data: Interactions, user_ids: Ids, item_ids: Ids) -> tuple[np.ndarray, np.ndarray]:
+    """Each pair in another numbering, with -1 for an id that it lacks."""
+    check_is_interactions(data)
+    users, items = user_ids.find(data.user_ids), item_ids.find(data.item_ids)
+    return users[data.user_rows], items[data.item_rows]

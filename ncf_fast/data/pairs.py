@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..common.messages import counted, logger
 from .ids import Ids, number_ids
-from .messages import counted, logger
 from .values import check_weights
 
 

@@ -4,8 +4,8 @@ from numbers import Integral, Real
 
 import numpy as np
 
-from .interactions import Interactions
-from .messages import option
+from ..common.messages import option
+from .interactions import Interactions, pairs_of
 
 SPLIT_METHODS = ("random", "last", "time")
 
@@ -61,7 +61,7 @@ def _check_test_size(test_size: float) -> None:
 
 def _rank_in_time(data: Interactions, method: str) -> np.ndarray:
     """Each pair's place in time, ties going by the order of the input."""
-    pairs = data._pairs
+    pairs = pairs_of(data)
     if pairs.timestamps is None or pairs.input_order is None:
         raise ValueError(f"the {method!r} split needs timestamps, but {pairs.why_no_timestamps}")
     if (pairs.timestamps == pairs.timestamps[0]).all():

@@ -7,20 +7,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ..common.messages import counted, logger
 from .arrays import as_text, to_arrow
-from .columns import (
-    Column,
-    Columns,
-    describe,
-    named_column,
-    plain_name,
-    usual_columns,
-)
-from .formats import open_source
 from .ids import Ids
-from .messages import counted, logger
-from .read import read_ids, without_padding
-from .source import Source, TextOptions, naming_file
+from .readers.columns import Column, Columns, describe, named_column, plain_name, usual_columns
+from .readers.formats import open_source
+from .readers.read import read_ids, without_padding
+from .readers.source import Source, TextOptions, naming_file
 
 
 class Titles:

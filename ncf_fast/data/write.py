@@ -1,76 +1,17 @@
-"""Write a table so that a crash leaves the old file or the new one, whole."""
+"""Write a table as CSV, TSV or Parquet, in a form that reads back as it was."""
 
-import errno
-import gzip
-import os
-import tempfile
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, BinaryIO, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
+from ..common.files import format_suffix, replacing_maybe_gzipped
+from ..common.messages import shown
 from .arrays import is_text
-from .messages import shown
-from .source import format_suffix, is_gzipped
 
 _DELIMITER_BY_SUFFIX = {".csv": ",", ".tsv": "\t"}
-
-
-def check_writable(path: str | os.PathLike[str]) -> None:
-    """Find a bad output path now, not after hours of work."""
-    try:
-        if Path(path).is_dir():
-            raise IsADirectoryError(errno.EISDIR, "it is a directory")
-        tempfile.TemporaryFile(dir=Path(path).resolve().parent).close()
-    except OSError as error:
-        raise type(error)(f"cannot write {path}: {error.strerror}") from None
-
-
-@contextmanager
-def sibling_of(path: Path) -> Iterator[Path]:
-    """An empty file beside ``path`` that takes its place once the block has succeeded."""
-    target = path.resolve()  # Write through a link, not over it.
-    if target.exists() and not (target.is_file() or target.is_dir()):
-        raise ValueError(f"cannot write {path}: it is not a regular file")
-    sibling = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        sibling.touch(exist_ok=False)
-        mode = sibling.stat().st_mode  # The umask's; safetensors would leave 0600.
-        yield sibling
-        sibling.chmod(mode)
-        with open(sibling, "r+b") as file:
-            os.fsync(file.fileno())
-        sibling.replace(target)
-    except OSError as error:
-        if error.filename == str(sibling):
-            raise OSError(error.errno, error.strerror, str(path)) from None
-        raise
-    finally:
-        sibling.unlink(missing_ok=True)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """`sibling_of`, opened."""
-    with sibling_of(path) as sibling, open(sibling, "wb") as file:
-        yield file
-
-
-@contextmanager
-def replacing_maybe_gzipped(path: Path) -> Iterator[IO[bytes]]:
-    """`replacing`, through gzip if the name ends in .gz."""
-    with replacing(path) as file:
-        if is_gzipped(path):
-            with gzip.GzipFile("", "wb", 6, file, mtime=0) as compressed:
-                yield cast(IO[bytes], compressed)
-        else:
-            yield file
 
 
 def write_table(table: pa.Table, path: Path) -> None:

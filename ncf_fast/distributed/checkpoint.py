@@ -20,8 +20,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from .. import storage
-from ..data.write import check_writable, replacing
+from ..common.files import check_writable, replacing
+from ..fitted import storage
 from .job import Job
 
 INDEX = "checkpoint.json"

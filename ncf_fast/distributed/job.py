@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from ..data.messages import logger
+from ..common.messages import logger
 from ..training.settings import device_of
 
 T = TypeVar("T")

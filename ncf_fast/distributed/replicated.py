@@ -10,9 +10,10 @@ from torch import Tensor
 
 from ncf_fast_kernels.contract import Batch, Gradients, Result
 
-from ..data.write import check_writable
+from ..common.files import check_writable
+from ..fitted.storage import Saved
 from ..nn import NCF
-from ..storage import Saved
+from ..options import checked_values
 from ..training import memory
 from ..training.examples import Examples
 from ..training.fit import Fit, fingerprint
@@ -96,16 +97,16 @@ class ReplicatedFit(Fit):
             )
         sizes = (self.data.num_users, self.data.num_items, fingerprint(self.data))
         job.check_same(sizes, "the ranks read different data")
-        job.check_same(self.options._checked(), "the ranks were given different options")
+        job.check_same(checked_values(self.options), "the ranks were given different options")
         seed = job.once(lambda: settings.random_state)
         return replace(settings, random_state=seed, device=str(job.device))
 
     def _check_room(self) -> None:
         if self.checkpoint is not None and self.job.is_leader:
             check_writable(self.checkpoint)
-        self._check_memory(shards=1)
+        self.check_memory(shards=1)
 
-    def _check_memory(self, shards: int) -> None:
+    def check_memory(self, shards: int) -> None:
         sizes = self.data.num_users, self.data.num_items, len(self.data)
         processes = self.job.local_size if self.job.device.type == "cpu" else 1
         memory.check_fits(self.settings, *sizes, shards=shards, processes=processes)

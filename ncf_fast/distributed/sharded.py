@@ -11,13 +11,13 @@ from torch import Tensor
 
 from ncf_fast_kernels.contract import Batch, Gradients, Table
 
-from .. import storage
+from ..common.messages import logger
 from ..data import Interactions
-from ..data.messages import logger
-from ..fitted import Fitted
-from ..nn import NCF
-from ..options import Options
-from ..storage import Saved, Snapshot
+from ..fitted import storage
+from ..fitted.record import Fitted
+from ..fitted.storage import Saved, Snapshot
+from ..nn import NCF, as_model
+from ..options import Options, checked_values
 from ..training.examples import Examples, examples_of
 from ..training.fit import EPOCHS_WITHOUT_VALIDATION, fingerprint
 from ..training.initial import new_module
@@ -36,7 +36,7 @@ SUPPORTED: dict[str, tuple[Any, ...]] = {
 
 
 def check_can_shard(options: Options) -> None:
-    given = options._checked()
+    given = checked_values(options)
     for name, allowed in SUPPORTED.items():
         if given[name] not in (None, *allowed):
             flag, choices = "--" + name.replace("_", "-"), " or ".join(map(str, allowed))
@@ -95,7 +95,7 @@ class ShardedFit(ReplicatedFit):
     def _settings(self) -> Settings:
         given = self.options
         defaults = {name: s[0] for name, s in SUPPORTED.items() if getattr(given, name) is None}
-        self.options = Options(**given._checked() | defaults)
+        self.options = Options(**checked_values(given) | defaults)
         settings, self.options = super()._settings(), given
         if (width := settings.architecture.width) % 4:
             raise ValueError(
@@ -104,7 +104,7 @@ class ShardedFit(ReplicatedFit):
         return settings
 
     def _check_room(self) -> None:
-        self._check_memory(shards=self.job.size)
+        self.check_memory(shards=self.job.size)
         checkpoint.prepare(self.folder, self.job)
         if self.checkpoint is None:  # a run that fails leaves nothing behind
             self.job.once(self.folder.rmdir)
@@ -117,7 +117,7 @@ class ShardedFit(ReplicatedFit):
             self.resumed = checkpoint.describe(self.folder)
             if self.resumed["progress"].pop("data") != _identity(self.data):
                 raise ValueError("cannot resume: the checkpoint was trained on other data")
-            self._continue_with(self.resumed["settings"])
+            self.continue_with(self.resumed["settings"])
 
     def _position(self) -> Position:
         position = Position("train", EPOCHS_WITHOUT_VALIDATION)
@@ -142,7 +142,9 @@ class ShardedFit(ReplicatedFit):
 
         def contents() -> tuple[dict[str, Any], dict[str, Tensor]]:
             now = Snapshot(asdict(position) | about_data, trainer.state_dict())
-            description, tensors = storage.contents(Saved(fitted, self.options._checked(), now))
+            description, tensors = storage.contents(
+                Saved(fitted, checked_values(self.options), now)
+            )
             return description, tensors | trainer.tables.state_dict()
 
         def save(_: Snapshot | None = None) -> None:
@@ -150,7 +152,7 @@ class ShardedFit(ReplicatedFit):
 
         if self.resumed is not None:
             checkpoint.load(self.folder, contents()[1], self.job)
-            trainer.model.head.copy_(module._as_model(training=True).head)
+            trainer.model.head.copy_(as_model(module, training=True).head)
         run = Run(fitted, trainer, position, self.display, save=save if self.checkpoint else None)
         run.run()
         if run.save is None or not position.epoch:  # otherwise the last epoch was saved

@@ -9,8 +9,8 @@ from torch import Tensor
 from ncf_fast_kernels.contract import Pairs
 from ncf_fast_kernels.counter import random_bits
 
-from ..data.messages import counted, logger
-from ..fitted import Lists
+from ..common.messages import counted, logger
+from ..data.lists import Lists
 from .settings import Settings
 
 POPULARITY_EXPONENT = 0.75

@@ -9,22 +9,24 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import storage
+from ..common.files import check_writable
+from ..common.limits import MAX_EPOCHS, checked_count
+from ..common.messages import logger
 from ..data import Interactions
-from ..data.messages import logger
-from ..data.write import check_writable
-from ..evaluation import check_is_interactions
-from ..fitted import Fitted, Lists
-from ..limits import MAX_EPOCHS, checked_count
-from ..nn import NCF
-from ..options import Options
-from ..storage import Saved, Snapshot
+from ..data.interactions import check_is_interactions
+from ..data.lists import Lists
+from ..fitted import storage
+from ..fitted.record import Fitted
+from ..fitted.storage import Saved, Snapshot
+from ..nn import NCF, module_holding
+from ..options import Options, checked_values
 from . import memory, validation
+from .defaults import resolve
 from .examples import Examples, examples_of
 from .initial import new_module
 from .loop import Callback, Position, Run
 from .progress import Display
-from .settings import Settings, resolve
+from .settings import Settings
 from .trainer import Trainer, seed_for
 
 PATIENCE = 5
@@ -95,7 +97,7 @@ class Fit:
                 )
         shape = {name: gmf.settings[name] for name in ("factors", "cosine")}
         shape |= {name: mlp.settings[name] for name in ("mlp_dim", "hidden", "batch_norm")}
-        values = self.options._checked()
+        values = checked_values(self.options)
         for name, value in shape.items():
             if values[name] and values[name] != value:
                 raise ValueError(f"{name}={values[name]!r}, but the model in init has {value!r}")
@@ -116,13 +118,13 @@ class Fit:
         same_ids = (fitted.user_ids, fitted.item_ids) == (data.user_ids, data.item_ids)
         if not same_ids or saved.snapshot.progress["data"] != fingerprint(data):
             raise ValueError("cannot resume: the checkpoint was trained on other data")
-        self._continue_with(fitted.settings)
+        self.continue_with(fitted.settings)
         fitted.module.backend = self.settings.backend
         return saved
 
-    def _continue_with(self, saved: dict[str, Any]) -> None:
+    def continue_with(self, saved: dict[str, Any]) -> None:
         """What the library chose then stands, even if it would now choose otherwise."""
-        given = self.options._checked()
+        given = checked_values(self.options)
         kept = {name: saved[name] for name in given if name not in _MAY_CHANGE_ON_RESUME}
         for name, value in kept.items():
             if given[name] is not None and (now := getattr(self.settings, name)) != value:
@@ -180,8 +182,8 @@ class Fit:
         state = NCF.from_pretrained(*(part.module for part in self.init)).state_dict()
         for name in ("user_embedding.weight", "item_embedding.weight"):
             state[name] = state[name].to(self.settings.dtype)
-        options = self.settings.shape_options | {"backend": self.settings.backend}
-        return NCF._holding(state, device=torch.device(self.settings.device), **options).eval()
+        options: dict[str, Any] = self.settings.shape_options | {"backend": self.settings.backend}
+        return module_holding(state, device=torch.device(self.settings.device), **options).eval()
 
     def _trainer(self, module: NCF, examples: Examples) -> Trainer:
         return Trainer(module, examples, self.settings)
@@ -212,7 +214,7 @@ class Fit:
             fitted, trainer, position, self.display, patience=patience, callback=self.callback
         )
         if self.checkpoint is not None:
-            about_data, options = {"data": fingerprint(data)}, self.options._checked()
+            about_data, options = {"data": fingerprint(data)}, checked_values(self.options)
             run.save = lambda now: self._save(
                 Saved(fitted, options, Snapshot(now.progress | about_data, now.tensors))
             )

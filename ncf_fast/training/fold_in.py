@@ -8,9 +8,11 @@ import torch
 
 from ncf_fast_kernels.contract import Gradients, LossKind, Model, Objective, Rule, Table
 
-from .. import dispatch
-from ..fitted import Fitted, Lists
-from ..optim import _new_state
+from ..data.lists import Lists
+from ..fitted.record import Fitted
+from ..nn import as_model
+from ..ops import dispatch
+from ..ops.allocation import new_state
 from .examples import examples_of
 from .settings import Settings
 
@@ -23,7 +25,7 @@ USERS_AVERAGED = 10_000
 
 def fold_in(fitted: Fitted, settings: Settings, history: Lists) -> Model:
     """The model with this one user in place of all its own."""
-    model, table = fitted.module._as_model(), fitted.module.user_embedding.weight.detach()
+    model, table = as_model(fitted.module), fitted.module.user_embedding.weight.detach()
     known = table[:: max(1, len(table) // USERS_AVERAGED)].to(model.head.dtype)
     row, device = known.mean(0, keepdim=True), table.device
     model = model._replace(user=Table.from_packed(row, model.architecture))
@@ -33,7 +35,7 @@ def fold_in(fitted: Fitted, settings: Settings, history: Lists) -> Model:
     pairs = examples_of(
         history, model.item.rows, replace(settings, negative_sampling="uniform")
     ).pairs
-    state, rate = _new_state("adam", row), RATE * known.square().mean().sqrt()
+    state, rate = new_state("adam", row), RATE * known.square().mean().sqrt()
     negatives, backend = min(settings.negatives, MOST_NEGATIVES), fitted.module.backend
     labels = row.new_zeros(POSITIVES, 1 + negatives)
     labels[:, 0] = 1

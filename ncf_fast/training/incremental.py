@@ -1,16 +1,18 @@
 """`partial_fit`: new interactions, users and items, at a cost that follows their number."""
 
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .. import allocation
 from ..data import Interactions
-from ..evaluation import check_is_interactions, rows_of
-from ..fitted import Fitted, Lists
-from ..nn import INITIAL_STD, NCF
+from ..data.interactions import check_is_interactions, rows_of
+from ..data.lists import Lists
+from ..fitted.record import Fitted
+from ..nn import INITIAL_STD, NCF, module_holding
+from ..ops import allocation
 from . import memory
 from .examples import Examples, examples_of
 from .loop import Position, Run
@@ -53,8 +55,8 @@ def _grown(fitted: Fitted, settings: Settings, num_users: int, num_items: int) -
         state[name][len(old) :] = INITIAL_STD * torch.randn(
             rows - len(old), old.shape[1], generator=generator
         )
-    options = settings.shape_options | {"backend": settings.backend}
-    return NCF._holding(state, device=torch.device(settings.device), **options).eval()
+    options: dict[str, Any] = settings.shape_options | {"backend": settings.backend}
+    return module_holding(state, device=torch.device(settings.device), **options).eval()
 
 
 def continued(

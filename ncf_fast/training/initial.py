@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import allocation
 from ..nn import INITIAL_STD, NCF
+from ..ops import allocation
 from .settings import Settings
 from .trainer import seed_for
 

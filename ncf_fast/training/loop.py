@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ..data.lists import Lists
 from ..errors import DivergenceError
-from ..evaluation import HeldOut
-from ..fitted import Fitted, Lists
-from ..storage import Snapshot, under
+from ..fitted.evaluation import HeldOut
+from ..fitted.record import Fitted
+from ..fitted.storage import Snapshot, under
 from . import validation
 from .best import BestWeights
 from .interruption import Interruption

@@ -20,9 +20,9 @@ from ncf_fast_kernels.contract import (
     terms_per_user,
 )
 
-from .. import dispatch
-from ..nn import NCF
-from ..optim import _new_state
+from ..nn import NCF, as_model
+from ..ops import dispatch, flat_head
+from ..ops.allocation import new_state
 from .examples import Examples
 from .graph import Graphed
 from .settings import Settings
@@ -51,13 +51,13 @@ class Trainer:
 
     def __init__(self, module: NCF, examples: Examples, settings: Settings) -> None:
         self.module, self.examples, self.settings = module, examples, settings
-        self.model = module._as_model(training=True, precision=settings.precision)
+        self.model = as_model(module, training=True, precision=settings.precision)
         self.backend = dispatch.choose(settings.backend, self.model)
         self.device = device = self.model.head.device
         tables = (module.user_embedding.weight.detach(), module.item_embedding.weight.detach())
         self.parameters = [*tables, self.model.head]
         kind = RULES[settings.optimizer]
-        self.states: list[RowState] = [_new_state(kind, table) for table in self.parameters]
+        self.states: list[RowState] = [new_state(kind, table) for table in self.parameters]
         self.rule = Rule(
             kind,
             step=torch.ones((), dtype=torch.int64, device=device),
@@ -114,7 +114,7 @@ class Trainer:
             batch = batch._replace(seed=self.seed + self.rule.step + self.dropout_stream)
         result = self._run(lambda backend: backend.loss(self.model, batch, objective, True))
         if result.statistics is not None:
-            self.module.head._track(result.statistics, batch.items.numel())
+            flat_head.track_statistics(self.module.head, result.statistics, batch.items.numel())
         return result
 
     def update(self, index: int, ids: Tensor | None, gradients: Tensor) -> None:
@@ -195,7 +195,7 @@ class Trainer:
 
     def publish(self) -> None:
         """Bring the module up to date."""
-        self.module.head._unflatten(self.model.head)
+        flat_head.unflatten(self.module.head, self.model.head)
         torch.autograd.graph.increment_version(self.parameters[:2])
 
     def state_dict(self) -> dict[str, Tensor]:

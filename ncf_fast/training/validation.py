@@ -3,10 +3,11 @@
 import numpy as np
 
 from ..data import Interactions
+from ..data.lists import Lists
 from ..data.split import hold_out
-from ..evaluation import HeldOut, held_out
-from ..fitted import Fitted, Lists
-from ..metrics import full_ranking
+from ..fitted.evaluation import HeldOut, held_out
+from ..fitted.metrics import full_ranking
+from ..fitted.record import Fitted
 
 K = 20
 METRIC = f"ndcg@{K}"

@@ -163,7 +163,7 @@ def test_surprises_are_said_aloud(read, caplog, content, warning):
 
 
 def test_blocks_join_without_losing_rows_or_line_numbers(read, monkeypatch):
-    monkeypatch.setattr("ncf_fast.data.source.BLOCK_CHARACTERS", 64)
+    monkeypatch.setattr("ncf_fast.data.readers.source.BLOCK_CHARACTERS", 64)
     content = "user,item,note\n" + "".join(f'{n},i{n % 7},"a\nb"\n' for n in range(100))
     assert pairs(read(content)) == [[n, f"i{n % 7}"] for n in range(100)]
     with pytest.raises(ValueError, match="line 202 has"):

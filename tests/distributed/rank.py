@@ -12,12 +12,12 @@ from io import StringIO
 from pathlib import Path
 from unittest.mock import patch
 
-from ncf_fast import storage
 from ncf_fast.cli import torchrun
 from ncf_fast.cli.parser import build_parser
 from ncf_fast.distributed import checkpoint
 from ncf_fast.distributed.job import joined
 from ncf_fast.distributed.replicated import ReplicatedFit
+from ncf_fast.fitted import storage
 from ncf_fast.training.progress import Display
 
 

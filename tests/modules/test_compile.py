@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from ncf_fast import autograd, nn
+from ncf_fast import nn
+from ncf_fast.ops import autograd
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ncf_fast import dispatch, nn
+from ncf_fast import nn
+from ncf_fast.ops import dispatch
 from ncf_fast_kernels.contract import KernelError
 
 IDS = torch.arange(4)

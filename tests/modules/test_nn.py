@@ -5,7 +5,8 @@ from itertools import accumulate
 import pytest
 import torch
 
-from ncf_fast import nn, ranking
+from ncf_fast import nn
+from ncf_fast.ops import ranking
 from ncf_fast_kernels.contract import Objective
 from ncf_fast_kernels.counter import keeps
 from oracle import assert_matches

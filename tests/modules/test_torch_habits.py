@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
-from ncf_fast import dispatch, functional, nn, optim
+from ncf_fast import functional, nn, optim
+from ncf_fast.ops import dispatch
 from ncf_fast_kernels.contract import Objective
 from oracle import assert_matches
 
@@ -132,7 +133,7 @@ def test_no_gradients_are_computed_unless_wanted(build, draw, backend, monkeypat
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_copies_are_independent(build, draw, assert_gradients, monkeypatch, duplicate):
-    monkeypatch.setattr("ncf_fast.allocation.WORTH_A_HUGE_PAGE", 1)  # tables in NumPy's memory
+    monkeypatch.setattr("ncf_fast.ops.allocation.WORTH_A_HUGE_PAGE", 1)  # tables in NumPy's memory
     (module, oracle), batch = build(sparse=True), draw()
     bpr(module, *batch)
     twin = duplicate(nn.BPRLoss(module)).model

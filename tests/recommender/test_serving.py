@@ -9,7 +9,9 @@ import pandas as pd
 import pytest
 import torch
 
-from ncf_fast import Interactions, Recommender, UnknownIdError, evaluate, ranking, serving
+from ncf_fast import Interactions, Recommender, UnknownIdError, evaluate
+from ncf_fast.fitted import serving
+from ncf_fast.ops import ranking
 from ncf_fast.training.loop import Run
 
 

@@ -7,11 +7,12 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from ncf_fast import Recommender, dispatch, nn
-from ncf_fast.fitted import Lists
+from ncf_fast import Recommender, nn
+from ncf_fast.data.lists import Lists
+from ncf_fast.ops import dispatch
+from ncf_fast.training.defaults import resolve
 from ncf_fast.training.examples import examples_of
 from ncf_fast.training.graph import WARM_UP_STEPS, Graphed
-from ncf_fast.training.settings import resolve
 from ncf_fast.training.trainer import Trainer
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

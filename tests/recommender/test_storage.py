@@ -11,7 +11,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from ncf_fast import Interactions, Recommender, storage
+from ncf_fast import Interactions, Recommender
+from ncf_fast.fitted import storage
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -124,7 +125,8 @@ def test_a_foreign_safetensors_file_is_refused(path):
 def test_a_kill_while_saving_leaves_the_old_file_and_a_new_process_can_use_it(trained, path):
     script = """
 import os, sys
-from ncf_fast import Recommender, storage
+from ncf_fast import Recommender
+from ncf_fast.fitted import storage
 model = Recommender.load(sys.argv[1])
 print(*model.recommend(model.user_ids_[0])[0], flush=True)
 

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from .messages import first_line, option
+from ...common.files import is_gzipped
+from ...common.messages import first_line, option
 
 BLOCK_CHARACTERS = 1 << 22
 _MOST_THREADS = 4  # One thread reads and decodes, and cannot feed more.
@@ -50,15 +51,6 @@ class TextOptions:
             "a".encode(self.encoding or "utf-8")
         except LookupError:
             raise ValueError(f"{option('encoding')} {self.encoding!r} is unknown") from None
-
-
-def is_gzipped(path: Path) -> bool:
-    return path.suffix.lower() == ".gz"
-
-
-def format_suffix(path: Path) -> str:
-    """The suffix that names the format: ``.csv`` for ``clicks.CSV.gz``."""
-    return (path.with_suffix("") if is_gzipped(path) else path).suffix.lower()
 
 
 @contextmanager

@@ -11,10 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
+from ...common.files import format_suffix, is_gzipped
+from ...common.messages import counted, first_line, logger, option, shown
 from .delimited import delimited_source
 from .json_lines import json_lines_source
-from .messages import counted, first_line, logger, option, shown
-from .source import Source, TextOptions, format_suffix, is_gzipped, text_blocks
+from .source import Source, TextOptions, text_blocks
 
 FORMATS = ("csv", "tsv", "jsonl", "parquet", "adjacency", "negatives")
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from .messages import listed, option, shown
+from ...common.messages import listed, option, shown
 from .source import Source
 
 Column: TypeAlias = str | int | None

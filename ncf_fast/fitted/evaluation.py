@@ -1,7 +1,7 @@
 """Score a fitted model on held-out interactions, given under the user's own ids."""
 
 from collections.abc import Iterable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,15 +9,14 @@ import torch
 from ncf_fast_kernels.architecture import Architecture
 from ncf_fast_kernels.contract import Model, Table
 
+from ..common.limits import MAX_K, MAX_NEGATIVES, checked_count
+from ..common.messages import counted, logger
+from ..data import Ids, Interactions
+from ..data.interactions import rows_of
+from ..data.lists import Lists
 from . import metrics
-from .data import Ids, Interactions
-from .data.messages import counted, logger
-from .fitted import Fitted, Lists, Scorer
-from .limits import MAX_K, MAX_NEGATIVES, checked_count
-
-
-class HasModel(Protocol):
-    def _model(self) -> Fitted: ...
+from .record import Fitted, HoldsFitted, fitted_of
+from .scorer import Scorer
 
 
 class HeldOut(NamedTuple):
@@ -27,21 +26,6 @@ class HeldOut(NamedTuple):
 
     def subset(self, chosen: np.ndarray) -> "HeldOut":
         return HeldOut(self.users[chosen], self.relevant.of_users(chosen), self.totals[chosen])
-
-
-def check_is_interactions(data: object) -> None:
-    if not isinstance(data, Interactions):
-        raise TypeError(
-            f"expected Interactions, not {type(data).__name__}; "
-            "make them with Interactions.read, .from_frame or .from_sparse"
-        )
-
-
-def rows_of(data: Interactions, user_ids: Ids, item_ids: Ids) -> tuple[np.ndarray, np.ndarray]:
-    """Each pair in another numbering, with -1 for an id that it lacks."""
-    check_is_interactions(data)
-    users, items = user_ids.find(data.user_ids), item_ids.find(data.item_ids)
-    return users[data.user_rows], items[data.item_rows]
 
 
 def held_out(test: Interactions, user_ids: Ids, item_ids: Ids, seen: Lists) -> HeldOut:
@@ -107,7 +91,7 @@ def popularity(fitted: Fitted) -> Scorer:
 
 
 def evaluate(
-    recommender: HasModel,
+    recommender: HoldsFitted,
     test: Interactions,
     *,
     k: int | Iterable[int] = 10,
@@ -126,7 +110,7 @@ def evaluate(
     ]
     if not ks:
         raise ValueError("k must hold at least one cut-off")
-    fitted = recommender._model()
+    fitted = fitted_of(recommender)
     held = held_out(test, fitted.user_ids, fitted.item_ids, fitted.seen)
     measure, lists = metrics.sampled_ranking, fitted.seen
     if negatives is None:

@@ -10,8 +10,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.csv
 
+from ...common.messages import counted, logger, option
 from .layout import Layout, find_layout
-from .messages import counted, logger, option
 from .source import Source, TextOptions, occurrences, parse_blocks, text_blocks
 
 # Split at commas or tabs, these would pass for tables with strange ids.

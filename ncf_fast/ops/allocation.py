@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from ncf_fast_kernels.contract import RowState, RuleKind
 from ncf_fast_kernels.pages import WORTH_A_HUGE_PAGE, zero_bytes
 
 
@@ -18,3 +19,12 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
 def compute_dtype(table: Tensor) -> torch.dtype:
     """Of the head, the gradients and the optimizer state that go with this table."""
     return torch.float64 if table.dtype == torch.float64 else torch.float32
+
+
+def new_state(kind: RuleKind, table: Tensor) -> RowState:
+    def state_zeros(shape: tuple[int, ...]) -> Tensor:
+        return zeros(shape, compute_dtype(table), table.device)
+
+    if kind == "adam":
+        return RowState(state_zeros(table.shape), state_zeros(table.shape))
+    return RowState(None, state_zeros(table.shape[:1]) if kind == "adagrad" else None)

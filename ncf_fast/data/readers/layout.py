@@ -10,8 +10,8 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...common.messages import counted, listed, logger, option
 from .columns import plain_name
-from .messages import counted, listed, logger, option
 from .source import TextOptions
 
 _DELIMITERS = ("\t", "::", ";", ",", "|")

@@ -13,11 +13,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from .data import Ids
-from .data.write import sibling_of
-from .fitted import Fitted, Lists
-from .nn import NCF
-from .options import SHAPE_OPTIONS
+from ..common.files import sibling_of
+from ..data import Ids
+from ..data.lists import Lists
+from ..nn import NCF, module_holding
+from ..options import SHAPE_OPTIONS
+from .record import Fitted
 
 FORMAT_VERSION = 1
 _KEY = "ncf_fast"
@@ -143,7 +144,9 @@ def _rebuild(
         if (tensors[name].shape, tensors[name].dtype) != (blank.shape, blank.dtype):
             raise ValueError(f"{name} does not have the shape that the model's description gives")
     seen = _checked_seen(under("seen", tensors), len(user_ids), len(item_ids))
-    module = NCF._holding({name: tensors[name] for name in expected}, device=device, **shape).eval()
+    module = module_holding(
+        {name: tensors[name] for name in expected}, device=device, **shape
+    ).eval()
     fitted = Fitted(module, user_ids, item_ids, seen, settings, description["history"])
     progress = description["progress"]
     snapshot = None if progress is None else Snapshot(progress, under("training", tensors))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ncf_fast_kernels.contract import Backend, KernelError, Model, Precision
 
-from .limits import BACKENDS, check_choice
+from ..common.limits import BACKENDS, check_choice
 
 T = TypeVar("T")
 _MODULES = {"triton": "gpu", "numba": "cpu", "reference": "reference"}

@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .arrays import distinct_values, id_column, is_text, plain_integers
+from ...common.messages import counted, listed, logger, option, shown
+from ..arrays import distinct_values, id_column, is_text, plain_integers
+from ..ids import Ids, number_distinct, number_ids
+from ..pairs import Pairs
+from ..values import parse_numbers, parse_timestamps
 from .columns import Columns, named_column, usual_column, usual_columns
-from .ids import Ids, number_distinct, number_ids
-from .messages import counted, listed, logger, option, shown
-from .pairs import Pairs
 from .source import Source
-from .values import parse_numbers, parse_timestamps
 
 # Beyond this, a table without a header is more likely lists of items than user, item, extras.
 _WIDEST_WITHOUT_HEADER = 5

@@ -10,8 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 
-from .data.source import format_suffix
-from .data.write import replacing_maybe_gzipped
+from ..common.files import format_suffix, replacing_maybe_gzipped
 
 FORMULA_START = r"^([=+\-@\t\r])"
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from .arrays import as_text, to_arrow
+from ..arrays import as_text, to_arrow
 from .source import Source, TextOptions, parse_blocks, text_blocks
 
 _SAMPLE_RECORDS = 1000

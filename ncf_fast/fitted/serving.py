@@ -11,11 +11,14 @@ from torch import Tensor
 from ncf_fast_kernels.architecture import Architecture
 from ncf_fast_kernels.contract import Model, Table
 
-from . import ranking
-from .data import Ids, UnknownIdError
-from .data.messages import counted, logger
-from .fitted import Fitted, Lists, Scorer
-from .limits import MAX_K, checked_count
+from ..common.limits import MAX_K, checked_count
+from ..common.messages import counted, logger
+from ..data import Ids, UnknownIdError
+from ..data.lists import Lists
+from ..nn import as_model
+from ..ops import ranking
+from .record import Fitted
+from .scorer import Scorer
 
 Ranked = tuple[np.ndarray, np.ndarray]  # item ids and their scores, best first
 BLOCK_ROWS = 1 << 18  # of recommendations at a time
@@ -83,7 +86,7 @@ def history_of(fitted: Fitted, history: Any) -> Lists:
 
 def similarity(fitted: Fitted) -> Scorer:
     """Items as their own users, scored by the cosine of their GMF parts (an MLP's whole rows)."""
-    model = fitted.module._as_model()
+    model = as_model(fitted.module)
     table = Table(None, model.item.parts[-1])
     shape = Architecture(table.parts[0].shape[1], 0, (), has_output=False, cosine=True)
     return Scorer(Model(shape, table, table, model.head[:0]), fitted.module.backend)

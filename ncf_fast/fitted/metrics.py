@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .fitted import Lists, Scorer
+from ..data.lists import Lists
+from .scorer import Scorer
 
 BLOCK_ENTRIES = 1 << 20  # of ranked lists at a time
 

@@ -1,0 +1,1 @@
+"""What every layer shares: limits, the wording of messages, and the atomic write."""

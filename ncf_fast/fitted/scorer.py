@@ -1,0 +1,55 @@
+"""Scores and top-k lists for NumPy arrays of rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ncf_fast_kernels.contract import Batch, Model, Seen
+
+from ..data.lists import Lists
+from ..ops import dispatch, ranking
+
+SCORE_BLOCK = 1 << 18  # pairs
+
+
+class Scorer(NamedTuple):
+    """A model behind NumPy arrays of rows. A NaN score is an error."""
+
+    model: Model
+    backend: str
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(array)).to(self.model.head.device)
+
+    def top_k(
+        self, users: np.ndarray, k: int, masked: Lists | None, candidates: Tensor | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Scores and item rows, padded with -1. `masked` has a list for each of `users`."""
+        seen = None
+        if masked is not None:
+            offsets = self._tensor(masked.offsets)
+            seen = Seen(offsets[:-1], offsets[1:], self._tensor(masked.items))
+        scores, items = ranking.top_k(
+            self.model, self._tensor(users).long(), k, self.backend, seen, candidates
+        )
+        return _without_nan(scores), items.cpu().numpy()
+
+    def scores(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        def block(start: int) -> np.ndarray:
+            rows = (
+                self._tensor(x[start : start + SCORE_BLOCK]).long() for x in (users, items[:, None])
+            )
+            batch = Batch(*rows)
+            result = dispatch.run(self.backend, self.model, lambda b: b.score(self.model, batch))
+            return _without_nan(result.value[:, 0])
+
+        return np.concatenate([block(start) for start in range(0, max(len(users), 1), SCORE_BLOCK)])
+
+
+def _without_nan(scores: Tensor) -> np.ndarray:
+    values = scores.cpu().numpy()
+    if np.isnan(values).any():
+        raise ValueError("the model gives NaN scores; train it again, with a lower learning_rate")
+    return values
