@@ -12,6 +12,7 @@ from ncf_fast.cli.parser import build_parser as fast_parser
 from ncf_fast_benchmarks.cli import build_parser as bench_parser
 
 PINNED = Path(__file__).parent / "fixtures" / "public-surface.json"
+RELEASED = PINNED.with_name("released-surface.json")
 
 
 def parameters(function):
@@ -63,6 +64,16 @@ def surface():
 
 def test_the_public_surface_is_as_recorded():
     assert surface() == json.loads(PINNED.read_text())
+
+
+def test_nothing_that_was_released_has_left():
+    """Recording rewrites the pinned file, so it is held against the release's own copy."""
+    now, released = surface(), json.loads(RELEASED.read_text())
+    lost = [name for name in released if name not in now]
+    for name in released.keys() & now.keys():
+        parts = set(released[name].split(" | ")) - {"", *now[name].split(" | ")}
+        lost += [f"{name}: {part}" for part in parts]
+    assert not lost
 
 
 if __name__ == "__main__":
