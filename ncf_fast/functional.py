@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ncf_fast_kernels.contract import LossKind, Objective, terms_per_user
+from ncf_fast_kernels.contract import Objective
 from ncf_fast_kernels.reference.formulas import terms
+from ncf_fast_kernels.traits import LossKind, loss_traits, terms_per_user
 
 from .common.limits import check_choice
 from .ops import arguments, autograd, dispatch, flat_head
@@ -170,7 +171,7 @@ class _Call:
         if _fuses(objective, reduction):
             return self.fused(items, objective, reduction == "mean", shared)
         arguments.check_one_device([items, objective.target, objective.weight])
-        scores = self.fused(items, biased=kind == "bce")
+        scores = self.fused(items, biased=not loss_traits(kind).is_ranking)
         squares = (scores, scores)  # read only with l2
         if objective.l2:
             squares = (self.squares(self.user, self.users[:, None]), self.squares(self.item, items))

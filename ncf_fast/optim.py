@@ -9,10 +9,12 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 
-from ncf_fast_kernels.contract import Backend, RowState, Rule, RuleKind
+from ncf_fast_kernels.contract import RowState, Rule
+from ncf_fast_kernels.traits import RuleKind
 
 from .common.limits import BACKENDS, check_choice, checked_number
-from .ops import allocation, dispatch
+from .ops import allocation
+from .ops.door import Door
 
 __all__ = ["LazyAdam", "RowWiseAdagrad"]
 
@@ -93,11 +95,7 @@ class _RowOptimizer(torch.optim.Optimizer):
             self._kind, state["step"], lr, tuple(betas), group["eps"], group["weight_decay"]
         )
 
-        def update(backend: Backend) -> None:
-            spoils = backend.SUMS_IN_PLACE and ids is not None
-            backend.update_rows(table, rows, ids, gradient.clone() if spoils else gradient, rule)
-
-        dispatch.run(group["backend"], table, update)
+        Door(group["backend"]).update_rows(table, rows, ids, gradient, rule, keep_gradients=True)
         if not parameter.is_contiguous():
             parameter.copy_(values)
         torch.autograd.graph.increment_version(parameter)

@@ -5,10 +5,13 @@ from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import partial
 from typing import Any
 
+from ncf_fast_kernels.traits import LOSSES, OPTIMIZERS
+
 from .common import limits
 from .common.limits import check_choice, checked_count, checked_number
 
 SHAPE_OPTIONS = ("model", "factors", "mlp_dim", "hidden", "batch_norm", "dropout", "cosine")
+_LOSSES = tuple(name for name, traits in LOSSES.items() if traits.is_trainable)
 
 
 def _option(
@@ -45,7 +48,7 @@ class Options:
     batch_norm: bool = _switch("BatchNorm after each ReLU")
     dropout: float = _number("share of the tower's units to drop", 0.0, below=1)
     cosine: bool = _switch("scale GMF parts to unit length")
-    loss: str | None = _choice("training loss", limits.LOSSES)
+    loss: str | None = _choice("training loss", _LOSSES)
     negatives: int | None = _count("negatives for each positive", limits.MAX_NEGATIVES)
     shared_negatives: bool | None = _switch("one set of negatives for a whole batch", None)
     negative_sampling: str | None = _choice("how negatives are drawn", limits.NEGATIVE_SAMPLING)
@@ -55,7 +58,7 @@ class Options:
     learning_rate: float | None = _number("step size", positive=True)
     head_learning_rate: float | None = _number("step size of the tower and the output layer")
     learning_rate_decay: float | None = _number("share of the rate lost each epoch", below=1)
-    optimizer: str | None = _choice("adam is the paper's dense one", limits.OPTIMIZERS)
+    optimizer: str | None = _choice("adam is the paper's dense one", tuple(OPTIMIZERS))
     l2: float | None = _number("penalty on the rows that each loss term reads")
     weight_decay: float | None = _number("the optimizer's coupled weight decay")
     precision: str | None = _choice("of matmuls on a GPU", limits.PRECISIONS)

@@ -71,7 +71,7 @@ def test_imports_point_one_way():
             if module not in LIBRARY:
                 allowed = home not in LIBRARY
             elif home not in LIBRARY:
-                allowed = DEPTHS[layer] <= DEPTHS["ops"]
+                allowed = DEPTHS[layer] <= DEPTHS["ops"] or home == "ncf_fast_kernels.traits"
             elif other == "__init__":
                 allowed = name == "__version__"
             else:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ncf_fast import functional, optim
 from ncf_fast_kernels.contract import Batch
+from ncf_fast_kernels.reference.steps import averaged
 
 from . import plain
 from .measure import Repeatable, repeating
@@ -28,7 +29,7 @@ def _optimizer(
 ) -> torch.optim.Optimizer:
     """With the tables' state in the workload's tensors."""
     optimizer = kind(parameters, lr=LEARNING_RATE, **options)
-    for table, state in zip(parameters[:2], work.trainer.states, strict=False):
+    for table, state in zip(parameters[:2], work.trainer.learner.states, strict=False):
         dtype = torch.int64 if kind is optim.LazyAdam else torch.float32
         step = 0 if kind is torch.optim.SparseAdam else table.new_zeros((), dtype=dtype)
         optimizer.state[table] = {"step": step, "exp_avg": state.mean, "exp_avg_sq": state.square}
@@ -116,36 +117,34 @@ def ncf_fast_autograd(work: Workload, update: bool) -> Stepper:
 def ncf_fast(work: Workload, update: bool = True) -> Stepper:
     """What `Recommender.fit` runs once a batch is drawn."""
     trainer = work.trainer
+    door, learner = trainer.door, trainer.learner
+    steps_per_call = trainer.steps_per_call if update else 1
 
     def learn(users: Tensor, items: Tensor) -> None:
-        batch = Batch(users, items)
+        batch = Batch(users, items, seed=trainer.seed)
         if update:
-            trainer.learn(batch)
+            door.train_steps(learner, batch, trainer.objective, work.batch_size)
         else:
-            trainer.loss_sum.add_(
-                trainer.differentiate(batch, trainer.objective(batch, None, len(users))).value,
-                alpha=len(users),
-            )
+            mean = averaged(trainer.objective, *items.shape)
+            result = door.loss(trainer.model, batch, mean, gradients=True)
+            learner.loss_sum.add_(result.value, alpha=len(users))
 
     def advance(batch: Batch) -> None:
-        if update and trainer.steps_a_call:
-            trainer.learn_many(batch)
-        elif trainer.graph is not None:
-            trainer.graph(learn, batch.users, batch.items)
-        else:
+        if trainer.graph is None:
             learn(batch.users, batch.items)
+        else:
+            trainer.graph(learn, batch.users, batch.items)
 
     def run(steps: int) -> None:
-        many = max(1, trainer.steps_a_call if update else 1)
         while steps:
-            advance(batch := work.take(min(steps, many)))
+            advance(batch := work.take(min(steps, steps_per_call)))
             steps -= len(batch.users) // work.batch_size
 
     def step(batch: Batch) -> Tensor:
-        trainer.loss_sum.zero_()
+        learner.loss_sum.zero_()
         advance(batch)
         trainer.publish()
-        return trainer.loss_sum / work.batch_size
+        return learner.loss_sum / work.batch_size
 
     return Stepper("lazy adam" if update else "none", run, step)
 

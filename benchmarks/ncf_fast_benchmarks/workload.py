@@ -126,7 +126,7 @@ class Workload:
         self.cursor, trainer = 0, self.trainer
         batch, generator = self.take(), torch.Generator().manual_seed(0)
         for index, ids in enumerate((batch.users.unique(), batch.items.unique(), slice(None))):
-            table, state = trainer.parameters[index], trainer.states[index]
+            table, state = trainer.learner.parameters[index], trainer.learner.states[index]
             # Rows large enough that a wrong formula would give another loss.
             rows = torch.randn(table[ids].shape, generator=generator).to(table) / 4
             table[ids] = rows if table.dim() == 2 else head

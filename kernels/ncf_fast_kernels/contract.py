@@ -1,7 +1,8 @@
 """What a back end implements. `reference` is its plain PyTorch form, and its definition.
 
-Callers have checked shapes, dtypes and devices. No operation reads a GPU's results back to the
-host or allocates anything the size of a table, and only `update_rows` changes its arguments.
+`ncf_fast.ops.door` has checked every tensor. No operation reads a GPU's results back to the
+host. Only `update_rows` and `train_steps` change their arguments, and only a dense optimizer
+allocates anything the size of a table. `traits` has the tables of losses and optimizers.
 
 An index outside its table is never followed. On the CPU it raises IndexError. On a GPU the
 Triton kernels mask it, make its scores and the loss NaN, and raise IndexError from a later call.
@@ -14,11 +15,11 @@ import torch
 from torch import Tensor
 
 from .architecture import Architecture
+from .traits import LossKind, RuleKind
+from .traits import terms_per_user as terms_per_user
 
 # The coarsest rounding allowed in a matmul's inputs. Sums are always at least fp32.
 Precision = Literal["fp32", "tf32", "bf16"]
-LossKind = Literal["bpr", "bce", "softmax", "given"]
-RuleKind = Literal["sgd", "adam", "adagrad"]
 
 
 class Table(NamedTuple):
@@ -86,10 +87,6 @@ class Objective(NamedTuple):
     l2: float = 0.0
     temperature: float = 1.0
     scale: float = 1.0
-
-
-def terms_per_user(kind: LossKind, columns: int) -> int:
-    return {"bpr": columns - 1, "softmax": 1}.get(kind, columns)
 
 
 class Gradients(NamedTuple):
@@ -174,6 +171,43 @@ class Pairs(NamedTuple):
     seen_mass: Tensor | None = None  # [N + 1], over `items`
 
 
+class Draws(NamedTuple):
+    """The batches of some steps, yet to be drawn: the pairs at `positions`, in that order.
+
+    A pair's negatives are those that `sample` gives for `seed`. If they are `shared`, a step has
+    one set, which is what `reference.sampling.sample_shared` gives for `seed + step`. That set is
+    `Batch.shared` if the architecture `shares_negatives`, and otherwise more columns of `items`.
+    """
+
+    pairs: Pairs
+    positions: Tensor  # [B] int64, contiguous
+    negatives: int  # at least 1
+    seed: Tensor  # int64 scalar; also the `Batch.seed` of the batches
+    shared: bool = False  # only under a loss that `takes_shared_negatives`
+    weights: Tensor | None = None  # [N] fp32: the weight of every term of that pair
+
+
+class Learner(NamedTuple):
+    """Everything that training steps change, all in place and all on one device."""
+
+    architecture: Architecture
+    parameters: tuple[Tensor, Tensor, Tensor]  # packed user table, packed item table, flat head
+    states: tuple[RowState, RowState, RowState]
+    rule: Rule  # for both tables; its `step` is the number of the next step
+    head_rule: Rule  # of the same kind, and with the very same `step` tensor
+    loss_sum: Tensor  # fp32 or fp64 scalar, to which a step adds its loss times its positives
+    precision: Precision = "fp32"
+    is_dense: bool = False  # every row is updated, as `update_rows` does it without ids
+
+    @property
+    def model(self) -> Model:
+        """The same memory, as the other operations take it."""
+        user, item, head = self.parameters
+        shape = self.architecture
+        tables = Table.from_packed(user, shape), Table.from_packed(item, shape)
+        return Model(shape, *tables, head, self.precision)
+
+
 class KernelError(RuntimeError):
     """A kernel failed its first-use check on this machine. The arguments are untouched."""
 
@@ -224,6 +258,25 @@ class Backend(Protocol):
         A draw depends on the seed, the position and the column alone, and is the same on every
         back end. No user at these positions has seen every item.
         """
+
+    def train_steps(
+        self, learner: Learner, examples: Draws | Batch, objective: Objective, batch_size: int
+    ) -> Tensor | None:
+        """Take a whole step on each `batch_size` positives in turn; the last may have fewer.
+
+        `reference.steps` is the definition. A step descends `objective` with its scale divided by
+        the step's number of terms, adds to `learner.loss_sum`, and adds 1 to `learner.rule.step`.
+        Its dropout seed is `examples.seed + step`. The step, the rates and the seed are read from
+        their tensors, so a captured call can be replayed.
+
+        There is at least one positive, and each has at least one term. With a `Batch`, the
+        objective's target and weight cover all of it, and any `shared` items serve every step.
+        With `Draws` the objective has neither: a positive's target is 1 and a negative's is 0.
+        With BatchNorm, the result stacks the steps' `Result.statistics`; otherwise it is None.
+        """
+
+    def steps_per_call(self, learner: Learner, batch_size: int, columns: int) -> int:
+        """How many steps of `columns` items per positive are worth giving `train_steps` at once."""
 
 
 def check_indices(indices: Tensor, rows: int, name: str) -> None:

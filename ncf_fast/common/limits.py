@@ -6,8 +6,6 @@ from numbers import Integral, Real
 from typing import Any
 
 MODELS = ("mf", "gmf", "mlp", "neumf")
-LOSSES = ("bpr", "bce", "softmax")
-OPTIMIZERS = ("lazy_adam", "rowwise_adagrad", "sgd", "adam")
 NEGATIVE_SAMPLING = ("uniform", "popularity")
 PRECISIONS = ("fp32", "tf32", "bf16")
 TABLE_DTYPES = ("fp32", "bf16")

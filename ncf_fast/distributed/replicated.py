@@ -1,6 +1,5 @@
 """Data-parallel training: each rank differentiates a part of a batch, and applies all of it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TypeVar, cast
 
@@ -8,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ncf_fast_kernels.contract import Batch, Gradients, Result
+from ncf_fast_kernels.contract import Batch, Gradients
 
 from ..common.files import check_writable
 from ..fitted.storage import Saved
@@ -20,38 +19,9 @@ from ..training.fit import Fit, fingerprint
 from ..training.settings import Settings
 from ..training.trainer import Trainer
 from .job import Job
+from .rank_trainer import ITEM_TABLE, USER_TABLE, RankTrainer
 
 T = TypeVar("T")
-
-
-class RankTrainer(Trainer):
-    """One rank's part of each step, with a head that is the same on every rank."""
-
-    def __init__(self, module: NCF, examples: Examples, settings: Settings, job: Job) -> None:
-        super().__init__(module, examples, settings)
-        self.job, self.graph, self.dropout_stream = job, None, job.rank << 24
-
-    @property
-    def steps_a_call(self) -> int:
-        return 0
-
-    def agree(self, stop: bool) -> bool:
-        return self.job.any(stop)
-
-    def once(self, compute: Callable[[], T]) -> T:
-        return self.job.once(compute)
-
-    def differentiate_share(self, batch: Batch, positions: Tensor) -> Result:
-        """`batch` is this rank's share of `positions`. The ranks' results sum to the whole's."""
-        weights = self.weights_at(positions[self.job.share(len(positions))])
-        return self.differentiate(batch, self.objective(batch, weights, len(positions)))
-
-    def finish_step(self, result: Result, positives: int) -> None:
-        sums = torch.cat([cast(Gradients, result.gradients).head, result.value[None]])
-        dist.all_reduce(sums)
-        self.update(2, None, sums[:-1])
-        self.loss_sum.add_(sums[-1], alpha=positives)
-        self.rule.step.add_(1)
 
 
 class ReplicatedTrainer(RankTrainer):
@@ -66,20 +36,22 @@ class ReplicatedTrainer(RankTrainer):
 
     def step(self, positions: Tensor) -> None:
         count = len(positions)
-        batch = self.draw(positions[self.job.share(count)])
-        result = self.differentiate_share(batch, positions)
-        user_rows, item_rows, _ = cast(Gradients, result.gradients)
+        batch = self.draw(self.own_share(positions))
+        result = self.differentiate_share(self.model, batch, positions)
+        gradients = cast(Gradients, result.gradients)
 
         ids = self._gathered(torch.cat([batch.users[:, None], batch.items], 1), count)
         whole = Batch(ids[:, 0].contiguous(), ids[:, 1:].contiguous(), batch.shared)
-        own, shared = item_rows[: batch.items.numel()], item_rows[batch.items.numel() :]
-        item_rows = self._gathered(own.unflatten(0, batch.items.shape), count).flatten(0, 1)
+        pairs = batch.items.numel()
+        own_rows = gradients.item_rows[:pairs].unflatten(0, batch.items.shape)
+        item_rows = self._gathered(own_rows, count).flatten(0, 1)
         if batch.shared is not None:  # the same items on every rank
-            dist.all_reduce(shared)
-            item_rows = torch.cat([item_rows, shared])
+            shared_rows = gradients.item_rows[pairs:]
+            dist.all_reduce(shared_rows)
+            item_rows = torch.cat([item_rows, shared_rows])
 
-        self.update(0, whole.users, self._gathered(user_rows, count))
-        self.update(1, whole.item_ids, item_rows)
+        self.update(USER_TABLE, whole.users, self._gathered(gradients.user_rows, count))
+        self.update(ITEM_TABLE, whole.item_ids, item_rows)
         self.finish_step(result, count)
 
 

@@ -25,7 +25,8 @@ from ..training.loop import Position, Run
 from ..training.settings import Settings
 from . import checkpoint
 from .job import Job
-from .replicated import RankTrainer, ReplicatedFit
+from .rank_trainer import RankTrainer
+from .replicated import ReplicatedFit
 
 # What TorchRec's fused optimizers do as ours do. The first of each is the default here.
 SUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -58,27 +59,35 @@ class ShardedTrainer(RankTrainer):
 
         super().__init__(module, examples, settings, job)
         counts = len(examples.pairs.offsets) - 1, examples.pairs.num_items
-        self.tables = ShardedTables(settings, counts, self.rule.eps, job)
+        self.tables = ShardedTables(settings, counts, self.learner.rule.eps, job)
 
-    def scale_learning_rates(self, remaining: float) -> None:
-        super().scale_learning_rates(remaining)
-        self.tables.set_learning_rate(self.settings.learning_rate * remaining)
+    def scale_learning_rates(self, share: float) -> None:
+        super().scale_learning_rates(share)
+        self.tables.set_learning_rate(self.settings.learning_rate * share)
 
     def step(self, positions: Tensor) -> None:
-        count, shape = len(positions), self.model.architecture
-        batch = self.draw(positions[self.job.share(count)])
-        rows = self.tables.gather(batch.users, batch.item_ids, self.job.share_size(count))
+        shape = self.model.architecture
+        batch = self.draw(self.own_share(positions))
+        slots = self.job.share_size(len(positions))
+        user_rows, item_rows = self.tables.gather(batch.users, batch.item_ids, slots)
 
         # The gathered rows are this step's tables, and the batch names them in order.
-        user, item = (Table.from_packed(part.detach(), shape) for part in rows)
-        self.model = self.model._replace(user=user, item=item)
-        place, own = torch.arange(item.rows, device=self.device), batch.items.numel()
-        shared = None if batch.shared is None else place[own:]
-        local = Batch(place[: user.rows], place[:own].view_as(batch.items), shared)
+        model = self.model._replace(
+            user=Table.from_packed(user_rows.detach(), shape),
+            item=Table.from_packed(item_rows.detach(), shape),
+        )
+        places = torch.arange(len(item_rows), device=self.device)
+        pairs = batch.items.numel()
+        local = Batch(
+            users=places[: len(user_rows)],
+            items=places[:pairs].view_as(batch.items),
+            shared=None if batch.shared is None else places[pairs:],
+        )
 
-        result = self.differentiate_share(local, positions)
-        torch.autograd.backward(rows, cast(Gradients, result.gradients)[:2])
-        self.finish_step(result, count)
+        result = self.differentiate_share(model, local, positions)
+        gradients = cast(Gradients, result.gradients)
+        torch.autograd.backward([user_rows, item_rows], [gradients.user_rows, gradients.item_rows])
+        self.finish_step(result, len(positions))
 
 
 def _identity(data: Interactions) -> list[int]:

@@ -9,7 +9,8 @@ from torch import Tensor
 from ncf_fast_kernels.contract import Batch, Model, Seen
 
 from ..data.lists import Lists
-from ..ops import dispatch, ranking
+from ..ops import ranking
+from ..ops.door import Door
 
 SCORE_BLOCK = 1 << 18  # pairs
 
@@ -37,15 +38,15 @@ class Scorer(NamedTuple):
         return _without_nan(scores), items.cpu().numpy()
 
     def scores(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
-        def block(start: int) -> np.ndarray:
-            rows = (
-                self._tensor(x[start : start + SCORE_BLOCK]).long() for x in (users, items[:, None])
+        blocks = []
+        for start in range(0, max(len(users), 1), SCORE_BLOCK):
+            pairs = slice(start, start + SCORE_BLOCK)
+            batch = Batch(
+                self._tensor(users[pairs]).long(), self._tensor(items[pairs, None]).long()
             )
-            batch = Batch(*rows)
-            result = dispatch.run(self.backend, self.model, lambda b: b.score(self.model, batch))
-            return _without_nan(result.value[:, 0])
-
-        return np.concatenate([block(start) for start in range(0, max(len(users), 1), SCORE_BLOCK)])
+            result = Door(self.backend).score(self.model, batch)
+            blocks.append(_without_nan(result.value[:, 0]))
+        return np.concatenate(blocks)
 
 
 def _without_nan(scores: Tensor) -> np.ndarray:

@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from ncf_fast_kernels.contract import RowState, RuleKind
+from ncf_fast_kernels.contract import RowState
 from ncf_fast_kernels.pages import WORTH_A_HUGE_PAGE, zero_bytes
+from ncf_fast_kernels.traits import RuleKind, rule_traits
 
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -17,14 +18,20 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
 
 
 def compute_dtype(table: Tensor) -> torch.dtype:
-    """Of the head, the gradients and the optimizer state that go with this table."""
+    """The dtype of the head, the gradients and the optimizer state that go with this table."""
     return torch.float64 if table.dtype == torch.float64 else torch.float32
 
 
-def new_state(kind: RuleKind, table: Tensor) -> RowState:
-    def state_zeros(shape: tuple[int, ...]) -> Tensor:
-        return zeros(shape, compute_dtype(table), table.device)
+def state_shapes(kind: RuleKind, table: Tensor) -> tuple[torch.Size | None, torch.Size | None]:
+    """The shapes of `RowState.mean` and `RowState.square`, with None for one that is absent."""
+    traits = rule_traits(kind)
+    shapes = {"weight": table.shape, "row": table.shape[:1], None: None}
+    return shapes[traits.mean_per], shapes[traits.square_per]
 
-    if kind == "adam":
-        return RowState(state_zeros(table.shape), state_zeros(table.shape))
-    return RowState(None, state_zeros(table.shape[:1]) if kind == "adagrad" else None)
+
+def new_state(kind: RuleKind, table: Tensor) -> RowState:
+    mean, square = (
+        None if shape is None else zeros(shape, compute_dtype(table), table.device)
+        for shape in state_shapes(kind, table)
+    )
+    return RowState(mean, square)

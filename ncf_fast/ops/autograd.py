@@ -16,15 +16,15 @@ from torch import Tensor
 from ncf_fast_kernels.architecture import Architecture
 from ncf_fast_kernels.contract import (
     Batch,
-    LossKind,
     Model,
     Objective,
     Precision,
     Table,
-    terms_per_user,
 )
+from ncf_fast_kernels.traits import LossKind, terms_per_user
 
 from . import dispatch
+from .door import Door
 
 
 class Tensors(NamedTuple):
@@ -97,17 +97,14 @@ def _forward(*arguments: Any) -> Outputs:
         x if x is None else x.contiguous() for x in (t.users, t.items, t.shared, t.target, t.weight)
     )
     batch = Batch(cast(Tensor, users), cast(Tensor, items), shared, t.seed)
-    backend = call.backend if t.items.shape[1] else "reference"  # kernels expect an item a user
     if call.kind == "scores":
-        result = dispatch.run(backend, model, lambda b: b.score(model, batch))
+        result = Door(call.backend).score(model, batch)
     else:
         kind = cast(LossKind, call.kind)
         terms = len(t.users) * terms_per_user(kind, t.items.shape[1])
         scale = 1 / max(terms, 1) if call.mean else 1.0
         objective = Objective(kind, target, weight, call.l2, call.temperature, scale)
-        result = dispatch.run(
-            backend, model, lambda b: b.loss(model, batch, objective, call.gradients)
-        )
+        result = Door(call.backend).loss(model, batch, objective, call.gradients)
     optional = (result.statistics, *(result.gradients or (None,) * 3))
     return cast(
         Outputs, (result.value, *(t.head.new_empty(0) if x is None else x for x in optional))

@@ -8,7 +8,7 @@ from ncf_fast_kernels.architecture import COSINE_EPS
 from ncf_fast_kernels.contract import Halves, Model, Seen, Table
 from ncf_fast_kernels.reference.ranking import best_first, expand_lists
 
-from . import dispatch
+from .door import Door
 
 CHUNK_FLOATS = 1 << 24  # of item rows and halves at a time
 
@@ -74,8 +74,8 @@ def top_k(
             model, model.item, rows if candidates is None else candidates[rows], of_users=False
         )
         masked = None if seen is None else seen._replace(first=first)
-        values, positions = dispatch.run(
-            backend, model, lambda b: b.top_k(model, user_halves, items, masked, min(k, items.rows))
+        values, positions = Door(backend).top_k(
+            model, user_halves, items, masked, min(k, items.rows)
         )
         return values, torch.where(positions < 0, -1, positions + first) if first else positions
 

@@ -26,8 +26,9 @@ from .examples import Examples, examples_of
 from .initial import new_module
 from .loop import Callback, Position, Run
 from .progress import Display
+from .seeds import seed_for
 from .settings import Settings
-from .trainer import Trainer, seed_for
+from .trainer import Trainer
 
 PATIENCE = 5
 MOST_EPOCHS = 200  # when validation decides

@@ -17,8 +17,9 @@ from . import memory
 from .examples import Examples, examples_of
 from .loop import Position, Run
 from .progress import Display
+from .seeds import seed_for
 from .settings import Settings
-from .trainer import Trainer, seed_for
+from .trainer import Trainer
 
 EPOCHS = 10
 ADAGRAD_SHARE = 0.25
@@ -38,7 +39,7 @@ class WithReplay(Examples):
     def count(self) -> int:
         return len(self.new) + self.replayed
 
-    def shuffled(self, seed: int) -> Tensor:
+    def shuffled(self, seed: int, by_randperm: bool = False) -> Tensor:
         generator = torch.Generator().manual_seed(seed)
         old = torch.randint(super().count, (self.replayed,), generator=generator).to(self.new)
         positions = torch.cat([self.new, old if self.usable is None else self.usable[old]])

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ..nn import INITIAL_STD, NCF
 from ..ops import allocation
+from .seeds import seed_for
 from .settings import Settings
-from .trainer import seed_for
 
 _HEAD, _ROWS = 1 << 32, 1 << 34  # for `seed_for`, clear of epoch numbers
 _BLOCK = 1 << 18  # weights drawn from one seed

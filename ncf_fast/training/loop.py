@@ -103,7 +103,7 @@ class Run:
                 self._checkpoint()
                 interruption.stop_if_asked()
                 raise SystemExit("another rank was interrupted")
-        loss = float(trainer.loss_sum) / at.done
+        loss = float(trainer.learner.loss_sum) / at.done
         seconds = time.perf_counter() - started
         triples = (at.done - resumed_at) * trainer.settings.negatives
         at.epoch, at.done = at.epoch + 1, 0
@@ -121,7 +121,7 @@ class Run:
                     self.best.keep()
         self.fitted.history.append(record)
         self._checkpoint()
-        self.display.finish(record, trainer.backend.NAME)
+        self.display.finish(record, trainer.served_by)
         answer = None if self.callback is None else self.callback(dict(record))
         self.stopped_by_callback = answer is True or answer is np.True_
 

@@ -48,9 +48,9 @@ class Display:
         if self.bar.disable:
             return
         if trainer.device.type == "cpu":  # a GPU's loss is read only once an epoch
-            self.loss = float(trainer.loss_sum) / done
+            self.loss = float(trainer.learner.loss_sum) / done
         rate = done * trainer.settings.negatives / (time.perf_counter() - started)
-        figures = _figures(self.loss, rate, trainer.backend.NAME)
+        figures = _figures(self.loss, rate, trainer.served_by)
         total = trainer.examples.count
         self.bar.update(
             self.task, description=f"epoch {epoch}", completed=done, total=total, figures=figures

@@ -83,8 +83,9 @@ def check(backend, device):
     def check(oracle, batch, objective, *, forward=False, **options):
         model = oracle.as_model(device, **options)
         if backend.NAME == "numba" and model.architecture.batch_norm:
-            assert backend.unsupported(model)
-            return
+            reason = backend.unsupported(model)
+            assert reason
+            pytest.skip(f"numba declines: {reason}")
         assert backend.unsupported(model) is None
         arguments = model, moved(batch, device), moved(objective, device)
         result = backend.loss(*arguments, True)

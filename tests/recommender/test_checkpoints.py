@@ -71,17 +71,17 @@ def test_a_signal_within_an_epoch_leaves_a_usable_checkpoint(
 ):
     model = Recommender(**OPTIONS, epochs=3, random_state=0)
     path = tmp_path / "run"
-    learn = Trainer.learn
+    step = Trainer.step
 
-    def interrupted(trainer, *batch):
-        if trainer.rule.step == 7:
+    def interrupted(trainer, positions):
+        if trainer.learner.rule.step == 7:
             os.kill(os.getpid(), number)
-        learn(trainer, *batch)
+        step(trainer, positions)
 
     handler = signal.getsignal(number)
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "steps_a_call", 0)
-        patch.setattr(Trainer, "learn", interrupted)
+        patch.setattr(Trainer, "steps_per_call", 1)
+        patch.setattr(Trainer, "step", interrupted)
         with pytest.raises(ending):
             model.fit(halves[0], checkpoint=path)
     assert signal.getsignal(number) == handler

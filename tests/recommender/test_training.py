@@ -12,6 +12,7 @@ from ncf_fast.training import best
 from ncf_fast.training.initial import new_module
 from ncf_fast.training.settings import Settings
 from ncf_fast.training.trainer import Trainer
+from ncf_fast_kernels import cpu
 
 SMALL = {"factors": 8, "mlp_dim": 8, "hidden": (16, 8), "random_state": 0}
 METRIC = "validation_ndcg@20"
@@ -76,7 +77,7 @@ def test_fused_back_ends_follow_the_references_loss_curve(halves, backend, optio
 
 
 @pytest.mark.parametrize("loss", ["bpr", "bce", "softmax"])
-def test_many_steps_in_one_call_equal_one_step_a_call(halves, monkeypatch, loss):
+def test_many_steps_in_one_call_equal_one_step_per_call(halves, monkeypatch, loss):
     options = SMALL | {
         "epochs": 2,
         "loss": loss,
@@ -85,17 +86,24 @@ def test_many_steps_in_one_call_equal_one_step_a_call(halves, monkeypatch, loss)
         "device": "cpu",
     }
     together = Recommender(**options).fit(halves[0])
-    monkeypatch.setattr(Trainer, "steps_a_call", 0)
+    monkeypatch.setattr(Trainer, "steps_per_call", 1)
     assert_same_weights(together, Recommender(**options).fit(halves[0]))
 
 
+def drawn_batches(monkeypatch):
+    """A list that receives each batch that the CPU's sampler draws."""
+    batches, sample = [], cpu.operations.sample
+
+    def recording(*arguments):
+        batches.append(sample(*arguments))
+        return batches[-1]
+
+    monkeypatch.setattr(cpu.operations, "sample", recording)
+    return batches
+
+
 def test_dense_adam_is_torchs(halves, monkeypatch):
-    batches, learn = [], Trainer.learn
-    monkeypatch.setattr(
-        Trainer,
-        "learn",
-        lambda self, batch, weights: (batches.append(batch), learn(self, batch, weights)),
-    )
+    batches = drawn_batches(monkeypatch)
     options = {"optimizer": "adam", "weight_decay": 1e-3, "l2": 0, "loss": "bpr", "device": "cpu"}
     model = Recommender(
         **SMALL, **options, epochs=1, batch_size=500, learning_rate=1e-3, head_learning_rate=1e-3
@@ -170,8 +178,7 @@ def test_divergence_names_the_epoch_and_the_remedy_and_keeps_the_old_model(train
 def test_users_who_have_seen_everything_or_all_but_one(caplog, monkeypatch):
     items = np.arange(10_000)
     data = Interactions([0] * 10_000 + [1] * 9_999, np.append(items, np.delete(items, 77)))
-    batches, draw = [], Trainer.draw
-    monkeypatch.setattr(Trainer, "draw", lambda *given: batches.append(draw(*given)) or batches[-1])
+    batches = drawn_batches(monkeypatch)
     with caplog.at_level(logging.WARNING):
         model = Recommender(**SMALL, epochs=1, device="cpu").fit(data)
     assert "skipped 1 user " in caplog.text

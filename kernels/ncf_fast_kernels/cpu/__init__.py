@@ -1,12 +1,13 @@
-"""The Numba back end. `launch` holds its operations, `fused` the pass, `simd` the intrinsics."""
+"""The Numba back end. `operations` and `steps` are its entrances, and `fused` is the pass."""
 
 import torch
 from torch import Tensor
 
 from ..contract import Model
-from .launch import loss, sample, score, top_k, update_rows
+from .operations import loss, sample, score, top_k, update_rows
+from .steps import steps_per_call, train_steps
 
-__all__ = ["loss", "sample", "score", "top_k", "update_rows"]
+__all__ = ["loss", "sample", "score", "steps_per_call", "top_k", "train_steps", "update_rows"]
 
 NAME = "numba"
 SUMS_IN_PLACE = False

@@ -5,18 +5,18 @@ from typing import NamedTuple
 from ..contract import Table
 from . import gmf, losses, rows, simd, tower
 from .jit import helper, kernel
-from .losses import BPR, SCORES, SOFTMAX, Goal
-from .matrix import Matrix, Rows, clear, copy, rows_of, transpose
+from .losses import SCORES, RawObjective
+from .matrix import Matrix, clear, copy, rows_of, transpose
 from .network import exchange, output_in, pack
-from .rows import Sink
+from .rows import RawTable, Sink
 from .workspace import Workspace
 
 
-class Job(NamedTuple):
+class Inputs(NamedTuple):
     """A model and a batch, by address."""
 
-    user_table: tuple[Rows, Rows]
-    item_table: tuple[Rows, Rows]
+    user_table: RawTable
+    item_table: RawTable
     head: int
     users: int
     items: int
@@ -37,29 +37,32 @@ class Outputs(NamedTuple):
     gradients: bool = False
 
 
-def parts_of(table: Table) -> tuple[Rows, Rows]:
-    return rows_of(table.mlp), rows_of(table.gmf)
+def raw_table(table: Table) -> RawTable:
+    return RawTable(rows_of(table.mlp), rows_of(table.gmf))
 
 
 @helper
-def forward(ws: Workspace, job: Job, first: int, users: int, last: int) -> None:
-    net, columns = ws.net, job.columns
-    rows.gather(net, ws.users, job.user_table, job.users + 8 * first, users, last - first)
-    items, known = job.items + 8 * first * columns, (last - first) * columns
-    rows.gather(net, ws.items, job.item_table, items, users * columns, known)
+def forward(ws: Workspace, inputs: Inputs, first: int, users: int, last: int) -> None:
+    net, columns = ws.net, inputs.columns
+    rows.gather(net, ws.users, inputs.user_table, inputs.users + 8 * first, users, last - first)
+    items = inputs.items + 8 * first * columns
+    known = (last - first) * columns  # ids beyond the tile are prefetched
+    rows.gather(net, ws.items, inputs.item_table, items, users * columns, known)
     if net.factors:
-        gmf.forward(ws, users, columns, job.shared_count)
+        gmf.forward(ws, users, columns, inputs.shared_count)
     else:
         clear(ws.scores, users * columns)
     if net.num_projections:
-        tower.forward(ws, users, columns, first * columns, job.seed)
+        tower.forward(ws, users, columns, first * columns, inputs.seed)
 
 
 @helper
-def backward(ws: Workspace, job: Job, out: Outputs, first: int, users: int, l2: float) -> None:
-    net, columns = ws.net, job.columns
+def backward(
+    ws: Workspace, inputs: Inputs, out: Outputs, first: int, users: int, l2: float
+) -> None:
+    net, columns = ws.net, inputs.columns
     rows.prefetch_sink(out.item_rows, first * columns, users * columns)
-    gmf.backward(ws, users, columns, job.shared_count)
+    gmf.backward(ws, users, columns, inputs.shared_count)
     if net.num_projections:
         tower.backward(ws, users, columns)
     rows.emit_gradients(net, ws.users, out.user_rows, first, users, l2)
@@ -67,48 +70,50 @@ def backward(ws: Workspace, job: Job, out: Outputs, first: int, users: int, l2: 
 
 
 @kernel
-def run(ws: Workspace, job: Job, goal: Goal, out: Outputs, start: int, stop: int) -> float:
+def run(
+    ws: Workspace, inputs: Inputs, objective: RawObjective, out: Outputs, start: int, stop: int
+) -> float:
     """The loss of the batch's users from `start` up to `stop`."""
     flags = simd.flush_denormals(simd.FLUSH)
-    net, columns, shared = ws.net, job.columns, job.shared_count
-    pack(net, ws.weights, job.head)
+    net, columns, shared = ws.net, inputs.columns, inputs.shared_count
+    pack(net, ws.weights, inputs.head)
     clear(ws.head_gradient, net.packed_size)
-    rows.gather(net, ws.shared, job.item_table, job.shared, shared, shared)
+    rows.gather(net, ws.shared, inputs.item_table, inputs.shared, shared, shared)
     transpose(ws.shared_transposed, ws.shared.gmf, shared, net.factors)
     clear(ws.shared.gmf_gradient.address, shared * ws.shared.gmf_gradient.stride // 4)
-    bias = simd.floats(output_in(ws.weights.packed, net)[2].address)[0]
+    bias = simd.floats(output_in(ws.weights.packed, net).bias.address)[0]
 
-    loss = bias_gradient = shared_reads = 0.0
+    loss = 0.0
+    bias_gradient = 0.0
+    shared_l2_weight = 0.0  # every term reads every shared negative
     for first in range(start, stop, ws.tile_users):
         users = min(ws.tile_users, stop - first)
         pairs = users * columns
-        forward(ws, job, first, users, stop)
-        if goal.kind == BPR:
-            loss += losses.bpr(ws, goal, first, users, columns)
-        elif goal.kind == SOFTMAX:
-            loss += losses.softmax(ws, goal, first, users, columns, shared)
-            for user in range(users):
-                shared_reads += simd.floats(ws.users.reads)[user]
-        else:  # only here does the bias not cancel
+        forward(ws, inputs, first, users, stop)
+        if not objective.is_ranking:
             losses.shift(ws.scores, pairs, bias)
-            if goal.kind == SCORES:
-                copy(Matrix(out.scores + 4 * first * columns, 0), Matrix(ws.scores, 0), 1, pairs)
-                continue
-            loss += losses.pointwise(ws, goal, first, users, columns)
+        if objective.kind == SCORES:
+            copy(Matrix(out.scores + 4 * first * columns, 0), Matrix(ws.scores, 0), 1, pairs)
+            continue
+        loss += losses.tile_loss(ws, objective, first, users, columns, shared)
+        if not objective.is_ranking:
             for pair in range(pairs):
-                bias_gradient += simd.floats(ws.slopes)[pair]
-        if goal.l2:
-            loss += goal.l2 * rows.squared_norms(net, ws.users, users)
-            loss += goal.l2 * rows.squared_norms(net, ws.items, pairs)
+                bias_gradient += simd.floats(ws.d_scores)[pair]
+        if shared:
+            for user in range(users):
+                shared_l2_weight += simd.floats(ws.users.l2_weights)[user]
+        if objective.l2:
+            loss += objective.l2 * rows.squared_norms(net, ws.users, users)
+            loss += objective.l2 * rows.squared_norms(net, ws.items, pairs)
         if out.gradients:
-            backward(ws, job, out, first, users, goal.l2)
+            backward(ws, inputs, out, first, users, objective.l2)
 
     for row in range(shared):
-        simd.floats(ws.shared.reads)[row] = shared_reads
-    loss += goal.l2 * rows.squared_norms(net, ws.shared, shared)
+        simd.floats(ws.shared.l2_weights)[row] = shared_l2_weight
+    loss += objective.l2 * rows.squared_norms(net, ws.shared, shared)
     if out.gradients:
-        rows.emit_gradients(net, ws.shared, out.shared_rows, 0, shared, goal.l2)
-        simd.floats(output_in(ws.head_gradient, net)[2].address)[0] = bias_gradient
+        rows.emit_gradients(net, ws.shared, out.shared_rows, 0, shared, objective.l2)
+        simd.floats(output_in(ws.head_gradient, net).bias.address)[0] = bias_gradient
         exchange(net, ws.head_gradient, out.head, False)
     simd.flush_denormals(flags)
     return loss

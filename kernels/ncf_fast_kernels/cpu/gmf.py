@@ -1,4 +1,12 @@
-"""The GMF product on one tile, forward and backward, with or without shared negatives."""
+"""The GMF product on one tile, forward and backward, with or without shared negatives.
+
+A score is (h * p) . q, for output weights h, a user's part p and an item's part q. So
+
+    d q       = d_score (h * p)
+    d (h * p) = the sum of d_score q over the user's items
+    d p       = d (h * p) * h
+    d h       = the sum of d (h * p) * p over the users
+"""
 
 from . import simd
 from .jit import helper
@@ -12,7 +20,7 @@ from .workspace import Workspace
 def forward(ws: Workspace, users: int, columns: int, shared: int) -> None:
     """scores = (h * p) . q."""
     factors, scores = ws.net.factors, simd.floats(ws.scores)
-    h = output_in(ws.weights.packed, ws.net)[1]
+    h = output_in(ws.weights.packed, ws.net).gmf
     for factor in range(0, factors, LANES):
         weights = load(h, 0, factor)
         for user in range(users):
@@ -27,20 +35,26 @@ def forward(ws: Workspace, users: int, columns: int, shared: int) -> None:
 
 @helper
 def backward(ws: Workspace, users: int, columns: int, shared: int) -> None:
-    factors, slopes, pulls = ws.net.factors, simd.floats(ws.slopes), ws.users.gmf_gradient
+    """From `ws.d_scores` to the gradients of the GMF parts and of h."""
+    factors = ws.net.factors
+    d_scores = simd.floats(ws.d_scores)
+    d_users = ws.users.gmf_gradient
     if shared:
-        weighted, gradient = ws.weighted_users, ws.shared.gmf_gradient
-        multiply(pulls, ws.zeros, ws.shared_scores, ws.shared.gmf, users, shared, factors)
-        add_transposed_product(gradient, ws.shared_scores, weighted, shared, users, factors)
+        d_shared_scores = ws.shared_scores
+        # For now `d_users` holds what the shared negatives add to d (h * p).
+        multiply(d_users, ws.zeros, d_shared_scores, ws.shared.gmf, users, shared, factors)
+        add_transposed_product(
+            ws.shared.gmf_gradient, d_shared_scores, ws.weighted_users, shared, users, factors
+        )
     for factor in range(0, factors, LANES):
-        h = load(output_in(ws.weights.packed, ws.net)[1], 0, factor)
-        h_gradient = simd.splat(0)
+        h = load(output_in(ws.weights.packed, ws.net).gmf, 0, factor)
+        d_h = simd.splat(0)
         for user in range(users):
-            hp = load(ws.weighted_users, user, factor)
-            pull = load(pulls, user, factor) if shared else simd.splat(0)  # d loss / d (h * p)
+            weighted_user = load(ws.weighted_users, user, factor)
+            d_weighted_user = load(d_users, user, factor) if shared else simd.splat(0)
             for pair in range(user * columns, (user + 1) * columns):
-                pull += slopes[pair] * load(ws.items.gmf, pair, factor)
-                store(ws.items.gmf_gradient, pair, factor, slopes[pair] * hp)
-            h_gradient += pull * load(ws.users.gmf, user, factor)
-            store(pulls, user, factor, pull * h)
-        add(output_in(ws.head_gradient, ws.net)[1], 0, factor, h_gradient)
+                d_weighted_user += d_scores[pair] * load(ws.items.gmf, pair, factor)
+                store(ws.items.gmf_gradient, pair, factor, d_scores[pair] * weighted_user)
+            d_h += d_weighted_user * load(ws.users.gmf, user, factor)
+            store(d_users, user, factor, d_weighted_user * h)
+        add(output_in(ws.head_gradient, ws.net).gmf, 0, factor, d_h)

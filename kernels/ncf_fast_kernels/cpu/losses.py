@@ -1,10 +1,22 @@
-"""From a tile's scores to its loss, the slope of each score, and how much each row is read."""
+"""From a tile's scores to its loss, to d loss / d score, and to each row's weight under l2.
+
+With w a term's weight times the objective's scale, and t the temperature:
+
+    bpr      term = softplus(s_neg - s_pos)    d s_neg = w sigmoid(s_neg - s_pos) = -d s_pos
+    bce      term = softplus(s) - y s          d s     = w (sigmoid(s) - y)
+    given    term = y s                        d s     = w y
+    softmax  term = log_sum_exp(s / t) - s_0 / t
+                                               d s_j   = w (softmax(s / t)_j - [j = 0]) / t
+
+A row's l2 weight is the sum of w over the terms that read the row.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from ..contract import Objective
+from ..traits import look_up, loss_traits, terms_per_user
 from . import simd
 from .elementary import exp, softplus_and_sigmoid
 from .jit import helper, inlined
@@ -12,14 +24,16 @@ from .matrix import address_of, at, load_part
 from .simd import LANES
 from .workspace import Workspace
 
-BPR, BCE, SOFTMAX, GIVEN, SCORES = range(5)
+SCORES, BPR, BCE, SOFTMAX, GIVEN = range(5)  # SCORES is no loss: the pass stops at the logits
 KINDS = {"bpr": BPR, "bce": BCE, "softmax": SOFTMAX, "given": GIVEN}
 
 
-class Goal(NamedTuple):
-    """An `Objective`, by address."""
+class RawObjective(NamedTuple):
+    """An `Objective` by address, with the traits of its loss."""
 
     kind: int
+    terms_per_user: int = 0
+    is_ranking: bool = False
     target: int = 0
     weight: int = 0
     l2: float = 0.0
@@ -27,17 +41,25 @@ class Goal(NamedTuple):
     scale: float = 1.0
 
 
-def goal_of(objective: Objective) -> Goal:
-    kind, target, weight, *numbers = objective
-    return Goal(KINDS[kind], address_of(target), address_of(weight), *map(float, numbers))
+def raw_objective(objective: Objective, columns: int) -> RawObjective:
+    return RawObjective(
+        kind=look_up("loss", KINDS, objective.kind),
+        terms_per_user=terms_per_user(objective.kind, columns),
+        is_ranking=loss_traits(objective.kind).is_ranking,
+        target=address_of(objective.target),
+        weight=address_of(objective.weight),
+        l2=float(objective.l2),
+        temperature=float(objective.temperature),
+        scale=float(objective.scale),
+    )
 
 
 @helper
-def load_weights(ws: Workspace, goal: Goal, first_term: int, terms: int) -> None:
+def load_weights(ws: Workspace, objective: RawObjective, first_term: int, terms: int) -> None:
     for term in range(0, terms, LANES):
-        weight = simd.splat(goal.scale)
-        if goal.weight:
-            weight *= load_part(goal.weight + 4 * (first_term + term), terms - term)
+        weight = simd.splat(objective.scale)
+        if objective.weight:
+            weight *= load_part(objective.weight + 4 * (first_term + term), terms - term)
         simd.store_all(ws.term_weights + 4 * term, weight)
 
 
@@ -54,73 +76,83 @@ def softplus_terms(ws: Workspace, terms: int) -> float:
 
 
 @helper
-def bpr(ws: Workspace, goal: Goal, first_user: int, users: int, columns: int) -> float:
+def bpr(ws: Workspace, users: int, columns: int) -> float:
     scores = simd.floats(ws.scores)
-    slopes = simd.floats(ws.slopes)
+    d_scores = simd.floats(ws.d_scores)
     margins = simd.floats(ws.margins)
-    weights, reads = simd.floats(ws.term_weights), simd.floats(ws.items.reads)
+    weights = simd.floats(ws.term_weights)
+    item_l2_weights = simd.floats(ws.items.l2_weights)
     negatives = columns - 1
-    load_weights(ws, goal, first_user * negatives, users * negatives)
     for user in range(users):
         for term in range(user * negatives, (user + 1) * negatives):
-            margins[term] = scores[term + user + 1] - scores[user * columns]
+            negative = term + user + 1  # each user's positive takes a place before its negatives
+            margins[term] = scores[negative] - scores[user * columns]
     loss = softplus_terms(ws, users * negatives)
     for user in range(users):
-        slope = weight = np.float32(0)
+        d_positive = np.float32(0)
+        total_weight = np.float32(0)
         for term in range(user * negatives, (user + 1) * negatives):
-            slopes[term + user + 1], reads[term + user + 1] = margins[term], weights[term]
-            slope, weight = slope - margins[term], weight + weights[term]
-        slopes[user * columns] = slope
-        reads[user * columns] = simd.floats(ws.users.reads)[user] = weight
+            negative = term + user + 1
+            d_margin, weight = margins[term], weights[term]
+            d_scores[negative] = d_margin
+            item_l2_weights[negative] = weight
+            d_positive -= d_margin
+            total_weight += weight
+        d_scores[user * columns] = d_positive
+        item_l2_weights[user * columns] = total_weight
+        simd.floats(ws.users.l2_weights)[user] = total_weight
     return loss
 
 
 @helper
-def pointwise(ws: Workspace, goal: Goal, first_user: int, users: int, columns: int) -> float:
-    """BCE, or a given gradient."""
+def pointwise(
+    ws: Workspace, objective: RawObjective, first_user: int, users: int, columns: int
+) -> float:
+    """A term that is linear in the score, to which BCE adds softplus(score)."""
     scores = simd.floats(ws.scores)
-    slopes = simd.floats(ws.slopes)
+    d_scores = simd.floats(ws.d_scores)
     margins = simd.floats(ws.margins)
-    weights, reads = simd.floats(ws.term_weights), simd.floats(ws.items.reads)
-    targets = simd.floats(goal.target + 4 * first_user * columns)
-    load_weights(ws, goal, first_user * columns, users * columns)
+    weights = simd.floats(ws.term_weights)
+    item_l2_weights = simd.floats(ws.items.l2_weights)
+    targets = simd.floats(objective.target + 4 * first_user * columns)
+    is_bce = objective.kind == BCE
     loss = 0.0
-    if goal.kind == BCE:
+    if is_bce:
         for pair in range(users * columns):
             margins[pair] = scores[pair]
         loss += softplus_terms(ws, users * columns)
     for user in range(users):
-        weight = np.float32(0)
+        total_weight = np.float32(0)
         for pair in range(user * columns, (user + 1) * columns):
-            linear = weights[pair] * (-targets[pair] if goal.kind == BCE else targets[pair])
+            linear = weights[pair] * (-targets[pair] if is_bce else targets[pair])
             loss += linear * scores[pair]
-            slopes[pair] = linear + margins[pair] if goal.kind == BCE else linear
-            reads[pair] = weights[pair]
-            weight += weights[pair]
-        simd.floats(ws.users.reads)[user] = weight
+            d_scores[pair] = linear + margins[pair] if is_bce else linear
+            item_l2_weights[pair] = weights[pair]
+            total_weight += weights[pair]
+        simd.floats(ws.users.l2_weights)[user] = total_weight
     return loss
 
 
 @inlined
-def largest(address: int, count: int, peak: float) -> float:
-    """Of `peak` and `count` floats."""
+def largest(address: int, count: int, so_far: float) -> float:
+    """The largest of `so_far` and `count` floats."""
     for start in range(0, count, LANES):
-        lanes = simd.lanes_above(simd.load_all(address + 4 * start), peak)
-        if lanes:
+        if simd.lanes_above(simd.load_all(address + 4 * start), so_far):
             for index in range(start, min(start + LANES, count)):
-                peak = max(peak, simd.floats(address)[index])
-    return peak
+                so_far = max(so_far, simd.floats(address)[index])
+    return so_far
 
 
 @helper
-def exponentiate(out: int, scores: int, count: int, peak: float, sharpness: float) -> float:
-    """out = exp((scores - peak) * sharpness), and its sum. Writes whole vectors."""
-    mass = simd.splat(0)
+def exponentiate(out: int, scores: int, count: int, max_score: float, factor: float) -> float:
+    """Write exp((scores - max_score) * factor) in whole vectors, and return its sum."""
+    sum_exp = simd.splat(0)
     for start in range(0, count, LANES):
-        value = exp((load_part(scores + 4 * start, count - start) - peak) * sharpness)
+        rest = count - start
+        value = exp((load_part(scores + 4 * start, rest) - max_score) * factor)
         simd.store_all(out + 4 * start, value)
-        mass += value if start + LANES <= count else simd.load_first(out + 4 * start, count - start)
-    return simd.total(mass)
+        sum_exp += value if rest >= LANES else simd.load_first(out + 4 * start, rest)
+    return simd.total(sum_exp)
 
 
 @inlined
@@ -136,22 +168,44 @@ def shift(address: int, count: int, amount: float) -> None:
 
 
 @helper
-def softmax(
-    ws: Workspace, goal: Goal, first_user: int, users: int, columns: int, shared: int
-) -> float:
-    load_weights(ws, goal, first_user, users)
-    sharpness, loss = 1 / goal.temperature, 0.0
+def softmax(ws: Workspace, temperature: float, users: int, columns: int, shared: int) -> float:
+    """The scores of the `shared` negatives are replaced by their gradients."""
+    inverse_temperature = 1 / temperature
+    loss = 0.0
     for user in range(users):
-        scores, slopes = ws.scores + 4 * user * columns, ws.slopes + 4 * user * columns
-        others, positive = at(ws.shared_scores, user, 0), simd.floats(scores)[0]
-        peak = largest(others, shared, largest(scores, columns, positive))
-        mass = exponentiate(slopes, scores, columns, peak, sharpness)
-        mass += exponentiate(others, others, shared, peak, sharpness)
-        weight = simd.floats(ws.users.reads)[user] = simd.floats(ws.term_weights)[user]
-        loss += weight * (np.log(mass) + (peak - positive) * sharpness)
-        rescale(slopes, columns, weight * sharpness / mass)
-        rescale(others, shared, weight * sharpness / mass)
-        simd.floats(slopes)[0] -= weight * sharpness
+        scores = ws.scores + 4 * user * columns
+        d_scores = ws.d_scores + 4 * user * columns
+        shared_scores = at(ws.shared_scores, user, 0)
+        positive = simd.floats(scores)[0]
+        weight = simd.floats(ws.term_weights)[user]
+
+        max_score = largest(shared_scores, shared, largest(scores, columns, positive))
+        sum_exp = exponentiate(d_scores, scores, columns, max_score, inverse_temperature)
+        sum_exp += exponentiate(
+            shared_scores, shared_scores, shared, max_score, inverse_temperature
+        )
+        loss += weight * (np.log(sum_exp) + (max_score - positive) * inverse_temperature)
+
+        rescale(d_scores, columns, weight * inverse_temperature / sum_exp)
+        rescale(shared_scores, shared, weight * inverse_temperature / sum_exp)
+        simd.floats(d_scores)[0] -= weight * inverse_temperature
+        simd.floats(ws.users.l2_weights)[user] = weight
         for pair in range(user * columns, (user + 1) * columns):
-            simd.floats(ws.items.reads)[pair] = weight
+            simd.floats(ws.items.l2_weights)[pair] = weight
     return loss
+
+
+@helper
+def tile_loss(
+    ws: Workspace, objective: RawObjective, first_user: int, users: int, columns: int, shared: int
+) -> float:
+    """The loss of a tile, without l2. It fills `ws.d_scores` and both sides' `l2_weights`."""
+    terms = objective.terms_per_user
+    load_weights(ws, objective, first_user * terms, users * terms)
+    if objective.kind == BPR:
+        return bpr(ws, users, columns)
+    if objective.kind == SOFTMAX:
+        return softmax(ws, objective.temperature, users, columns, shared)
+    if objective.kind == BCE or objective.kind == GIVEN:
+        return pointwise(ws, objective, first_user, users, columns)
+    raise ValueError("the CPU kernels have no formula for this loss")

@@ -52,40 +52,63 @@ class Weights(NamedTuple):
     transposed: int  # every weight matrix again, as [inputs, outputs]
 
 
-def describe(architecture: Architecture, arena: Arena) -> Network:
-    maps = [
-        (layer.inputs, layer.outputs, layer.first_unit, layer.weight, layer.inputs, layer.bias)
+class OutputLayer(NamedTuple):
+    tower: Matrix  # the weights that read the tower's last layer
+    gmf: Matrix  # those that read the GMF product
+    bias: Matrix
+
+
+def _projections(architecture: Architecture) -> list[Projection]:
+    """The tower's projections, not yet given their places in the padded form."""
+    projections = [
+        Projection(
+            inputs=layer.inputs,
+            outputs=layer.outputs,
+            first_unit=layer.first_unit,
+            head_weight=layer.weight,
+            head_stride=layer.inputs,
+            head_bias=layer.bias,
+            packed=0,
+            transposed=0,
+            first_column=0,
+        )
         for layer in architecture.layers
     ]
-    if maps:
-        half, (stride, outputs, _, weight, _, bias) = architecture.mlp_dim, maps[0]
-        maps[:1] = [
-            (half, outputs, 0, weight, stride, bias),
-            (half, outputs, 0, weight + half, stride, -1),
-        ]
+    if not projections:
+        return []
+    first, *later = projections
+    user_half = first._replace(inputs=architecture.mlp_dim)
+    item_half = user_half._replace(head_weight=first.head_weight + user_half.inputs, head_bias=-1)
+    return [user_half, item_half, *later]
+
+
+def describe(architecture: Architecture, arena: Arena) -> Network:
     projections = []
     packed = transposed = columns = 0
-    for inputs, outputs, *rest in maps:
-        projections.append((inputs, outputs, *rest, packed, transposed, columns))
-        packed += padded(outputs) + round_up(outputs, BLOCK_ROWS) * padded(inputs)
-        transposed += inputs * padded(outputs)
-        columns += padded(outputs)
-    arena.blocks.append(table := np.array(projections, np.int64))
-    last_width = architecture.hidden[-1] if maps else 0
+    for layer in _projections(architecture):
+        projections.append(
+            layer._replace(packed=packed, transposed=transposed, first_column=columns)
+        )
+        packed += padded(layer.outputs) + round_up(layer.outputs, BLOCK_ROWS) * padded(layer.inputs)
+        transposed += layer.inputs * padded(layer.outputs)
+        columns += padded(layer.outputs)
+    table = np.array(projections, np.int64)
+    arena.blocks.append(table)
+    last_width = architecture.hidden[-1] if projections else 0
     return Network(
-        architecture.factors,
-        architecture.mlp_dim,
-        last_width,
-        architecture.cosine,
-        drop_threshold(architecture.dropout),
-        1 / (1 - architecture.dropout),
-        table.ctypes.data,
-        len(projections),
-        architecture.tower_output if architecture.has_output else -1,
-        packed,
-        packed + padded(last_width) + padded(architecture.factors) + padded(1),
-        transposed,
-        columns,
+        factors=architecture.factors,
+        mlp_dim=architecture.mlp_dim,
+        last_width=last_width,
+        cosine=architecture.cosine,
+        drop_threshold=drop_threshold(architecture.dropout),
+        keep_scale=1 / (1 - architecture.dropout),
+        projections=table.ctypes.data,
+        num_projections=len(projections),
+        head_output=architecture.tower_output if architecture.has_output else -1,
+        packed_output=packed,
+        packed_size=packed + padded(last_width) + padded(architecture.factors) + padded(1),
+        transposed_size=transposed,
+        columns=columns,
     )
 
 
@@ -111,11 +134,11 @@ def transposed_weight(weights: Weights, layer: Projection) -> Matrix:
 
 
 @inlined
-def output_in(packed: int, net: Network) -> tuple[Matrix, Matrix, Matrix]:
-    """The output layer: weights for the tower, weights for GMF, and the bias."""
+def output_in(packed: int, net: Network) -> OutputLayer:
     tower = packed + 4 * net.packed_output
     gmf = tower + 4 * padded(net.last_width)
-    return Matrix(tower, 0), Matrix(gmf, 0), Matrix(gmf + 4 * padded(net.factors), 0)
+    bias = gmf + 4 * padded(net.factors)
+    return OutputLayer(Matrix(tower, 0), Matrix(gmf, 0), Matrix(bias, 0))
 
 
 @helper
@@ -149,6 +172,6 @@ def pack(net: Network, weights: Weights, head: int) -> None:
         weight = weight_in(weights.packed, layer)
         transpose(transposed_weight(weights, layer), weight, layer.outputs, layer.inputs)
     if net.head_output < 0:
-        ones = simd.floats(output_in(weights.packed, net)[1].address)
+        ones = simd.floats(output_in(weights.packed, net).gmf.address)
         for factor in range(net.factors):
             ones[factor] = 1

@@ -38,7 +38,14 @@ class Scratch(NamedTuple):
     zeros: Matrix
 
 
-class SeenLists(NamedTuple):
+class RawHalves(NamedTuple):
+    """`Halves`, by address."""
+
+    mlp: Matrix
+    gmf: Matrix
+
+
+class RawSeen(NamedTuple):
     """`Seen`, by address."""
 
     starts: int = 0
@@ -72,20 +79,28 @@ def activate(out: Matrix, x: Matrix, offsets: int, units: int) -> None:
 
 
 @helper
-def add_tower(s: Scratch, user_half: int, row: int) -> None:
-    net, x, offsets = s.net, s.item_mlp, user_half
+def add_tower(scratch: Scratch, user_half: int, row: int) -> None:
+    net, x, offsets = scratch.net, scratch.item_mlp, user_half
     for index in range(ITEM_HALF + 1, net.num_projections):
         layer = projection(net, index)
-        activate(s.inputs, x, offsets, layer.inputs)
-        weight = weight_in(s.packed, layer)
-        multiply(s.outputs, s.zeros, weight, s.inputs, layer.outputs, layer.inputs, TILE)
-        x, offsets = s.outputs, bias_in(s.packed, layer).address
-    h = simd.floats(output_in(s.packed, net)[0].address)
+        activate(scratch.inputs, x, offsets, layer.inputs)
+        weight = weight_in(scratch.packed, layer)
+        multiply(
+            scratch.outputs,
+            scratch.zeros,
+            weight,
+            scratch.inputs,
+            layer.outputs,
+            layer.inputs,
+            TILE,
+        )
+        x, offsets = scratch.outputs, bias_in(scratch.packed, layer).address
+    h = simd.floats(output_in(scratch.packed, net).tower.address)
     for item in range(0, TILE, LANES):
-        score = load(s.scores, row, item)
+        score = load(scratch.scores, row, item)
         for unit in range(net.last_width):
             score += h[unit] * relu(load(x, unit, item) + simd.floats(offsets)[unit])
-        store(s.scores, row, item, score)
+        store(scratch.scores, row, item, score)
 
 
 @inlined
@@ -113,32 +128,35 @@ def replace_worst(address: int, size: int, key: int) -> None:
         child = left + (heap[min(left + 1, size - 1)] < heap[left])
         if heap[child] >= key:
             break
-        heap[node], node = heap[child], child
+        heap[node] = heap[child]
+        node = child
     heap[node] = key
 
 
 @kernel
 def rank(
-    s: Scratch,
+    scratch: Scratch,
     head: int,
-    users: tuple[Matrix, Matrix],
-    items: tuple[Matrix, Matrix],
+    users: RawHalves,
+    items: RawHalves,
     count: int,
-    seen: SeenLists,
+    seen: RawSeen,
     scores: np.ndarray,
     positions: np.ndarray,
 ) -> None:
     """The best of `count` items for each row of `scores`, whose `positions` serve as its heap."""
     flags = simd.flush_denormals(simd.FLUSH)
-    net, (rows, k), heaps = s.net, scores.shape, np.int64(positions.ctypes.data)
-    exchange(net, s.packed, head, True)
-    copy(s.user_gmf, users[1], rows, net.factors)
+    net = scratch.net
+    rows, k = scores.shape
+    heaps = np.int64(positions.ctypes.data)
+    exchange(net, scratch.packed, head, True)
+    copy(scratch.user_gmf, users.gmf, rows, net.factors)
     for item in range(0, TILE, LANES):
-        store(s.biases, 0, item, simd.floats(output_in(s.packed, net)[2].address)[0])
+        store(scratch.biases, 0, item, simd.floats(output_in(scratch.packed, net).bias.address)[0])
     masked = np.zeros((round_up(count, TILE) // TILE, rows), np.int64)
-    bars = np.empty(rows, np.float32)
+    thresholds = np.empty(rows, np.float32)
     for user in range(rows):
-        bars[user] = -np.inf
+        thresholds[user] = -np.inf
         for place in range(k):
             positions[user, place] = EMPTY
         if count % TILE:
@@ -152,27 +170,43 @@ def rank(
     first_width = projection(net, ITEM_HALF).outputs if net.num_projections else 0
     for first in range(0, count, TILE):
         size = min(TILE, count - first)
-        transpose(s.item_mlp, Matrix(at(items[0], first, 0), items[0].stride), size, first_width)
-        transpose(s.item_gmf, Matrix(at(items[1], first, 0), items[1].stride), size, net.factors)
+        transpose(
+            scratch.item_mlp, Matrix(at(items.mlp, first, 0), items.mlp.stride), size, first_width
+        )
+        transpose(
+            scratch.item_gmf, Matrix(at(items.gmf, first, 0), items.gmf.stride), size, net.factors
+        )
         for block in range(0, rows, BLOCK_ROWS):
-            user_gmf = Matrix(at(s.user_gmf, block, 0), s.user_gmf.stride)
-            multiply(s.scores, s.biases, user_gmf, s.item_gmf, BLOCK_ROWS, net.factors, TILE)
+            user_gmf = Matrix(at(scratch.user_gmf, block, 0), scratch.user_gmf.stride)
+            multiply(
+                scratch.scores,
+                scratch.biases,
+                user_gmf,
+                scratch.item_gmf,
+                BLOCK_ROWS,
+                net.factors,
+                TILE,
+            )
             for user in range(block, min(block + BLOCK_ROWS, rows)):
                 if net.num_projections:
-                    add_tower(s, at(users[0], user, 0), user - block)
-                entrants, heap = 0, heaps + 8 * user * k
+                    add_tower(scratch, at(users.mlp, user, 0), user - block)
+                heap = heaps + 8 * user * k
+                entrants = 0  # a bit for each item of the tile that beats the user's k-th best
                 for item in range(0, TILE, LANES):
                     entrants |= (
-                        simd.lanes_above(load(s.scores, user - block, item), bars[user]) << item
+                        simd.lanes_above(load(scratch.scores, user - block, item), thresholds[user])
+                        << item
                     )
                 entrants &= ~masked[first // TILE, user]
                 while entrants:
                     item = simd.lowest_bit(entrants)
                     entrants &= entrants - 1
-                    key = key_of(simd.floats(at(s.scores, user - block, item))[0], first + item)
+                    key = key_of(
+                        simd.floats(at(scratch.scores, user - block, item))[0], first + item
+                    )
                     if key > positions[user, 0]:
                         replace_worst(heap, k, key)
-                        bars[user] = score_of(positions[user, 0])
+                        thresholds[user] = score_of(positions[user, 0])
 
     for user in range(rows):
         for place in range(k - 1, -1, -1):

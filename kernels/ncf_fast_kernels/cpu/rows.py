@@ -1,4 +1,8 @@
-"""Table rows into a tile, and their gradients out of it. Cosine and l2 both act here."""
+"""Table rows into a tile, and their gradients out of it. Cosine and l2 both act here.
+
+Under cosine the tile holds u = x / |x|, so d x = (d u - (d u . u) u) / |x|. A row x whose l2
+weight is w adds l2 w |x|^2 to the loss, and 2 l2 w x to its gradient.
+"""
 
 from typing import NamedTuple
 
@@ -27,6 +31,13 @@ from .workspace import Side
 PREFETCH_DISTANCE = 16
 
 
+class RawTable(NamedTuple):
+    """A `Table`, by address."""
+
+    mlp: Rows
+    gmf: Rows
+
+
 class Sink(NamedTuple):
     """Where row gradients go: one row a position, or summed by id as `slots.assign` says."""
 
@@ -44,26 +55,27 @@ def _gather_part(out: Matrix, table: Rows, ids_address: int, count: int, known: 
 
 
 @helper
-def gather(
-    net: Network, side: Side, table: tuple[Rows, Rows], ids: int, count: int, known: int
-) -> None:
-    """The first `count` of the `known` ids at this address."""
+def gather(net: Network, side: Side, table: RawTable, ids: int, count: int, known: int) -> None:
+    """Read the rows of the first `count` ids, and prefetch those of the `known` ids after them."""
     if net.mlp_dim:
-        _gather_part(side.mlp, table[0], ids, count, known)
+        _gather_part(side.mlp, table.mlp, ids, count, known)
     if net.factors:
-        _gather_part(side.gmf, table[1], ids, count, known)
+        _gather_part(side.gmf, table.gmf, ids, count, known)
     if net.cosine:
         for row in range(count):
             length = np.sqrt(dot(side.gmf, row, side.gmf, row, net.factors))
-            norm = simd.floats(side.norms)[row] = max(length, np.float32(COSINE_EPS))
+            norm = max(length, np.float32(COSINE_EPS))
+            simd.floats(side.norms)[row] = norm
             for column in range(0, net.factors, LANES):
                 store(side.gmf, row, column, load(side.gmf, row, column) * (np.float32(1) / norm))
 
 
 @helper
 def squared_norms(net: Network, side: Side, count: int) -> float:
-    """The sum of |row|^2, each times its `reads`."""
-    reads, norms, squares = simd.floats(side.reads), simd.floats(side.norms), simd.splat(0)
+    """The sum of |row|^2, each times its `l2_weights`."""
+    l2_weights = simd.floats(side.l2_weights)
+    norms = simd.floats(side.norms)
+    squares = simd.splat(0)
     for row in range(count):
         square = simd.splat(0)
         for column in range(0, net.factors, LANES):
@@ -72,7 +84,7 @@ def squared_norms(net: Network, side: Side, count: int) -> float:
             square *= norms[row] * norms[row]
         for column in range(0, net.mlp_dim, LANES):
             square += load(side.mlp, row, column) * load(side.mlp, row, column)
-        squares += square * reads[row]
+        squares += square * l2_weights[row]
     return simd.total(squares)
 
 
@@ -83,12 +95,16 @@ def _put(address: int, count: int, value: Vector, adding: int) -> None:
 
 @helper
 def emit_gradients(net: Network, side: Side, out: Sink, first: int, count: int, l2: float) -> None:
-    """Those of positions `first` and on."""
-    reads, norms, slots = simd.floats(side.reads), simd.floats(side.norms), simd.int32s(out.slots)
+    """Write the tile's gradient rows as those of the batch's positions from `first` on."""
+    l2_weights = simd.floats(side.l2_weights)
+    norms = simd.floats(side.norms)
+    slots = simd.int32s(out.slots)
     for row in range(count):
         slot = slots[first + row] if out.slots else 2 * (first + row)
-        target, adding = at(out.rows, slot >> 1, 0), slot & 1
-        decay, scale = np.float32(2 * l2) * reads[row], np.float32(1)
+        target = at(out.rows, slot >> 1, 0)
+        adding = slot & 1
+        decay = np.float32(2 * l2) * l2_weights[row]
+        scale = np.float32(1)
         for column in range(0, net.mlp_dim, LANES):
             value = load(side.mlp_gradient, row, column) + decay * load(side.mlp, row, column)
             _put(target + 4 * column, net.mlp_dim - column, value, adding)

@@ -11,7 +11,7 @@ from .jit import helper, inlined, kernel
 LOCKSTEP = 64  # searches that advance together, so that their cache misses overlap
 
 
-class Catalog(NamedTuple):
+class RawPairs(NamedTuple):
     """`Pairs`, by address."""
 
     users: int
@@ -28,34 +28,40 @@ def mass_at(masses: int, index: int) -> int:
 
 
 @helper
-def item_at(catalog: Catalog, point: int) -> int:
+def item_at(pairs: RawPairs, point: int) -> int:
     """The item whose mass covers this point."""
-    low, span = 0, catalog.num_items
+    low, span = 0, pairs.num_items
     while span > 1:
         half = span >> 1
-        low += half * (simd.int64s(catalog.item_mass)[low + half] <= point)
+        low += half * (simd.int64s(pairs.item_mass)[low + half] <= point)
         span -= half
     return low
 
 
 @kernel
 def draw(
-    catalog: Catalog, positions: np.ndarray, seed: int, users: np.ndarray, items: np.ndarray
+    pairs: RawPairs, positions: np.ndarray, seed: int, users: np.ndarray, items: np.ndarray
 ) -> None:
-    seen, offsets = simd.int32s(catalog.items), simd.int64s(catalog.offsets)
-    item_mass, seen_mass = catalog.item_mass, catalog.seen_mass
-    negatives, everything = items.shape[1] - 1, mass_at(item_mass, catalog.num_items)
+    seen, offsets = simd.int32s(pairs.items), simd.int64s(pairs.offsets)
+    item_mass, seen_mass = pairs.item_mass, pairs.seen_mass
+    negatives = items.shape[1] - 1
+    everything = mass_at(item_mass, pairs.num_items)
     block = max(1, LOCKSTEP // max(negatives, 1))
     lows, spans, points = np.empty((3, block * negatives), np.int64)
     for row in range(len(positions)):
-        users[row], items[row, 0] = simd.int32s(catalog.users)[positions[row]], seen[positions[row]]
+        users[row] = simd.int32s(pairs.users)[positions[row]]
+        items[row, 0] = seen[positions[row]]
 
     for first in range(0, len(positions), block):
-        last, searches, longest = min(first + block, len(positions)), 0, 0
+        last = min(first + block, len(positions))
+        searches = 0
+        longest = 0
         for row in range(first, last):
             start, end = offsets[users[row]], offsets[users[row] + 1]
-            cut, key = mass_at(seen_mass, start), row_key(seed, positions[row])
-            unseen, longest = everything - mass_at(seen_mass, end) + cut, max(longest, end - start)
+            key = row_key(seed, positions[row])
+            cut = mass_at(seen_mass, start)
+            unseen = everything - mass_at(seen_mass, end) + cut
+            longest = max(longest, end - start)
             for column in range(negatives):
                 # Less `cut`, so that it compares with running sums over all users' pairs.
                 points[searches] = (random_bits(key, column) * unseen >> 32) - cut
@@ -75,5 +81,5 @@ def draw(
         for row in range(first, last):
             for column in range(1, negatives + 1):
                 point = points[search] + mass_at(seen_mass, lows[search])
-                items[row, column] = item_at(catalog, point) if item_mass else point
+                items[row, column] = item_at(pairs, point) if item_mass else point
                 search += 1

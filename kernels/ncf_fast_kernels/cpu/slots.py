@@ -35,9 +35,12 @@ def probe(table: int, bits: int, ids: int, index: int) -> int:
 @helper
 def assign(ids: int, count: int, table: int, slots: int, distinct_ids: int) -> int:
     """List and count the distinct ids. A position's slot is 2 * its id's place, + 1 on a repeat."""
-    bits, cells, distinct = empty_table(table, count), simd.int32s(table), 0
+    bits = empty_table(table, count)
+    cells = simd.int32s(table)
+    distinct = 0
     for position in range(count):
-        index = simd.int64s(distinct_ids)[distinct] = simd.int64s(ids)[position]
+        index = simd.int64s(ids)[position]
+        simd.int64s(distinct_ids)[distinct] = index  # kept only if it is new, without a branch
         cell = probe(table, bits, distinct_ids, index)
         is_new = cells[cell] == 0
         distinct += is_new
@@ -53,30 +56,37 @@ def scratch_size(count: int, width: int) -> int:
 
 @helper
 def sum_duplicates(
-    ids: int, count: int, gradients: Matrix, width: int, scratch: int, part: int, parts: int
+    ids: int, count: int, gradients: Matrix, width: int, scratch: int, thread: int, threads: int
 ) -> tuple[int, int, int]:
     """A list of the distinct ids, one of their summed gradients' addresses, and their number.
 
     Only a repeated id's gradient is copied, and `gradients` is left as it was. This thread takes
-    one of `parts` shares of the ids. A negative id marks an unused row.
+    one of `threads` shares of the ids. A negative id marks an unused row.
     """
-    distinct_ids, sums, table = scratch, scratch + 8 * count, scratch + 16 * count
-    bits, cells, distinct = empty_table(table, count), simd.int32s(table), 0
+    distinct_ids = scratch
+    sums = scratch + 8 * count
+    table = scratch + 16 * count
+    bits = empty_table(table, count)
+    cells = simd.int32s(table)
+    distinct = 0
     first_free = free = table + 4 * (LANES + (1 << bits))
     for position in range(count):
         index = simd.int64s(ids)[position]
         # Neighbours stay with one thread, since their state shares cache lines.
-        if index < 0 or ((index >> 4) * GOLDEN & 0xFFFFFFFF) * parts >> 32 != part:
+        if index < 0 or ((index >> 4) * GOLDEN & 0xFFFFFFFF) * threads >> 32 != thread:
             continue
-        cell, gradient = probe(table, bits, distinct_ids, index), at(gradients, position, 0)
+        cell = probe(table, bits, distinct_ids, index)
+        gradient = at(gradients, position, 0)
         if not cells[cell]:
-            simd.int64s(distinct_ids)[distinct], simd.int64s(sums)[distinct] = index, gradient
+            simd.int64s(distinct_ids)[distinct] = index
+            simd.int64s(sums)[distinct] = gradient
             distinct += 1
             cells[cell] = distinct
             continue
         out = so_far = simd.int64s(sums)[cells[cell] - 1]
         if not first_free <= so_far < free:
-            out = simd.int64s(sums)[cells[cell] - 1] = free
+            out = free
+            simd.int64s(sums)[cells[cell] - 1] = out
             free += 4 * width
         for column in range(0, width, LANES):
             offset, rest = 4 * column, width - column

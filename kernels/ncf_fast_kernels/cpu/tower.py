@@ -1,4 +1,13 @@
-"""The concat-MLP on one tile, forward and backward. The user's half is done once per user."""
+"""The concat-MLP on one tile, forward and backward. The user's half is done once per user.
+
+A layer is y = dropout(relu(z)) with z = x W^T + b, and its delta is d loss / d z. So
+
+    delta = d y * keep_scale where y > 0, and 0 elsewhere
+    d W  += delta^T x        d b += the column sums of delta        d x = delta W
+
+For the last layer d y = d_score h, and d h is the sum of d_score y. The first layer's z is the
+user's half plus the item's half, so the user's delta is the sum of the deltas of the user's pairs.
+"""
 
 import numpy as np
 
@@ -58,7 +67,7 @@ def forward(ws: Workspace, users: int, columns: int, first_pair: int, seed: int)
                 simd.store_all(address, relu(simd.load_all(address)))
         if net.drop_threshold:
             drop(ws, layer, x, pairs, first_pair, seed)
-    h, scores = output_in(ws.weights.packed, net)[0], simd.floats(ws.scores)
+    h, scores = output_in(ws.weights.packed, net).tower, simd.floats(ws.scores)
     for pair in range(pairs):
         scores[pair] += dot(x, pair, h, 0, net.last_width)
 
@@ -81,18 +90,20 @@ def project_back(ws: Workspace, layer: Projection, inputs: Matrix, out: Matrix, 
 
 @helper
 def backward(ws: Workspace, users: int, columns: int) -> None:
-    """From the slopes. A unit passes gradient if it is positive: ReLU and dropout both zero it."""
-    net, pairs, slopes = ws.net, users * columns, simd.floats(ws.slopes)
+    """A unit passes gradient if it is positive, because ReLU and dropout both zero it."""
+    net = ws.net
+    pairs = users * columns
+    d_scores = simd.floats(ws.d_scores)
     layer = projection(net, net.num_projections - 1)
     x, delta = outputs_in(ws.activations, ws, layer), outputs_in(ws.deltas, ws, layer)
     for unit in range(0, net.last_width, LANES):
-        h = load(output_in(ws.weights.packed, net)[0], 0, unit) * net.keep_scale
-        h_gradient = simd.splat(0)
+        h = load(output_in(ws.weights.packed, net).tower, 0, unit) * net.keep_scale
+        d_h = simd.splat(0)
         for pair in range(pairs):
             value = load(x, pair, unit)
-            h_gradient += value * slopes[pair]
-            store(delta, pair, unit, simd.if_less(0, value, h * slopes[pair], 0))
-        add(output_in(ws.head_gradient, net)[0], 0, unit, h_gradient)
+            d_h += value * d_scores[pair]
+            store(delta, pair, unit, simd.if_less(0, value, h * d_scores[pair], 0))
+        add(output_in(ws.head_gradient, net).tower, 0, unit, d_h)
 
     for index in range(net.num_projections - 1, ITEM_HALF, -1):
         below = projection(net, index - 1)

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from ..contract import RowState, Rule
+from ..traits import look_up
 from . import simd
 from .elementary import random_bits, row_key, sqrt
 from .jit import helper, inlined, kernel
@@ -30,7 +31,7 @@ KINDS = {"sgd": SGD, "adam": ADAM, "adagrad": ADAGRAD}
 PREFETCH_DISTANCE = 6
 
 
-class RuleNumbers(NamedTuple):
+class RawRule(NamedTuple):
     """A `Rule`, less its step."""
 
     kind: int
@@ -51,9 +52,15 @@ class Target(NamedTuple):
     staging: int  # a padded fp32 row of scratch, through which a bf16 row is written
 
 
-def numbers_of(rule: Rule) -> RuleNumbers:
-    numbers = map(float, (rule.lr.item(), *rule.betas, rule.eps, rule.weight_decay))
-    return RuleNumbers(KINDS[rule.kind], *numbers)
+def raw_rule(rule: Rule) -> RawRule:
+    return RawRule(
+        kind=look_up("update rule", KINDS, rule.kind),
+        lr=float(rule.lr),
+        beta1=float(rule.betas[0]),
+        beta2=float(rule.betas[1]),
+        eps=float(rule.eps),
+        weight_decay=float(rule.weight_decay),
+    )
 
 
 def target_of(table: Tensor, state: RowState, staging: int) -> Target:
@@ -83,33 +90,36 @@ class Row(NamedTuple):
 
 
 class Step(NamedTuple):
-    """`RuleNumbers` in fp32, with Adam's bias correction folded in."""
+    """`RawRule` in fp32, with Adam's bias correction folded in."""
 
     lr: float
     eps: float
     weight_decay: float
-    share1: float
-    share2: float
+    mean_share: float
+    square_share: float
 
 
 @inlined
-def step_of(s: RuleNumbers, step: int, sparse: bool) -> Step:
-    lr, eps = s.lr, s.eps
-    if s.kind == ADAM:
-        correction = math.sqrt(1 - s.beta2 ** float(step))
-        lr = lr * correction / (1 - s.beta1 ** float(step))
+def step_of(rule: RawRule, step: int, sparse: bool) -> Step:
+    lr, eps = rule.lr, rule.eps
+    if rule.kind == ADAM:
+        correction = math.sqrt(1 - rule.beta2 ** float(step))
+        lr = lr * correction / (1 - rule.beta1 ** float(step))
         eps = eps if sparse else eps * correction
     return Step(
-        single(lr), single(eps), single(s.weight_decay), single(1 - s.beta1), single(1 - s.beta2)
+        single(lr),
+        single(eps),
+        single(rule.weight_decay),
+        single(1 - rule.beta1),
+        single(1 - rule.beta2),
     )
 
 
 @inlined
 def value_and_gradient(row: Row, column: int, rule: Step) -> tuple[Vector, Vector]:
     value = load_part(row.values + 4 * column, row.width - column)
-    return value, load_part(
-        row.gradient + 4 * column, row.width - column
-    ) + rule.weight_decay * value
+    gradient = load_part(row.gradient + 4 * column, row.width - column)
+    return value, gradient + rule.weight_decay * value
 
 
 @inlined
@@ -125,8 +135,8 @@ def adam(row: Row, mean: int, square: int, rule: Step) -> None:
     for column in range(0, row.width, LANES):
         rest, offset = row.width - column, 4 * column
         value, gradient = value_and_gradient(row, column, rule)
-        first = moving_average(mean + offset, rest, gradient, rule.share1)
-        second = moving_average(square + offset, rest, gradient * gradient, rule.share2)
+        first = moving_average(mean + offset, rest, gradient, rule.mean_share)
+        second = moving_average(square + offset, rest, gradient * gradient, rule.square_share)
         store_part(row.values + offset, rest, value - rule.lr * first / (sqrt(second) + rule.eps))
 
 
@@ -171,7 +181,7 @@ def prefetch(target: Target, kind: int, index: int) -> None:
 @helper
 def update_owned(
     target: Target,
-    numbers: RuleNumbers,
+    raw: RawRule,
     step: int,
     ids: int,
     sums: int,
@@ -179,7 +189,9 @@ def update_owned(
     gradients: Matrix,
 ) -> None:
     """Update `count` distinct rows: `ids`, or 0, 1, 2, ... Any `sums` point to their gradients."""
-    table, kind, rule = target.table, numbers.kind, step_of(numbers, step, ids != 0)
+    table = target.table
+    kind = raw.kind
+    rule = step_of(raw, step, ids != 0)
     is_bf16 = table.element_size == 2
     for turn in range(-PREFETCH_DISTANCE, count):
         ahead = turn + PREFETCH_DISTANCE
@@ -192,15 +204,18 @@ def update_owned(
         if is_bf16:
             read_row(target.staging, table, index)
         values = target.staging if is_bf16 else table.address + index * table.stride
-        row, offset = Row(values, gradient, table.width), 4 * index * table.width
+        row = Row(values, gradient, table.width)
+        offset = 4 * index * table.width
         if kind == ADAM:
             adam(row, target.mean + offset, target.square + offset, rule)
         elif kind == SGD:
             descend(row, rule.lr, rule)
-        elif target.elementwise:
+        elif kind == ADAGRAD and target.elementwise:
             elementwise_adagrad(row, target.square, rule)
-        else:
+        elif kind == ADAGRAD:
             descend(row, row_wise_rate(row, target.square + 4 * index, rule), rule)
+        else:
+            raise ValueError("the CPU kernels have no formula for this update rule")
         if is_bf16:
             round_to_bf16(target, index, values, step)
 
@@ -208,20 +223,20 @@ def update_owned(
 @kernel
 def update(
     target: Target,
-    rule: RuleNumbers,
+    rule: RawRule,
     step: int,
     ids: int,
     count: int,
     gradients: Matrix,
     scratch: int,
-    part: int,
-    parts: int,
+    thread: int,
+    threads: int,
 ) -> None:
     """One thread's share of a step. Without `scratch`, the ids are known to be distinct."""
     flags = simd.flush_denormals(simd.FLUSH)
     sums = 0
     if scratch:
         width = target.table.width
-        ids, sums, count = sum_duplicates(ids, count, gradients, width, scratch, part, parts)
+        ids, sums, count = sum_duplicates(ids, count, gradients, width, scratch, thread, threads)
     update_owned(target, rule, step, ids, sums, count, gradients)
     simd.flush_denormals(flags)

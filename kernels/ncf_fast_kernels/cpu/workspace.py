@@ -22,7 +22,7 @@ class Side(NamedTuple):
     mlp_gradient: Matrix
     gmf_gradient: Matrix
     norms: int  # of the GMF part, under cosine
-    reads: int  # the summed weight of the terms that read the row, for l2
+    l2_weights: int  # the summed weight of the terms that read the row, for l2
 
 
 class Workspace(NamedTuple):
@@ -40,7 +40,7 @@ class Workspace(NamedTuple):
     activations: int
     deltas: int
     scores: int
-    slopes: int  # d loss / d score
+    d_scores: int  # d loss / d score
     margins: int  # per term: its argument, then its derivative
     term_weights: int
     zeros: Matrix
@@ -81,7 +81,7 @@ def _build(architecture: Architecture, columns: int, shared: int) -> tuple[Works
         activations=arena.floats(pairs * net.columns),
         deltas=arena.floats(pairs * net.columns),
         scores=arena.floats(pairs),
-        slopes=arena.floats(pairs),
+        d_scores=arena.floats(pairs),
         margins=arena.floats(pairs),
         term_weights=arena.floats(pairs),
         zeros=Matrix(arena.floats(padded(widest)), 0),

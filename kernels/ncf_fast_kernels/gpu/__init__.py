@@ -5,7 +5,20 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ..contract import Batch, Halves, Model, Objective, Pairs, Result, RowState, Rule, Seen
+from ..contract import (
+    Batch,
+    Draws,
+    Halves,
+    Learner,
+    Model,
+    Objective,
+    Pairs,
+    Result,
+    RowState,
+    Rule,
+    Seen,
+)
+from ..reference.steps import Operations, loop_over_steps, steps_per_call
 from . import first_use, operations, ranking
 from .launch import INTERPRETED, is_abstract, raise_pending_index_error
 
@@ -16,7 +29,9 @@ __all__ = [
     "raise_pending_index_error",
     "sample",
     "score",
+    "steps_per_call",
     "top_k",
+    "train_steps",
     "unsupported",
     "unsupported_table",
     "update_rows",
@@ -79,3 +94,10 @@ def update_rows(
 def sample(pairs: Pairs, positions: Tensor, negatives: int, seed: Tensor) -> Batch:
     first_use.check_sample(pairs, positions, seed)
     return operations.sample(pairs, positions, negatives, seed)
+
+
+def train_steps(
+    learner: Learner, examples: Draws | Batch, objective: Objective, batch_size: int
+) -> Tensor | None:
+    separate = Operations(sample, loss, update_rows, check_update=first_use.check_update)
+    return loop_over_steps(separate, learner, examples, objective, batch_size)

@@ -6,9 +6,10 @@ from ..contract import Model
 from .formulas import loss, score
 from .ranking import top_k
 from .sampling import sample
+from .steps import steps_per_call, train_steps
 from .updates import update_rows
 
-__all__ = ["loss", "sample", "score", "top_k", "update_rows"]
+__all__ = ["loss", "sample", "score", "steps_per_call", "top_k", "train_steps", "update_rows"]
 
 NAME = "reference"
 SUMS_IN_PLACE = False

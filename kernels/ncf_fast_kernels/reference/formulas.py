@@ -1,5 +1,7 @@
 """The models and losses of He et al. 2017, as formulas on gathered rows."""
 
+from typing import cast
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from ..architecture import BATCH_NORM_EPS, COSINE_EPS
 from ..contract import Batch, Gradients, Model, Objective, Precision, Result, Table, check_batch
 from ..counter import keeps
+from ..traits import loss_traits
 
 
 def gather(table: Table, ids: Tensor, dtype: torch.dtype) -> Tensor:
@@ -75,11 +78,12 @@ def terms(objective: Objective, scores: Tensor, p_square: Tensor, q_square: Tens
     elif objective.kind == "softmax":
         term = -F.log_softmax(scores / objective.temperature, 1)[:, :1]
         q_square = q_square.sum(1, keepdim=True)
+    elif objective.kind == "bce":
+        term = -F.logsigmoid(-scores) - cast(Tensor, objective.target) * scores
+    elif objective.kind == "given":
+        term = cast(Tensor, objective.target) * scores
     else:
-        assert objective.target is not None
-        term = objective.target * scores
-        if objective.kind == "bce":
-            term = -F.logsigmoid(-scores) - term
+        raise ValueError(f"unknown loss {objective.kind!r}")
     if objective.l2:
         term = term + objective.l2 * (p_square + q_square)
     return term if objective.weight is None else term * objective.weight
@@ -106,7 +110,7 @@ def total_loss(
         parts = gmf_part(model, p, weighted=True), gmf_part(model, shared, weighted=False)
         scores = torch.cat([scores, linear(*parts, model.precision)], 1)
         q_square = q_square + shared.square().sum()
-    if objective.kind in ("bce", "given"):  # the others cancel the bias
+    if not loss_traits(objective.kind).is_ranking:  # a ranking loss cancels the bias
         scores = with_bias(model, scores)
     each = terms(objective, scores, p.square().sum(1, keepdim=True), q_square)
     return objective.scale * each.sum(), statistics

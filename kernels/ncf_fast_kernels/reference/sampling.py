@@ -39,3 +39,12 @@ def sample(pairs: Pairs, positions: Tensor, negatives: int, seed: Tensor) -> Bat
     if pairs.item_mass is not None:
         drawn = torch.searchsorted(pairs.item_mass, drawn, right=True) - 1
     return Batch(users, torch.cat([pairs.items[positions, None].long(), drawn], 1))
+
+
+def sample_shared(pairs: Pairs, negatives: int, seed: Tensor) -> Tensor:
+    """One set of negatives for a whole batch, so some may be items that a user has seen."""
+    bits = random_bits(seed, seed[None], torch.arange(negatives, device=seed.device))[0]
+    if pairs.item_mass is None:
+        return (bits * pairs.num_items) >> 32
+    points = (bits * pairs.item_mass[-1:]) >> 32
+    return torch.searchsorted(pairs.item_mass, points, right=True) - 1

@@ -20,6 +20,36 @@ def sum_duplicates(ids: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
     return ordered, sums[torch.searchsorted(ordered, ordered)]
 
 
+def log_beta(beta: float) -> float:
+    return math.log(max(beta, 1e-300))
+
+
+def _adam_change(state: RowState, rows: Tensor | slice, gradients: Tensor, rule: Rule) -> Tensor:
+    assert state.mean is not None
+    assert state.square is not None
+    beta1, beta2 = rule.betas
+    mean = state.mean[rows].lerp(gradients, 1 - beta1)
+    square = state.square[rows].lerp(gradients.square(), 1 - beta2)
+    state.mean[rows] = mean
+    state.square[rows] = square
+    # The bias corrections are 1 - beta^step, in a form that keeps its digits in fp32.
+    step = rule.step.to(gradients.dtype)
+    mean_correction = -torch.expm1(step * log_beta(beta1))
+    root_correction = (-torch.expm1(step * log_beta(beta2))).sqrt()
+    # torch's Adam adds eps after the correction, and its SparseAdam before.
+    eps = rule.eps * root_correction if isinstance(rows, slice) else rule.eps
+    return root_correction / mean_correction * mean / (square.sqrt() + eps)
+
+
+def _adagrad_change(state: RowState, rows: Tensor | slice, gradients: Tensor, rule: Rule) -> Tensor:
+    assert state.square is not None
+    has_columns = gradients.dim() == 2
+    squares = gradients.square().mean(1) if has_columns else gradients.square()
+    total = state.square[rows] + squares
+    state.square[rows] = total
+    return gradients / ((total[:, None] if has_columns else total).sqrt() + rule.eps)
+
+
 def update_rows(
     table: Tensor, state: RowState, ids: Tensor | None, gradients: Tensor, rule: Rule
 ) -> None:
@@ -31,23 +61,14 @@ def update_rows(
     if rule.weight_decay:
         gradients = gradients + rule.weight_decay * values
 
-    change = gradients
-    if rule.kind == "adam":
-        assert state.mean is not None
-        assert state.square is not None
-        beta1, beta2 = rule.betas
-        state.mean[rows] = mean = state.mean[rows].lerp(gradients, 1 - beta1)
-        state.square[rows] = square = state.square[rows].lerp(gradients.square(), 1 - beta2)
-        # 1 - beta^step, in a form that keeps its digits in fp32.
-        step = rule.step.to(gradients.dtype)
-        first, second = (-torch.expm1(step * log_beta(beta)) for beta in rule.betas)
-        eps = rule.eps * second.sqrt() if ids is None else rule.eps
-        change = second.sqrt() / first * mean / (square.sqrt() + eps)
+    if rule.kind == "sgd":
+        change = gradients
+    elif rule.kind == "adam":
+        change = _adam_change(state, rows, gradients, rule)
     elif rule.kind == "adagrad":
-        assert state.square is not None
-        squares = gradients.square() if table.dim() == 1 else gradients.square().mean(1)
-        state.square[rows] = total = state.square[rows] + squares
-        change = gradients / ((total if table.dim() == 1 else total[:, None]).sqrt() + rule.eps)
+        change = _adagrad_change(state, rows, gradients, rule)
+    else:
+        raise ValueError(f"unknown update rule {rule.kind!r}")
     values = values - rule.lr * change
 
     if table.dtype == torch.bfloat16:
@@ -55,7 +76,3 @@ def update_rows(
         as_rows = values[:, None] if table.dim() == 1 else values
         values = round_to_bf16(as_rows, rule.step, numbers).view_as(values)
     table[rows] = values.to(table.dtype)
-
-
-def log_beta(beta: float) -> float:
-    return math.log(max(beta, 1e-300))

@@ -1,0 +1,251 @@
+"""What the contract promises a kernel about each record, checked before it takes an address.
+
+Only metadata is read, so a check costs the same for any size and never waits for a GPU.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+
+from ncf_fast_kernels.architecture import Architecture
+from ncf_fast_kernels.contract import (
+    Batch,
+    Draws,
+    Halves,
+    Learner,
+    Model,
+    Objective,
+    Pairs,
+    RowState,
+    Rule,
+    Seen,
+    Table,
+)
+from ncf_fast_kernels.traits import RuleKind, loss_traits, terms_per_user
+
+from .allocation import compute_dtype, state_shapes
+
+_STALE_STATE = (
+    "the optimizer's state does not fit its parameter: {}. After a parameter changes its shape, "
+    "dtype or device, make a new optimizer"
+)
+
+
+def _check_memory(name: str, tensor: Tensor, span: int) -> None:
+    """The tensor must own the `span` elements that its strides reach.
+
+    Wrappers such as DTensor have no memory of their own, and FSDP frees that of a parameter.
+    """
+    if not span or tensor.is_meta or isinstance(tensor, FakeTensor):
+        return
+    needed = (tensor.storage_offset() + span) * tensor.itemsize
+    if not tensor.data_ptr() or tensor.untyped_storage().nbytes() < needed:
+        raise ValueError(f"{name} has no memory of its own: it is a wrapper, or it was freed")
+
+
+def check_is_dense(name: str, tensor: object) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, not {tensor.layout}")
+
+
+def _span(tensor: Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.numel()
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps)
+
+
+def check_readable(name: str, tensor: Tensor) -> None:
+    """For a tensor that torch will copy, since torch too trusts it to own its memory."""
+    if not torch.compiler.is_compiling():  # a tracer's tensors never own any
+        check_is_dense(name, tensor)
+        _check_memory(name, tensor, _span(tensor))
+
+
+def check_contiguous(
+    name: str, tensor: Tensor | None, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> None:
+    check_is_dense(name, tensor)
+    assert tensor is not None
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must be {list(shape)}, not {list(tensor.shape)}")
+    if tensor.dtype != dtype:
+        raise ValueError(f"{name} must be {dtype}, not {tensor.dtype}")
+    if tensor.device != device:
+        raise ValueError(f"{name} must be on {device}, not on {tensor.device}")
+    if not tensor.is_contiguous():
+        raise ValueError(f"{name} must be contiguous")
+    _check_memory(name, tensor, tensor.numel())
+
+
+def _check_vector(name: str, tensor: Tensor, dtype: torch.dtype, device: torch.device) -> None:
+    check_contiguous(name, tensor, (tensor.numel(),), dtype, device)
+
+
+def _check_rows(name: str, rows: Tensor | None, width: int, device: torch.device) -> None:
+    """A floating-point [any, width] tensor with adjacent columns."""
+    check_is_dense(name, rows)
+    assert rows is not None
+    shape = rows.shape
+    if len(shape) != 2 or shape[1] != width:
+        raise ValueError(f"{name} must be [rows, {width}], not {list(shape)}")
+    if not rows.is_floating_point():
+        raise TypeError(f"{name} must be a floating-point tensor, not {rows.dtype}")
+    if rows.device != device:
+        raise ValueError(f"{name} must be on {device}, not on {rows.device}")
+    if shape[0] and width:
+        row_stride, column_stride = rows.stride()
+        if column_stride != 1 and width > 1:
+            raise ValueError(f"{name} must have adjacent columns, not a stride of {column_stride}")
+        _check_memory(name, rows, (shape[0] - 1) * row_stride + width)
+
+
+def _check_table(name: str, table: Table, shape: Architecture, device: torch.device) -> None:
+    for part, width in ((table.mlp, shape.mlp_dim), (table.gmf, shape.factors)):
+        if width or part is not None:
+            _check_rows(name, part, width, device)
+    if table.mlp is not None and table.gmf is not None and table.mlp.shape[0] != table.gmf.shape[0]:
+        raise ValueError(f"the two parts of {name} differ in their number of rows")
+
+
+def check_model(model: Model) -> None:
+    shape, device = model.architecture, model.head.device
+    _check_table("the user table", model.user, shape, device)
+    _check_table("the item table", model.item, shape, device)
+    dtype = compute_dtype(model.user.parts[0])
+    check_contiguous("the head", model.head, (shape.head_size,), dtype, device)
+
+
+def check_batch(shape: Architecture, batch: Batch, device: torch.device) -> None:
+    _check_vector("users", batch.users, torch.int64, device)
+    columns = batch.items.shape[-1]
+    check_contiguous("items", batch.items, (batch.users.shape[0], columns), torch.int64, device)
+    if batch.shared is not None:
+        _check_vector("the shared negatives", batch.shared, torch.int64, device)
+        if columns != 1 or not shape.shares_negatives:
+            raise ValueError("shared negatives need one item per user, and a model that takes them")
+    if shape.dropout or batch.seed is not None:
+        check_contiguous("the dropout seed", batch.seed, (), torch.int64, device)
+
+
+def _check_may_share(objective: Objective) -> None:
+    if not loss_traits(objective.kind).takes_shared_negatives:
+        raise ValueError(f"the {objective.kind} loss takes no shared negatives")
+
+
+def check_objective(objective: Objective, batch: Batch, head: Tensor) -> None:
+    users, columns = batch.items.shape
+    terms = users, terms_per_user(objective.kind, columns)
+    if objective.target is not None or loss_traits(objective.kind).needs_target:
+        check_contiguous("the targets", objective.target, terms, head.dtype, head.device)
+    if objective.weight is not None:
+        check_contiguous("the weights", objective.weight, terms, head.dtype, head.device)
+    if batch.shared is not None:
+        _check_may_share(objective)
+
+
+def check_halves(name: str, halves: Halves, model: Model) -> None:
+    shape, head = model.architecture, model.head
+    rows = halves.rows
+    for part, width in ((halves.mlp, sum(shape.hidden[:1])), (halves.gmf, shape.factors)):
+        if width or part is not None:
+            check_contiguous(name, part, (rows, width), head.dtype, head.device)
+
+
+def check_seen(seen: Seen, users: int, device: torch.device) -> None:
+    check_contiguous("the starts of seen", seen.starts, (users,), torch.int64, device)
+    check_contiguous("the ends of seen", seen.ends, (users,), torch.int64, device)
+    _check_vector("the indices of seen", seen.indices, torch.int32, device)
+
+
+def check_state(table: Tensor, state: RowState, kind: RuleKind) -> None:
+    dtype, device = compute_dtype(table), table.device
+    mean_shape, square_shape = state_shapes(kind, table)
+    try:
+        if mean_shape is not None:
+            check_contiguous("the mean gradient", state.mean, mean_shape, dtype, device)
+        if square_shape is not None:
+            check_contiguous("the squared gradient", state.square, square_shape, dtype, device)
+        if state.owners is not None:
+            check_contiguous("the scratch", state.owners, table.shape[:1], torch.int32, device)
+    except (TypeError, ValueError) as error:
+        raise ValueError(_STALE_STATE.format(error)) from None
+
+
+def check_trained(table: Tensor, state: RowState, rule: Rule) -> None:
+    """A table or a vector that will be written, with its state and its rule."""
+    device = table.device
+    if table.dim() == 1:
+        if not table.is_floating_point():
+            raise TypeError(f"a parameter must be a floating-point tensor, not {table.dtype}")
+        _check_vector("a parameter", table, table.dtype, device)
+    else:
+        _check_rows("a parameter", table, table.shape[-1], device)
+        if table.shape[0] > 1 and table.stride(0) < table.shape[1]:
+            raise ValueError("a parameter's rows must not overlap, since they are updated in place")
+    check_state(table, state, rule.kind)
+    check_contiguous("the optimizer's step", rule.step, (), torch.int64, device)
+    lr_dtype = torch.float32 if rule.lr.dtype == torch.float32 else compute_dtype(table)
+    check_contiguous("the learning rate", rule.lr, (), lr_dtype, device)
+
+
+def check_gradients(table: Tensor, ids: Tensor | None, gradients: Tensor) -> None:
+    shape: Sequence[int] = table.shape
+    if ids is not None:
+        _check_vector("the rows of a gradient", ids, torch.int64, table.device)
+        shape = (ids.shape[0], *shape[1:])
+    check_contiguous("the gradient", gradients, shape, compute_dtype(table), table.device)
+
+
+def check_sampling(pairs: Pairs, positions: Tensor, seed: Tensor) -> None:
+    device, count = positions.device, pairs.users.numel()
+    _check_vector("the positions", positions, torch.int64, device)
+    check_contiguous("the seed", seed, (), torch.int64, device)
+    check_contiguous("the pairs' users", pairs.users, (count,), torch.int32, device)
+    check_contiguous("the pairs' items", pairs.items, (count,), torch.int32, device)
+    _check_vector("the pairs' offsets", pairs.offsets, torch.int64, device)
+    if pairs.item_mass is not None or pairs.seen_mass is not None:
+        check_contiguous("item_mass", pairs.item_mass, (pairs.num_items + 1,), torch.int64, device)
+        check_contiguous("seen_mass", pairs.seen_mass, (count + 1,), torch.int64, device)
+
+
+def check_learner(learner: Learner) -> None:
+    shape, rule, head_rule = learner.architecture, learner.rule, learner.head_rule
+    user, item, head = learner.parameters
+    _check_rows("the user table", user, shape.width, head.device)
+    _check_rows("the item table", item, shape.width, head.device)
+    check_contiguous("the head", head, (shape.head_size,), compute_dtype(user), head.device)
+    if head_rule.kind != rule.kind or head_rule.step is not rule.step:
+        raise ValueError("the head and the tables must share one kind of rule and one step count")
+    rules = rule, rule, head_rule
+    for trained in zip(learner.parameters, learner.states, rules, strict=True):
+        check_trained(*trained)
+    sum_dtype = compute_dtype(learner.loss_sum)
+    check_contiguous("the loss sum", learner.loss_sum, (), sum_dtype, head.device)
+
+
+def check_examples(
+    learner: Learner, examples: Draws | Batch, objective: Objective, batch_size: int
+) -> None:
+    head = learner.parameters[2]
+    if isinstance(examples, Batch):
+        check_batch(learner.architecture, examples, head.device)
+        check_objective(objective, examples, head)
+        positives, columns = examples.items.shape
+    else:
+        _check_vector("the positions", examples.positions, torch.int64, head.device)
+        check_sampling(examples.pairs, examples.positions, examples.seed)
+        if examples.weights is not None:
+            pairs = examples.pairs.users.shape
+            check_contiguous("the weights", examples.weights, pairs, torch.float32, head.device)
+        if examples.shared:
+            _check_may_share(objective)
+        if examples.negatives < 1 or objective.target is not None or objective.weight is not None:
+            raise ValueError("draws need negatives, and bring their own targets and weights")
+        positives, columns = examples.positions.shape[0], 1 + examples.negatives
+    if min(positives, columns, terms_per_user(objective.kind, columns), batch_size) < 1:
+        raise ValueError("a step needs at least one positive, and one term for each")

@@ -1,0 +1,116 @@
+"""The one way from tensors to a back end, whose kernels take addresses on trust."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ncf_fast_kernels.contract import (
+    Backend,
+    Batch,
+    Draws,
+    Halves,
+    Learner,
+    Model,
+    Objective,
+    Pairs,
+    Result,
+    RowState,
+    Rule,
+    Seen,
+)
+
+from . import checks, dispatch
+
+
+class Door(NamedTuple):
+    """The contract's operations. Each checks its arguments, then runs where `dispatch` says."""
+
+    backend: str  # as the user asked for it, so perhaps "auto"
+
+    def served_by(self, model: Model) -> str:
+        """The name of the back end that takes this model, to show to the user."""
+        return dispatch.choose(self.backend, model).NAME
+
+    def score(self, model: Model, batch: Batch) -> Result:
+        checks.check_model(model)
+        checks.check_batch(model.architecture, batch, model.head.device)
+        return dispatch.run(self._for(batch), model, lambda backend: backend.score(model, batch))
+
+    def loss(self, model: Model, batch: Batch, objective: Objective, gradients: bool) -> Result:
+        checks.check_model(model)
+        checks.check_batch(model.architecture, batch, model.head.device)
+        checks.check_objective(objective, batch, model.head)
+
+        def loss(backend: Backend) -> Result:
+            return backend.loss(model, batch, objective, gradients)
+
+        return dispatch.run(self._for(batch), model, loss)
+
+    def _for(self, batch: Batch) -> str:
+        """Kernels expect at least one item per user, which the reference does not."""
+        return self.backend if batch.items.shape[1] else "reference"
+
+    def top_k(
+        self, model: Model, users: Halves, items: Halves, seen: Seen | None, k: int
+    ) -> tuple[Tensor, Tensor]:
+        checks.check_model(model)
+        checks.check_halves("the users' halves", users, model)
+        checks.check_halves("the items' halves", items, model)
+        if seen is not None:
+            checks.check_seen(seen, users.rows, model.head.device)
+        if not users.rows or not 1 <= k <= items.rows:
+            raise ValueError(f"cannot rank the best {k} of {items.rows} for {users.rows} users")
+
+        def top_k(backend: Backend) -> tuple[Tensor, Tensor]:
+            return backend.top_k(model, users, items, seen, k)
+
+        return dispatch.run(self.backend, model, top_k)
+
+    def update_rows(
+        self,
+        table: Tensor,
+        state: RowState,
+        ids: Tensor | None,
+        gradients: Tensor,
+        rule: Rule,
+        *,
+        keep_gradients: bool = False,
+    ) -> None:
+        """Unless told to keep them, a back end may overwrite the gradients."""
+        checks.check_trained(table, state, rule)
+        checks.check_gradients(table, ids, gradients)
+
+        def update_rows(backend: Backend) -> None:
+            needs_copy = keep_gradients and backend.SUMS_IN_PLACE and ids is not None
+            given = gradients.clone() if needs_copy else gradients
+            backend.update_rows(table, state, ids, given, rule)
+
+        dispatch.run(self.backend, table, update_rows)
+
+    def sample(
+        self, model: Model, pairs: Pairs, positions: Tensor, negatives: int, seed: Tensor
+    ) -> Batch:
+        """`model` is not read: the back end that takes it draws its batches too."""
+        checks.check_sampling(pairs, positions, seed)
+        if positions.device != model.head.device:
+            raise ValueError(f"the pairs must be on {model.head.device}, not {positions.device}")
+
+        def sample(backend: Backend) -> Batch:
+            return backend.sample(pairs, positions, negatives, seed)
+
+        return dispatch.run(self.backend, model, sample)
+
+    def train_steps(
+        self, learner: Learner, examples: Draws | Batch, objective: Objective, batch_size: int
+    ) -> Tensor | None:
+        checks.check_learner(learner)
+        checks.check_examples(learner, examples, objective, batch_size)
+
+        def train_steps(backend: Backend) -> Tensor | None:
+            return backend.train_steps(learner, examples, objective, batch_size)
+
+        return dispatch.run(self.backend, learner.model, train_steps)
+
+    def steps_per_call(self, learner: Learner, batch_size: int, columns: int) -> int:
+        backend = dispatch.choose(self.backend, learner.model)
+        return backend.steps_per_call(learner, batch_size, columns)
