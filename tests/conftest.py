@@ -7,20 +7,64 @@ import torch
 from ncf_fast import Recommender, split
 from ncf_fast.data import planted_interactions
 
-# Triton reads this on import. Without a GPU, its interpreter is the only way to run the kernels.
-if not torch.cuda.is_available():
-    os.environ.setdefault("TRITON_INTERPRET", "1")
-
 
 def pytest_addoption(parser):
     # `make gpu-check` runs where pytest-xdist may be missing.
     parser.addoption("--share", default="0/1", help="I/N: run only the I-th of N runs of tests")
+    parser.addoption("--everything", action="store_true", help="also the tests marked slow")
+    parser.addoption("--first-use", action="store_true", help="check kernels as on a GPU")
+    parser.addoption(
+        "--simulate", metavar="TARGET", help="run Triton's kernels as compiled for sm_90, say"
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: compiles for long; runs only with --everything")
+    config.addinivalue_line("markers", "exhaustive: many variants; a short GPU run skips it")
+    config.addinivalue_line("markers", "sample: also run on the oldest and the newest Triton")
+    # Triton reads this on import. The interpreter starts at once, where a compile takes seconds.
+    if not torch.cuda.is_available() and not config.getoption("simulate"):
+        os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("everything"):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
     part, parts = map(int, config.getoption("share").split("/"))
     items[:] = items[len(items) * part // parts : len(items) * (part + 1) // parts]
+
+
+@pytest.fixture(autouse=True)
+def triton_mode(request, monkeypatch):
+    """Applies --simulate and --first-use."""
+    target, first_use = map(request.config.getoption, ("simulate", "first_use"))
+    if target:
+        from simulator import simulated
+
+        with simulated(target, first_use=first_use) as run:
+            yield
+        assert not run.races
+        return
+    if first_use:
+        monkeypatch.setattr("ncf_fast_kernels.gpu.first_use.CHECKED_DEVICES", {"cpu", "cuda"})
+    yield
+
+
+@pytest.fixture
+def deterministic():
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)  # which also fills torch.empty with NaN
+    yield
+    torch.use_deterministic_algorithms(before)
+
+
+@pytest.fixture
+def repeatable(request):
+    """For tests that want equal bits from two fits. A GPU gives them only when asked."""
+    if torch.cuda.is_available():
+        request.getfixturevalue("deterministic")
 
 
 @pytest.fixture(scope="session")

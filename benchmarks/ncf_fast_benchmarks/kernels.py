@@ -33,6 +33,7 @@ from ncf_fast_kernels.contract import (
     terms_per_user,
 )
 
+from .offline_driver import SHARED_LIMITS, Launch, offline
 from .shapes import SHAPES
 
 SIZE = 8  # no kernel is specialised on the size of a batch or a table
@@ -153,25 +154,21 @@ def with_architecture(shape: Architecture, precision: Precision) -> Model:
 
 def compile_here(work: Iterable[Job]) -> Iterator[dict[str, Any]]:
     """A row for each kernel of each job. Launched for several layers, a kernel shows its worst."""
-    import triton
-
     from ncf_fast_kernels import gpu
 
-    from .offline_driver import SHARED_LIMITS, OfflineDriver
-
-    driver = OfflineDriver()
-    triton.runtime.driver.set_active(driver)
     for job in work:
-        driver.target, driver.launches = job.target, []
-        CASES[job.case](gpu, with_architecture((SHAPES | MORE_SHAPES)[job.shape], job.precision))
-        for kernel in dict.fromkeys(usage.kernel for usage in driver.launches):
-            usages = [usage for usage in driver.launches if usage.kernel == kernel]
+        launches: list[Launch] = []
+        model = with_architecture((SHAPES | MORE_SHAPES)[job.shape], job.precision)
+        with offline(job.target, launches.append):
+            CASES[job.case](gpu, model)
+        for kernel in dict.fromkeys(launch.binary.name for launch in launches):
+            binaries = [launch.binary for launch in launches if launch.binary.name == kernel]
             yield {
                 "kernel": kernel,
                 **job._asdict(),
-                "registers": max(usage.registers for usage in usages),
-                "spill_bytes": max(usage.spill_bytes for usage in usages),
-                "shared_bytes": max(usage.shared_bytes for usage in usages),
+                "registers": max(binary.usage[0] for binary in binaries),
+                "spill_bytes": max(binary.usage[1] for binary in binaries),
+                "shared_bytes": max(binary.shared_bytes for binary in binaries),
                 "shared_limit": SHARED_LIMITS[job.target],
             }
 

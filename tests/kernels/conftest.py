@@ -6,12 +6,6 @@ import torch
 MODULES = {"reference": "reference", "triton": "gpu", "numba": "cpu"}
 
 
-def pytest_configure(config):
-    config.addinivalue_line(
-        "markers", "exhaustive: compiles many variants; a short GPU run skips it"
-    )
-
-
 @pytest.fixture(params=MODULES)
 def backend(request, monkeypatch):
     if request.param == "triton":
@@ -34,17 +28,9 @@ def settle(backend, device):
 
 
 @pytest.fixture
-def deterministic():
-    before = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(True)  # which also fills torch.empty with NaN
-    yield
-    torch.use_deterministic_algorithms(before)
-
-
-@pytest.fixture
 def huge_tiles(backend, device, monkeypatch):
     """The tiles that the interpreter's users get."""
-    if backend.NAME == "triton" and device.type == "cpu":
+    if backend.NAME == "triton" and backend.INTERPRETED:
         monkeypatch.setattr("ncf_fast_kernels.gpu.tiling.REAL_TILES", False)
 
 

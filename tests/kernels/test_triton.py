@@ -90,12 +90,14 @@ def test_a_whole_job_on_the_default_tiles(shape, share, monkeypatch):
 
 
 @pytest.mark.parametrize("mode", [nullcontext, FakeTensorMode], ids=["meta", "fake"])
-@pytest.mark.parametrize("repeatable", [False, True])
+@pytest.mark.parametrize("is_deterministic", [False, True])
 @pytest.mark.parametrize(
     "shape", [SHAPES["mf"], SHAPES["paper"], NORMALISED, Architecture(8, 8, (8, 300))]
 )
-def test_a_whole_job_reads_nothing_back_and_stays_on_its_device(request, shape, repeatable, mode):
-    if repeatable:
+def test_a_whole_job_reads_nothing_back_and_stays_on_its_device(
+    request, shape, is_deterministic, mode
+):
+    if is_deterministic:
         request.getfixturevalue("deterministic")
     with mode():
         head = torch.empty(shape.head_size, device="meta")

@@ -1,9 +1,10 @@
 """The one door to Triton: launches, and the flag that kernels set on a bad index."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ import triton.language as tl
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
+
+from ..contract import KernelError
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -52,6 +55,25 @@ def as_constant(value: Any) -> Any:
     return tl.constexpr(value) if isinstance(value, str) else value
 
 
+def safe_stages(wanted: int) -> int:
+    """From sm_90 on, no loop is pipelined: Triton refills a wgmma's inputs while it still runs."""
+    if wanted > 1 and triton.runtime.driver.active.get_current_target().arch < 90:
+        return wanted
+    return 1
+
+
+@cache
+def refuse_pipelined_wgmma(compiled: Any) -> None:
+    """A newer Triton might pipeline unasked. It shows as a wait that leaves products in flight.
+
+    A variant's first launch is its first-use trial, so no caller's tensor has been touched yet.
+    """
+    if re.search(r"wgmma\.wait_group\.sync\.aligned\s+[1-9]", compiled.asm["ptx"]):
+        raise KernelError(
+            f"Triton {triton.__version__} pipelines a wgmma in {compiled.name}, which can race"
+        )
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
     """Run a kernel on the device of its first argument, which is a tensor."""
     device = arguments[0].device
@@ -69,7 +91,8 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
             key: as_constant(options[key]).value for key, x in options.items() if is_dataclass(x)
         }
         with torch.cuda.device_of(arguments[0]):
-            kernel[grid](*arguments, **options | plans)
+            stages = {"num_stages": safe_stages(options.get("num_stages", 1))}
+            refuse_pipelined_wgmma(kernel[grid](*arguments, **options | plans | stages))
 
 
 class Fault:
