@@ -1,8 +1,9 @@
 PYTHON ?= python3
 RESULTS ?= benchmarks/results
+SLOWDOWN ?= 1
 BIN := .venv/bin
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test lint bench simulate gpu-check
 
 demo: .venv/runtime.installed
 	$(BIN)/ncf-fast demo
@@ -18,9 +19,12 @@ lint: .venv/dev.installed
 bench: .venv/dev.installed
 	$(BIN)/pytest benchmarks
 
+simulate: .venv/runtime.installed
+	PYTHONPATH=tests $(BIN)/python -m simulator $(DATA)
+
 # Installs nothing: it is for a machine with a GPU, its own Python packages, and no network.
 gpu-check:
-	PYTHONPATH=.:kernels:benchmarks:$$PYTHONPATH $(PYTHON) benchmarks/gpu_check.py --results $(RESULTS)
+	PYTHONPATH=.:kernels:benchmarks:$$PYTHONPATH $(PYTHON) benchmarks/gpu_check.py --results $(RESULTS) --slowdown $(SLOWDOWN)
 
 .venv/%.installed: requirements/%.txt requirements/runtime.txt pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -15,6 +15,7 @@ import torch
 
 Repeatable = Callable[[int], Any]  # does its work that many times
 QUICK, FULL = (5, 0.1), (7, 0.15)  # rounds, and the seconds that each implementation gets in one
+WARM_UP_CALLS = 5  # a CUDA graph is recorded by the fourth, which must not set the repeat count
 
 
 def note(text: str) -> None:
@@ -48,6 +49,8 @@ def interleaved(
 
     counts = {}
     for name in runs:
+        if device.type == "cuda":
+            runs[name](WARM_UP_CALLS)
         count = 1
         while (each := once(name, count)) * count < target / 2:
             count *= 4
