@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import partial
 from typing import Any
 
-from ncf_fast_kernels.traits import LOSSES, OPTIMIZERS
+from ncf_fast_kernels.traits import LOSSES, OPTIMIZERS, loss_traits
 
 from .common import limits
 from .common.limits import check_choice, checked_count, checked_number
@@ -17,6 +17,7 @@ _LOSSES = tuple(name for name, traits in LOSSES.items() if traits.is_trainable)
 def _option(
     meaning: str, kind: Any, check: Callable[..., Any] | None = None, default: Any = None
 ) -> Any:
+    """`meaning` is the flag's help, and `kind` its type or the tuple of its choices."""
     return field(default=default, metadata={"help": meaning, "kind": kind, "check": check})
 
 
@@ -38,7 +39,11 @@ def _number(meaning: str, default: float | None = None, **bounds: Any) -> Any:
 
 @dataclass(eq=False, repr=False)
 class Options:
-    """None leaves an option to the library."""
+    """Each field is an argument of `Recommender` and a flag. None leaves it to the library.
+
+    A new one also needs a field in `training.settings.Settings`, a choice in `training.defaults`,
+    and the value that older files were trained with in `fitted.saved_settings`.
+    """
 
     model: str = _choice("which of the paper's models", limits.MODELS, "neumf")
     _: KW_ONLY
@@ -52,7 +57,7 @@ class Options:
     negatives: int | None = _count("negatives for each positive", limits.MAX_NEGATIVES)
     shared_negatives: bool | None = _switch("one set of negatives for a whole batch", None)
     negative_sampling: str | None = _choice("how negatives are drawn", limits.NEGATIVE_SAMPLING)
-    temperature: float | None = _number("of the softmax loss", positive=True)
+    temperature: float | None = _number("temperature of the softmax loss", positive=True)
     epochs: int | None = _count("default: stop on a validation set", limits.MAX_EPOCHS, 0)
     batch_size: int | None = _count("positives in a step", limits.MAX_BATCH_SIZE)
     learning_rate: float | None = _number("step size", positive=True)
@@ -61,24 +66,36 @@ class Options:
     optimizer: str | None = _choice("adam is the paper's dense one", tuple(OPTIMIZERS))
     l2: float | None = _number("penalty on the rows that each loss term reads")
     weight_decay: float | None = _number("the optimizer's coupled weight decay")
-    precision: str | None = _choice("of matmuls on a GPU", limits.PRECISIONS)
+    precision: str | None = _choice("precision of matmuls on a GPU", limits.PRECISIONS)
     table_dtype: str | None = _choice("how the tables are stored", limits.TABLE_DTYPES)
     device: Any = _option("default: cuda if there is one, else cpu", str)  # noqa: RUF009
-    backend: str = _choice("which kernels", limits.BACKENDS, "auto")
-    random_state: int | None = _count("seed", (1 << 63) - 1, 0)
+    backend: str = _choice("which kernels to run", limits.BACKENDS, "auto")
+    random_state: int | None = _count("seed of all randomness", (1 << 63) - 1, 0)
 
     def __post_init__(self) -> None:
         checked_values(self)
 
 
+_BY_NAME = {option.name: option for option in fields(Options)}
+OPTION_NAMES = tuple(_BY_NAME)
+
+
+def checked_value(name: str, value: Any) -> Any:
+    """One option's value in a plain form that JSON can hold. A bad one raises ValueError."""
+    option = _BY_NAME[name]
+    if value is None and option.default is None:
+        return None
+    if name in ("precision", "table_dtype"):
+        value = limits.DTYPE_SPELLINGS.get(str(value).removeprefix("torch."), value)
+    check = option.metadata["check"]
+    return option.metadata["kind"](value) if check is None else check(name, value)
+
+
 def checked_values(options: Options) -> dict[str, Any]:
-    """The options as plain values that JSON can hold. A bad one raises ValueError."""
-    values = {}
-    for option in fields(Options):
-        name, value, check = option.name, getattr(options, option.name), option.metadata["check"]
-        if name in ("precision", "table_dtype"):
-            value = limits.DTYPE_SPELLINGS.get(str(value).removeprefix("torch."), value)
-        if value is not None or option.default is not None:
-            value = check(name, value) if check else option.metadata["kind"](value)
-        values[name] = value
-    return values
+    return {name: checked_value(name, getattr(options, name)) for name in OPTION_NAMES}
+
+
+def check_shared_negatives(loss: str, shared_negatives: bool) -> None:
+    if shared_negatives and not loss_traits(loss).takes_shared_negatives:
+        able = (f'loss="{name}"' for name in LOSSES if LOSSES[name].takes_shared_negatives)
+        raise ValueError(f"shared_negatives needs {' or '.join(able)}")

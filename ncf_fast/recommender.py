@@ -1,6 +1,5 @@
 """Fit, then recommend, under your own ids."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import fields, replace
 from typing import Any, Self
@@ -17,44 +16,84 @@ from .fitted.scorer import Scorer
 from .fitted.serving import Ranked
 from .nn import NCF
 from .ops import dispatch
-from .options import SHAPE_OPTIONS, Options, checked_values
+from .options import OPTION_NAMES, Options, checked_values
+from .training.arguments import Callback, FitArguments, PathLike
 from .training.fit import Fit
 from .training.fold_in import fold_in
 from .training.incremental import continued
-from .training.loop import Callback
-from .training.settings import Settings, device_of
-
-PathLike = str | os.PathLike[str]
-_FIXED_BY_FIT = (*SHAPE_OPTIONS, "table_dtype", "loss", "shared_negatives", "optimizer")
+from .training.settings import device_of, settings_of
 
 
 class Recommender(Options, HoldsFitted):
-    """MF, GMF, MLP or NeuMF on implicit feedback. None leaves an option to the library."""
+    """MF, GMF, MLP or NeuMF on implicit feedback, under your own user and item ids.
+
+    Each user and each item has a row of weights. Its GMF part is multiplied with the other's, and
+    its MLP part goes through a tower of layers. All weights outside the rows are the head.
+
+    An option left at None is the library's choice, which `settings_` shows after a fit. Options
+    for a part that the model lacks have no effect.
+
+    Args:
+        model: "mf" (a dot product), "gmf" (a weighted one), "mlp" (the tower) or "neumf" (both).
+        factors: Width of a row's GMF part.
+        mlp_dim: Width of a row's MLP part.
+        hidden: Widths of the tower's layers.
+        batch_norm: Whether BatchNorm follows each of the tower's ReLUs.
+        dropout: Share of the tower's units that training drops.
+        cosine: Whether GMF parts are scaled to unit length.
+        loss: "bpr", "bce" or "softmax".
+        negatives: How many items that the user has not seen are drawn for each positive.
+        shared_negatives: Under softmax, draw one set for a whole batch. It may hold seen items.
+        negative_sampling: "uniform", or "popularity" to favour items with many users.
+        temperature: What the softmax loss divides the scores by.
+        epochs: Passes over the data. None stops when a validation score stops rising.
+        batch_size: Positives in a step.
+        learning_rate: Step size of the rows.
+        head_learning_rate: Step size of the head.
+        learning_rate_decay: Share of both rates that is lost after each epoch.
+        optimizer: "lazy_adam", "rowwise_adagrad" or "sgd", which update only a batch's rows, or
+            the paper's "adam", which updates them all.
+        l2: Penalty on the squared norms of the rows that each loss term reads.
+        weight_decay: The optimizer's coupled weight decay.
+        precision: "fp32", "tf32" or "bf16", for training's matmuls on a GPU.
+        table_dtype: "fp32", or "bf16" to halve the rows' memory.
+        device: Where to train. None is CUDA if there is one, and otherwise the CPU.
+        backend: "triton", "numba" or "reference", which run or raise; or "auto", which takes the
+            device's kernels and warns once if it must fall back to plain PyTorch.
+        random_state: Seed of the first weights, the shuffles, the negatives and dropout.
+    """
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        return {option.name: getattr(self, option.name) for option in fields(Options)}
+        """The options, as they were given.
+
+        Args:
+            deep: Has no effect; scikit-learn passes it.
+        """
+        return {name: getattr(self, name) for name in OPTION_NAMES}
 
     def set_params(self, **params: Any) -> Self:
-        if unknown := sorted(params.keys() - self.get_params().keys()):
-            raise ValueError(f"Recommender has no option {unknown[0]!r}")
+        """Change options for the next `fit` or `partial_fit`.
+
+        Args:
+            **params: New values by name. If one is bad, none is set.
+        """
+        if unknown := params.keys() - set(OPTION_NAMES):
+            raise ValueError(f"Recommender has no option {min(unknown)!r}")
         Options(**self.get_params() | params)  # raises before anything has changed
         vars(self).update(params)
         return self
 
     def __repr__(self) -> str:
-        changed = (
-            o.name for o in fields(Options)[1:] if repr(getattr(self, o.name)) != repr(o.default)
-        )
-        given = [f"{name}={getattr(self, name)!r}" for name in changed]
-        return f"Recommender({', '.join([repr(self.model), *given])})"
-
-    def _settings(self, **changes: Any) -> Settings:
-        module = fitted_of(self).module
-        here = {"device": str(module.user_embedding.weight.device), "backend": module.backend}
-        return Settings(**{**fitted_of(self).settings, **here, **changes})
+        arguments = [repr(self.model)]
+        for option in fields(Options):
+            value = repr(getattr(self, option.name))
+            if option.kw_only and value != repr(option.default):
+                arguments.append(f"{option.name}={value}")
+        return f"Recommender({', '.join(arguments)})"
 
     @property
     def module_(self) -> NCF:
+        """The trained PyTorch module, which takes row numbers."""
         return fitted_of(self).module
 
     @property
@@ -69,16 +108,13 @@ class Recommender(Options, HoldsFitted):
 
     @property
     def history_(self) -> list[dict[str, Any]]:
-        """A dict for each epoch."""
+        """A dict for each epoch, with its loss, its time and any validation scores."""
         return fitted_of(self).history
 
     @property
     def settings_(self) -> dict[str, Any]:
         """The options as trained, with the library's choices filled in."""
-        settings = fitted_of(self).settings
-        return settings | {
-            name: settings[name] or None for name in ("factors", "mlp_dim", "hidden")
-        }
+        return fitted_of(self).settings_as_options()
 
     def fit(
         self,
@@ -92,51 +128,63 @@ class Recommender(Options, HoldsFitted):
         checkpoint: PathLike | None = None,
         resume: bool = False,
     ) -> Self:
-        """Train from scratch, or from a fitted (GMF, MLP) pair given as `init`.
+        """Train a new model. If that fails, an earlier model is kept.
 
         Without `epochs`, or with `patience`, training stops on `validation` and keeps its best
         weights. Given no validation set, it finds the number of epochs on a hold-out of its own,
-        then trains that long on all of `data`. `callback` gets each epoch's record, and ends the
-        phase by returning True.
+        then trains that long on all of `data`.
+
+        Args:
+            data: The pairs to learn from.
+            validation: Held-out pairs, which are measured after each epoch.
+            patience: Stop after this many epochs without a better validation score.
+            callback: Gets each epoch's record, and ends the phase by returning True.
+            show_progress: Whether to report on stderr. None does so only on a terminal.
+            init: A fitted GMF and a fitted MLP, from whose weights a NeuMF starts.
+            checkpoint: A file that is saved after each epoch, and on Ctrl-C or SIGTERM.
+            resume: Whether to go on from `checkpoint`, if that exists.
         """
-        parts = None if init is None else (fitted_of(init[0]), fitted_of(init[1]))
-        job = Fit(
-            self, data, validation, patience, callback, show_progress, parts, checkpoint, resume
+        arguments = FitArguments(
+            data,
+            validation=validation,
+            patience=patience,
+            callback=callback,
+            show_progress=show_progress,
+            init=None if init is None else (fitted_of(init[0]), fitted_of(init[1])),
+            checkpoint=checkpoint,
+            resume=resume,
         )
-        self._fitted = job.run()
+        self._fitted = Fit(self, arguments).run()
         return self
 
     def partial_fit(
         self, data: Interactions, *, epochs: int | None = None, show_progress: bool | None = None
     ) -> Self:
-        """Learn from more interactions, which may bring new users and items."""
+        """Learn from more interactions. Before any fit, this is `fit`.
+
+        Args:
+            data: The new pairs, which may bring new users and items.
+            epochs: Passes over them, each with a sample of the old pairs. None lets the library
+                choose.
+            show_progress: Whether to report on stderr. None does so only on a terminal.
+        """
         if epochs is not None:
             checked_count("epochs", epochs, MAX_EPOCHS, 0)
         if self._fitted is None:
             options = self if epochs is None else replace(self, epochs=epochs)
-            self._fitted = Fit(options, data, show_progress=show_progress).run()
-            return self
-        given = {name: value for name, value in checked_values(self).items() if value is not None}
-        for name in _FIXED_BY_FIT:
-            value, was = given.pop(name, None), self.settings_[name]
-            if value and was is not None and value != was:
-                raise ValueError(f"partial_fit cannot change {name} from {was!r} to {value!r}")
-        settings = self._settings(**given)
-        self._fitted = continued(self._fitted, settings, data, epochs, show_progress)
+            self._fitted = Fit(options, FitArguments(data, show_progress=show_progress)).run()
+        else:
+            self._fitted = continued(self._fitted, self, data, epochs, show_progress)
         return self
 
     def predict(self, users: Any, items: Any) -> np.ndarray:
-        """The logit of each (user, item) pair. A lone user or item goes with all of the others."""
-        fitted = fitted_of(self)
-        user_rows = fitted.user_ids.rows(serving.as_list(users))
-        item_rows = fitted.item_ids.rows(serving.as_list(items), "item")
-        if len(user_rows) != len(item_rows) and 1 not in (len(user_rows), len(item_rows)):
-            raise ValueError(
-                f"users and items differ in length: {len(user_rows)} and {len(item_rows)}"
-            )
-        return fitted.scorer().scores(
-            *(rows.copy() for rows in np.broadcast_arrays(user_rows, item_rows))
-        )
+        """The logit of each (user, item) pair.
+
+        Args:
+            users: User ids, or one that goes with all of the items.
+            items: As many item ids, or one that goes with all of the users.
+        """
+        return serving.pair_scores(fitted_of(self), users, items)
 
     def recommend(
         self,
@@ -147,12 +195,20 @@ class Recommender(Options, HoldsFitted):
         items: Iterable[Any] | None = None,
         exclude: Iterable[Any] | None = None,
     ) -> Ranked:
-        """At most k (items, scores), best first. `items` and `exclude` allow and deny."""
+        """A user's best item ids and their scores, best first.
+
+        Args:
+            user: The id of a user who was in training.
+            k: The most items to return.
+            exclude_seen: Whether to leave out the user's training items.
+            items: Recommend only these.
+            exclude: Never recommend these.
+        """
         fitted = fitted_of(self)
         rows = fitted.user_ids.rows([user])
         masked = fitted.seen.of_users(rows) if exclude_seen else None
         return serving.one_list(
-            fitted.scorer(), fitted.item_ids, rows[0], k, masked, items, exclude
+            fitted.scorer(), fitted.item_ids, rows[0], k, masked, allowed=items, denied=exclude
         )
 
     def recommend_many(
@@ -166,12 +222,20 @@ class Recommender(Options, HoldsFitted):
         output: PathLike | None = None,
         escape_formulas: bool = False,
     ) -> pd.DataFrame | None:
-        """A frame of user, item, rank and score; for all users if none are named.
+        """Many users' lists, as a frame of user, item, rank and score.
 
-        With `output`, the rows are streamed to that CSV or Parquet file and nothing is returned.
-        `escape_formulas` then puts ' before CSV text that a spreadsheet would run.
+        Args:
+            users: User ids. None is every user.
+            k: The most items for each user.
+            exclude_seen: Whether to leave out each user's training items.
+            items: Recommend only these.
+            exclude: Never recommend these.
+            output: A CSV or Parquet file to stream the rows to. Nothing is returned then.
+            escape_formulas: Whether to put ' before CSV text that a spreadsheet would run.
         """
-        frames = serving.many_lists(fitted_of(self), users, k, exclude_seen, items, exclude)
+        frames = serving.many_lists(
+            fitted_of(self), users, k, exclude_seen, allowed=items, denied=exclude
+        )
         if output is None:
             return pd.concat(frames, ignore_index=True)
         export.write_frames(frames, output, escape_formulas)
@@ -186,12 +250,21 @@ class Recommender(Options, HoldsFitted):
         items: Iterable[Any] | None = None,
         exclude: Iterable[Any] | None = None,
     ) -> Ranked:
-        """`recommend` for someone who was not in training. The model does not change."""
+        """`recommend` for someone who was not in training. The model does not change.
+
+        Args:
+            history: The ids of the items that they liked. Unknown ones are left out.
+            k: The most items to return.
+            exclude_seen: Whether to leave out the items of the history.
+            items: Recommend only these.
+            exclude: Never recommend these.
+        """
         fitted = fitted_of(self)
         seen = serving.history_of(fitted, history)
-        scorer = Scorer(fold_in(fitted, self._settings(), seen), fitted.module.backend)
+        scorer = Scorer(fold_in(fitted, settings_of(fitted), seen), fitted.module.backend)
+        masked = seen if exclude_seen else None
         return serving.one_list(
-            scorer, fitted.item_ids, 0, k, seen if exclude_seen else None, items, exclude
+            scorer, fitted.item_ids, 0, k, masked, allowed=items, denied=exclude
         )
 
     def similar_items(
@@ -202,21 +275,38 @@ class Recommender(Options, HoldsFitted):
         items: Iterable[Any] | None = None,
         exclude: Iterable[Any] | None = None,
     ) -> Ranked:
-        """Other items, by the cosine of their embeddings."""
+        """The ids of the other items that are most like this one, and their cosines with it.
+
+        Args:
+            item: The id of an item that was in training.
+            k: The most items to return.
+            items: Return only these.
+            exclude: Never return these.
+        """
         fitted = fitted_of(self)
         rows = fitted.item_ids.rows([item], "item")
         itself = Lists.of(np.zeros_like(rows), rows, 1)
+        scorer = serving.similarity(fitted)
         return serving.one_list(
-            serving.similarity(fitted), fitted.item_ids, rows[0], k, itself, items, exclude
+            scorer, fitted.item_ids, rows[0], k, itself, allowed=items, denied=exclude
         )
 
     def save(self, path: PathLike) -> None:
-        """Write one safetensors file. A crash leaves the old file or the new one, whole."""
+        """Write the model, with its ids and options, as one safetensors file.
+
+        Args:
+            path: Where to write. A crash leaves the old file or the new one, whole.
+        """
         storage.save(path, storage.Saved(fitted_of(self), checked_values(self)))
 
     @classmethod
     def load(cls, path: PathLike, *, device: Any = None) -> Self:
-        """Open a saved model or a checkpoint on `device`: by default CUDA, if there is one."""
+        """Open a model. A damaged or impossible file raises ValueError.
+
+        Args:
+            path: A saved model or a checkpoint, of this release or an earlier one.
+            device: Where to put it. None is CUDA if there is one, and otherwise the CPU.
+        """
         target = device_of(device)
         fitted, options, _ = storage.load(path, target)
         # Of what described the machine that trained it, keep only what holds here too.
@@ -226,7 +316,6 @@ class Recommender(Options, HoldsFitted):
         if options["backend"] != "auto" and dispatch.why_not(options["backend"], table):
             options["backend"] = "auto"
         fitted.module.backend = options["backend"]
-        options["hidden"] = options["hidden"] and tuple(options["hidden"])
         recommender = cls(**options)
         recommender._fitted = fitted
         return recommender

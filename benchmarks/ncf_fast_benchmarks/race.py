@@ -30,7 +30,7 @@ def _epochs(
     )
     stepper, trainer, spent = STEPPERS[name](work, True), work.trainer, 0.0
     fitted = Fitted(work.module, train.user_ids, train.item_ids, work.seen, asdict(work.settings))
-    held = validation.given(held_out, fitted, np.random.default_rng(0))
+    held = validation.given(held_out, train, work.seen, np.random.default_rng(0))
     stepper.run(1)  # compiles
     work.batches = max(1, len(train) // BATCH_SIZE)
     for epoch in range(1000):
@@ -39,7 +39,7 @@ def _epochs(
         spent += measure.seconds(lambda: stepper.run(work.batches), device)
         if name == "ncf_fast":
             trainer.publish()
-        yield spent, validation.measure(fitted, work.seen, held)[f"validation_{validation.METRIC}"]
+        yield spent, held.measure(fitted)[f"validation_{validation.METRIC}"]
 
 
 def run(corpus: str, data: Interactions, device: torch.device, epochs: int) -> list[dict[str, Any]]:

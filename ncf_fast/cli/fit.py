@@ -6,7 +6,7 @@ from typing import Any
 
 from ..recommender import Recommender
 from .files import read_data
-from .fit_arguments import check_files, given_options, read_inputs, refuse_with, report
+from .fit_flags import check_files, given_options, read_inputs, refuse_with, report
 
 
 def _updated(arguments: Namespace, options: dict[str, Any]) -> Recommender:
@@ -18,7 +18,8 @@ def _updated(arguments: Namespace, options: dict[str, Any]) -> Recommender:
 
 
 def _fitted(arguments: Namespace, options: dict[str, Any]) -> Recommender:
-    recommender, init = Recommender(**options), None
+    recommender = Recommender(**options)
+    init = None
     if arguments.init:
         gmf, mlp = (Recommender.load(path, device=arguments.device) for path in arguments.init)
         init = gmf, mlp
@@ -38,12 +39,14 @@ def run(arguments: Namespace) -> None:
     if "TORCHELASTIC_RUN_ID" in os.environ:
         from . import torchrun
 
-        return torchrun.run(arguments)
+        torchrun.run(arguments)
+        return
     if arguments.shard_tables:
         raise ValueError(
             "--shard-tables needs torchrun: torchrun --nproc-per-node N -m ncf_fast fit ..."
         )
     check_files(arguments)
-    recommender = (_updated if arguments.update else _fitted)(arguments, given_options(arguments))
+    options = given_options(arguments)
+    recommender = _updated(arguments, options) if arguments.update else _fitted(arguments, options)
     recommender.save(arguments.output)
-    return report(arguments, recommender.history_)
+    report(arguments, recommender.history_)

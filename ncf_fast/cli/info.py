@@ -49,7 +49,7 @@ def run(arguments: Namespace) -> None:
     sections: dict[str, dict[str, Any]] = {
         "versions": {**versions()},
         "hardware": {"gpu": gpu_name(), "threads": torch.get_num_threads()},
-        "backends": {name: _usability(name) for name in BACKENDS[1:]},
+        "backends": {name: _usability(name) for name in BACKENDS if name != "auto"},
     }
     if arguments.model is not None:
         sections["model"] = _summary(Recommender.load(arguments.model, device="cpu"))

@@ -39,7 +39,8 @@ def _frames(recommender: Recommender, arguments: Namespace) -> Iterable[pd.DataF
 def run(arguments: Namespace) -> None:
     check_outputs([arguments.output], [arguments.model, arguments.titles])
     frames = _frames(Recommender.load(arguments.model, device=arguments.device), arguments)
-    if (name := arguments.titles) is not None:
+    name = arguments.titles
+    if name is not None:
         if name.startswith(MOVIELENS):
             titles = load_movielens_titles(name.removeprefix(MOVIELENS))
         else:

@@ -6,28 +6,34 @@ from argparse import Namespace
 from pathlib import Path
 
 from ..distributed.job import Job, joined
-from ..distributed.replicated import ReplicatedFit
+from ..distributed.replicated import Replicas
 from ..fitted import storage
 from ..options import Options, checked_values
+from ..training.arguments import FitArguments
+from ..training.fit import Fit
 from .files import check_outputs
-from .fit_arguments import check_files, given_options, read_inputs, refuse_with, report
+from .fit_flags import check_files, given_options, read_inputs, refuse_with, report
 
 
-def _replicated(arguments: Namespace, options: Options, job: Job) -> None:
+def _fit_arguments(arguments: Namespace, job: Job) -> FitArguments:
     init = None
     if arguments.init:
         gmf, mlp = (storage.load(path, job.device).fitted for path in arguments.init)
         init = gmf, mlp
-    fitted = ReplicatedFit(
-        options,
-        *read_inputs(arguments),
+    data, validation = read_inputs(arguments)
+    return FitArguments(
+        data,
+        validation=validation,
         patience=arguments.patience,
         show_progress=arguments.show_progress,
         init=init,
         checkpoint=arguments.checkpoint,
         resume=arguments.resume,
-        job=job,
-    ).run()
+    )
+
+
+def _replicated(arguments: Namespace, options: Options, job: Job) -> None:
+    fitted = Fit(options, _fit_arguments(arguments, job), Replicas(job)).run()
     if job.is_leader:
         storage.save(arguments.output, storage.Saved(fitted, checked_values(options)))
         report(arguments, fitted.history)
@@ -35,7 +41,7 @@ def _replicated(arguments: Namespace, options: Options, job: Job) -> None:
 
 def _sharded(arguments: Namespace, options: Options, job: Job) -> None:
     from ..distributed import checkpoint
-    from ..distributed.sharded import ShardedFit, check_can_shard
+    from ..distributed.sharded import check_can_shard, fit_sharded
 
     refuse_with("--shard-tables", arguments, "validation", "patience", "init")
     check_can_shard(options)
@@ -43,15 +49,7 @@ def _sharded(arguments: Namespace, options: Options, job: Job) -> None:
     folder = Path(arguments.checkpoint or scratch)
     outputs = arguments.output, arguments.history, arguments.plot
     job.once(lambda: check_outputs(outputs, (str(folder), str(folder / checkpoint.INDEX))))
-    fitted = ShardedFit(
-        options,
-        *read_inputs(arguments),
-        show_progress=arguments.show_progress,
-        checkpoint=arguments.checkpoint,
-        resume=arguments.resume,
-        job=job,
-        folder=folder,
-    ).run()
+    history = fit_sharded(options, _fit_arguments(arguments, job), job, folder)
     if job.is_leader:
         try:
             checkpoint.consolidate(folder, Path(arguments.output))
@@ -59,7 +57,7 @@ def _sharded(arguments: Namespace, options: Options, job: Job) -> None:
             raise OSError(f"{error}; the model is in {folder}, for `consolidate`") from None
         if not arguments.checkpoint:
             shutil.rmtree(scratch)
-        report(arguments, fitted.history)
+        report(arguments, history)
 
 
 def run_in(job: Job, arguments: Namespace) -> None:
@@ -67,7 +65,10 @@ def run_in(job: Job, arguments: Namespace) -> None:
     options = Options(**given_options(arguments))
     arguments.show_progress &= job.is_leader
     job.once(lambda: check_files(arguments))
-    (_sharded if arguments.shard_tables else _replicated)(arguments, options, job)
+    if arguments.shard_tables:
+        _sharded(arguments, options, job)
+    else:
+        _replicated(arguments, options, job)
 
 
 def run(arguments: Namespace) -> None:

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from ..common.files import check_writable, replacing
 from ..fitted import storage
+from ..fitted.saved_settings import checked_settings
 from .job import Job
 
 INDEX = "checkpoint.json"
@@ -79,8 +80,12 @@ def describe(folder: Path) -> dict[str, Any]:
         raise ValueError(f"{folder} is not a sharded checkpoint: it has no {INDEX}")
     try:
         description = json.loads((folder / INDEX).read_bytes())
-        version, description["shards"] = description["version"], folder / description["shards"]
-        description["settings"]["hidden"] = tuple(description["settings"]["hidden"])
+        version = description["version"]
+        description["shards"] = folder / description["shards"]
+        if version == storage.FORMAT_VERSION:
+            description["settings"] = checked_settings(
+                description["settings"], description["options"]
+            )
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{folder / INDEX} is damaged ({type(error).__name__}: {error})") from None
     if version != storage.FORMAT_VERSION:
@@ -89,15 +94,16 @@ def describe(folder: Path) -> dict[str, Any]:
 
 
 def load(folder: Path, tensors: dict[str, Tensor], job: Job) -> None:
-    """In place, however many ranks saved them."""
+    """Fill `tensors` in place, however many ranks saved them."""
     with _reported(f"cannot load {folder}"):
         dcp.load(tensors, checkpoint_id=describe(folder)["shards"], process_group=job.hosts)
 
 
 def _on_disk(layout: dcp.TensorStorageMetadata, folder: Path) -> Tensor:
-    """Backed by a file, so that the system may drop its pages."""
+    """An empty tensor that is backed by a file, so that the system may drop its pages."""
     dtype = layout.properties.dtype
-    if not (size := layout.size.numel() * dtype.itemsize):
+    size = layout.size.numel() * dtype.itemsize
+    if not size:
         return torch.empty(layout.size, dtype=dtype)
     with tempfile.TemporaryFile(dir=folder) as file:
         if hasattr(os, "posix_fallocate"):  # or a full disk would be a SIGBUS

@@ -22,7 +22,8 @@ GRACE_SECONDS = 20  # under the 30 that torchrun allows between SIGTERM and SIGK
 class Job:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
         self.local_size = int(os.environ["LOCAL_WORLD_SIZE"])
         self.is_leader = self.rank == 0
         # Always gloo, so that a word between hosts never waits for a GPU.
@@ -53,12 +54,15 @@ class Job:
 
 
 def _local_device(wanted: str | None) -> torch.device:
-    kind, local_rank = device_of(wanted).type, int(os.environ["LOCAL_RANK"])
+    kind = device_of(wanted).type
+    local_rank = int(os.environ["LOCAL_RANK"])
     if wanted not in (None, "cpu", "cuda"):
         raise ValueError(f"under torchrun, --device is cpu or cuda, not {wanted!r}")
     if kind == "cpu":
         return torch.device("cpu")
-    if (ranks := int(os.environ["LOCAL_WORLD_SIZE"])) > (gpus := torch.cuda.device_count()):
+    ranks = int(os.environ["LOCAL_WORLD_SIZE"])
+    gpus = torch.cuda.device_count()
+    if ranks > gpus:
         raise ValueError(f"--nproc-per-node is {ranks}, but this machine has {gpus} GPUs")
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)

@@ -1,7 +1,7 @@
 """Data-parallel training: each rank differentiates a part of a batch, and applies all of it."""
 
-from dataclasses import dataclass, field, replace
-from typing import TypeVar, cast
+from functools import partial
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -9,19 +9,18 @@ from torch import Tensor
 
 from ncf_fast_kernels.contract import Batch, Gradients
 
-from ..common.files import check_writable
+from ..data import Interactions
 from ..fitted.storage import Saved
 from ..nn import NCF
-from ..options import checked_values
-from ..training import memory
+from ..options import Options
+from ..training.arguments import PathLike
 from ..training.examples import Examples
-from ..training.fit import Fit, fingerprint
+from ..training.processes import OneProcess
 from ..training.settings import Settings
 from ..training.trainer import Trainer
+from .agreement import agreed_settings, check_memory
 from .job import Job
 from .rank_trainer import ITEM_TABLE, USER_TABLE, RankTrainer
-
-T = TypeVar("T")
 
 
 class ReplicatedTrainer(RankTrainer):
@@ -55,45 +54,33 @@ class ReplicatedTrainer(RankTrainer):
         self.finish_step(result, count)
 
 
-@dataclass
-class ReplicatedFit(Fit):
+class Replicas(OneProcess):
     """Every rank runs the whole fit, and rank 0 writes its checkpoints."""
 
-    job: Job = field(kw_only=True)
+    def __init__(self, job: Job) -> None:
+        self.job = job
 
-    def _settings(self) -> Settings:
-        settings, job = super()._settings(), self.job
-        if settings.architecture.batch_norm:
-            raise ValueError(
-                "--batch-norm does not work under torchrun: each rank sees only a part of a batch"
-            )
-        sizes = (self.data.num_users, self.data.num_items, fingerprint(self.data))
-        job.check_same(sizes, "the ranks read different data")
-        job.check_same(checked_values(self.options), "the ranks were given different options")
-        seed = job.once(lambda: settings.random_state)
-        return replace(settings, random_state=seed, device=str(job.device))
+    def settings(self, options: Options, data: Interactions) -> Settings:
+        return agreed_settings(self.job, options, data)
 
-    def _check_room(self) -> None:
-        if self.checkpoint is not None and self.job.is_leader:
-            check_writable(self.checkpoint)
-        self.check_memory(shards=1)
+    def check_memory(self, settings: Settings, data: Interactions) -> None:
+        check_memory(self.job, settings, data, shards=1)
 
-    def check_memory(self, shards: int) -> None:
-        sizes = self.data.num_users, self.data.num_items, len(self.data)
-        processes = self.job.local_size if self.job.device.type == "cpu" else 1
-        memory.check_fits(self.settings, *sizes, shards=shards, processes=processes)
+    def trainer(self, module: NCF, examples: Examples, settings: Settings) -> Trainer:
+        return ReplicatedTrainer(module, examples, settings, self.job)
 
-    def _saved_run(self) -> Saved | None:
-        saved = super()._saved_run()
+    def check_can_save(self, checkpoint: PathLike) -> None:
+        if self.job.is_leader:
+            super().check_can_save(checkpoint)
+
+    def save(self, checkpoint: PathLike, saved: Saved) -> None:
+        # The others wait, since a rank's exit ends the job.
+        self.job.once(partial(super().save, checkpoint, saved))
+
+    def load(self, checkpoint: PathLike, data: Interactions, device: str) -> Saved | None:
+        saved = super().load(checkpoint, data, device)
         self.job.check_same(
             saved and saved.snapshot and saved.snapshot.progress,
-            f"cannot resume: the ranks do not all see the same file at {self.checkpoint}",
+            f"cannot resume: the ranks do not all see the same file at {checkpoint}",
         )
         return saved
-
-    def _trainer(self, module: NCF, examples: Examples) -> Trainer:
-        return ReplicatedTrainer(module, examples, self.settings, self.job)
-
-    def _save(self, saved: Saved) -> None:
-        save = super()._save
-        self.job.once(lambda: save(saved))  # the others wait, since a rank's exit ends the job

@@ -1,7 +1,7 @@
 """Training with `--shard-tables`: TorchRec holds and updates the rows, and our kernels get them."""
 
 import zlib
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 from typing import Any, cast
@@ -13,20 +13,24 @@ from ncf_fast_kernels.contract import Batch, Gradients, Table
 
 from ..common.messages import logger
 from ..data import Interactions
+from ..data.lists import seen_in
 from ..fitted import storage
 from ..fitted.record import Fitted
 from ..fitted.storage import Saved, Snapshot
 from ..nn import NCF, as_model
 from ..options import Options, checked_values
+from ..training.arguments import FitArguments
+from ..training.checkpoints import fingerprint, resumed_settings
 from ..training.examples import Examples, examples_of
-from ..training.fit import EPOCHS_WITHOUT_VALIDATION, fingerprint
+from ..training.fit import EPOCHS_WITHOUT_VALIDATION
 from ..training.initial import new_module
 from ..training.loop import Position, Run
+from ..training.progress import Display
 from ..training.settings import Settings
 from . import checkpoint
+from .agreement import agreed_settings, check_memory
 from .job import Job
 from .rank_trainer import RankTrainer
-from .replicated import ReplicatedFit
 
 # What TorchRec's fused optimizers do as ours do. The first of each is the default here.
 SUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -40,7 +44,8 @@ def check_can_shard(options: Options) -> None:
     given = checked_values(options)
     for name, allowed in SUPPORTED.items():
         if given[name] not in (None, *allowed):
-            flag, choices = "--" + name.replace("_", "-"), " or ".join(map(str, allowed))
+            flag = "--" + name.replace("_", "-")
+            choices = " or ".join(map(str, allowed))
             raise ValueError(f"--shard-tables needs {flag} {choices}, not {given[name]}")
     try:
         import_module(".tables", __package__)
@@ -95,75 +100,82 @@ def _identity(data: Interactions) -> list[int]:
     return [fingerprint(data), *(zlib.crc32(array.data) for array in arrays)]
 
 
-@dataclass
-class ShardedFit(ReplicatedFit):
-    """Leaves the model in `folder`. What `run` returns has its history, but not its tables."""
-
-    folder: Path = field(kw_only=True)  # `checkpoint`, or else a new name
-
-    def _settings(self) -> Settings:
-        given = self.options
-        defaults = {name: s[0] for name, s in SUPPORTED.items() if getattr(given, name) is None}
-        self.options = Options(**checked_values(given) | defaults)
-        settings, self.options = super()._settings(), given
-        if (width := settings.architecture.width) % 4:
-            raise ValueError(
-                f"--shard-tables needs --factors plus --mlp-dim to be a multiple of 4, not {width}"
-            )
-        return settings
-
-    def _check_room(self) -> None:
-        self.check_memory(shards=self.job.size)
-        checkpoint.prepare(self.folder, self.job)
-        if self.checkpoint is None:  # a run that fails leaves nothing behind
-            self.job.once(self.folder.rmdir)
-
-    def _saved_run(self) -> None:
-        self.resumed: dict[str, Any] | None = None
-        if self.resume and not (self.folder / checkpoint.INDEX).exists():
-            logger.warning("there is no checkpoint at %s yet; starting afresh", self.folder)
-        elif self.resume:
-            self.resumed = checkpoint.describe(self.folder)
-            if self.resumed["progress"].pop("data") != _identity(self.data):
-                raise ValueError("cannot resume: the checkpoint was trained on other data")
-            self.continue_with(self.resumed["settings"])
-
-    def _position(self) -> Position:
-        position = Position("train", EPOCHS_WITHOUT_VALIDATION)
-        if self.resumed is not None:
-            position, self.history = Position(**self.resumed["progress"]), self.resumed["history"]
-        if self.settings.epochs is not None:
-            return replace(position, epochs=self.settings.epochs)
-        self.display.say(
-            f"--shard-tables cannot validate, so with no --epochs it trains for {position.epochs}"
+def _settings(job: Job, options: Options, data: Interactions) -> Settings:
+    values = checked_values(options)
+    for name, allowed in SUPPORTED.items():
+        if values[name] is None:
+            values[name] = allowed[0]
+    settings = agreed_settings(job, Options(**values), data)
+    width = settings.architecture.width
+    if width % 4:
+        raise ValueError(
+            f"--shard-tables needs --factors plus --mlp-dim to be a multiple of 4, not {width}"
         )
-        return position
+    return settings
 
-    def _phases(self) -> Fitted:
-        data, settings, position = self.data, self.settings, self._position()
-        module = new_module(settings, 1, 1)
-        fitted = Fitted(
-            module, data.user_ids, data.item_ids, self.seen, asdict(settings), self.history
-        )
-        examples = examples_of(self.seen, data.num_items, settings, data.weights)
-        trainer = ShardedTrainer(module, examples, settings, self.job)
-        about_data = {"data": _identity(data)}
 
-        def contents() -> tuple[dict[str, Any], dict[str, Tensor]]:
-            now = Snapshot(asdict(position) | about_data, trainer.state_dict())
-            description, tensors = storage.contents(
-                Saved(fitted, checked_values(self.options), now)
-            )
-            return description, tensors | trainer.tables.state_dict()
+def _resumed(folder: Path, data: Interactions) -> dict[str, Any] | None:
+    """The description of the checkpoint in `folder`, or None if there is none yet."""
+    if not (folder / checkpoint.INDEX).exists():
+        logger.warning("there is no checkpoint at %s yet; starting afresh", folder)
+        return None
+    description = checkpoint.describe(folder)
+    if description["progress"]["data"] != _identity(data):
+        raise ValueError("cannot resume: the checkpoint was trained on other data")
+    return description
 
-        def save(_: Snapshot | None = None) -> None:
-            checkpoint.save(self.folder, *contents(), self.job)
 
-        if self.resumed is not None:
-            checkpoint.load(self.folder, contents()[1], self.job)
-            trainer.model.head.copy_(as_model(module, training=True).head)
-        run = Run(fitted, trainer, position, self.display, save=save if self.checkpoint else None)
+def _position(settings: Settings, resumed: dict[str, Any] | None, display: Display) -> Position:
+    epochs = settings.epochs
+    if epochs is None:
+        epochs = EPOCHS_WITHOUT_VALIDATION if resumed is None else resumed["progress"]["epochs"]
+        display.say(f"--shard-tables cannot validate, so with no --epochs it trains for {epochs}")
+    start = Position("train", epochs)
+    return start if resumed is None else start.resumed(resumed["progress"])
+
+
+def fit_sharded(
+    options: Options, arguments: FitArguments, job: Job, folder: Path
+) -> list[dict[str, Any]]:
+    """Train, leave the model in `folder` as a sharded checkpoint, and return its history.
+
+    `folder` is `arguments.checkpoint`, or a new name if there is none.
+    """
+    data = arguments.data
+    keeps_checkpoints = arguments.checkpoint is not None
+    settings = _settings(job, options, data)
+    check_memory(job, settings, data, shards=job.size)
+    checkpoint.prepare(folder, job)
+    if not keeps_checkpoints:  # a run that fails leaves nothing behind
+        job.once(folder.rmdir)
+    resumed = _resumed(folder, data) if arguments.resume else None
+    if resumed is not None:
+        settings = resumed_settings(options, settings, resumed["settings"])
+
+    module = new_module(settings, 1, 1)
+    seen = seen_in(data)
+    history = [] if resumed is None else resumed["history"]
+    fitted = Fitted(module, data.user_ids, data.item_ids, seen, asdict(settings), history)
+    examples = examples_of(seen, data.num_items, settings, data.weights)
+    trainer = ShardedTrainer(module, examples, settings, job)
+    about_data = {"data": _identity(data)}
+
+    def contents(snapshot: Snapshot) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        snapshot = snapshot._replace(progress=snapshot.progress | about_data)
+        description, tensors = storage.contents(Saved(fitted, checked_values(options), snapshot))
+        return description, tensors | trainer.tables.state_dict()
+
+    def save(snapshot: Snapshot) -> None:
+        checkpoint.save(folder, *contents(snapshot), job)
+
+    if resumed is not None:
+        _, live_tensors = contents(Snapshot({}, trainer.state_dict()))
+        checkpoint.load(folder, live_tensors, job)
+        trainer.model.head.copy_(as_model(module, training=True).head)
+    with Display(arguments.show_progress) as display:
+        position = _position(settings, resumed, display)
+        run = Run(fitted, trainer, position, display, save=save if keeps_checkpoints else None)
         run.run()
-        if run.save is None or not position.epoch:  # otherwise the last epoch was saved
-            save()
-        return fitted
+    if not keeps_checkpoints or not position.epoch:  # otherwise the last epoch was saved
+        save(run.snapshot())
+    return history

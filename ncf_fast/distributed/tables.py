@@ -15,13 +15,16 @@ from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.sharding_plan import construct_module_sharding_plan, row_wise
 from torchrec.distributed.types import ShardingEnv
 
+from ncf_fast_kernels.traits import look_up
+
 from ..training.initial import initialize_rows
 from ..training.settings import Settings
 from .job import Job
 
 NAMES = ("user", "item")
 OPTIMIZERS = {"rowwise_adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "sgd": EmbOptimType.EXACT_SGD}
-MOST_PIECES, LEAST_PIECE_ROWS = 64, 256  # of one shard, in a checkpoint
+MOST_PIECES = 64  # of one shard, in a checkpoint
+LEAST_PIECE_ROWS = 256
 
 # Torch's notices to TorchRec, which every rank would print and no user can act on.
 warnings.filterwarnings("ignore", "Please use DTensor instead", FutureWarning)
@@ -38,7 +41,7 @@ class ShardedTables:
             for name, rows in zip(NAMES, counts, strict=True)
         ]
         blank = EmbeddingCollection(configs, device=torch.device("meta"))
-        optimizer = OPTIMIZERS[settings.optimizer]
+        optimizer = look_up("sharded optimizer", OPTIMIZERS, settings.optimizer)
         sharder = EmbeddingCollectionSharder(fused_params={"optimizer": optimizer, "eps": eps})
         plan = construct_module_sharding_plan(
             blank,
@@ -97,6 +100,7 @@ class ShardedTables:
             first, *columns = shard.metadata.shard_offsets
             rows = max(LEAST_PIECE_ROWS, -(-len(shard.tensor) // MOST_PIECES))
             for start in range(0, len(shard.tensor), rows):
-                piece, offsets = shard.tensor[start : start + rows], [first + start, *columns]
+                piece = shard.tensor[start : start + rows]
+                offsets = [first + start, *columns]
                 pieces.append(Shard.from_tensor_and_offsets(piece.detach(), offsets, self.job.rank))
         return ShardedTensor._init_from_local_shards(pieces, *tensor.size())

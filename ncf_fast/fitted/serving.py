@@ -31,6 +31,16 @@ def as_list(ids: Any) -> Any:
     return ids if hasattr(ids, "__getitem__") and not isinstance(ids, dict) else list(ids)
 
 
+def pair_scores(fitted: Fitted, users: Any, items: Any) -> np.ndarray:
+    user_rows = fitted.user_ids.rows(as_list(users))
+    item_rows = fitted.item_ids.rows(as_list(items), "item")
+    lengths = len(user_rows), len(item_rows)
+    if lengths[0] != lengths[1] and 1 not in lengths:
+        raise ValueError(f"users and items differ in length: {lengths[0]} and {lengths[1]}")
+    user_rows, item_rows = np.broadcast_arrays(user_rows, item_rows)
+    return fitted.scorer().scores(user_rows.copy(), item_rows.copy())  # torch wants them writable
+
+
 def _candidates(scorer: Scorer, ids: Ids, allowed: Any, denied: Any) -> Tensor | None:
     device = scorer.model.head.device
     lists = (
@@ -52,7 +62,9 @@ def many_lists(
     fitted: Fitted, users: Any, k: int, exclude_seen: bool, allowed: Any, denied: Any
 ) -> Iterator[pd.DataFrame]:
     """At least one frame. Arguments are checked now, not when the first frame is asked for."""
-    k, scorer, user_ids = checked_count("k", k, MAX_K), fitted.scorer(), fitted.user_ids
+    k = checked_count("k", k, MAX_K)
+    scorer = fitted.scorer()
+    user_ids = fitted.user_ids
     rows = np.arange(len(user_ids)) if users is None else user_ids.rows(as_list(users))
     candidates = _candidates(scorer, fitted.item_ids, allowed, denied)
     step = max(1, BLOCK_ROWS // min(k, len(fitted.item_ids)))
@@ -74,7 +86,8 @@ def many_lists(
 
 
 def history_of(fitted: Fitted, history: Any) -> Lists:
-    rows = fitted.item_ids.find(history := as_list(history))
+    history = as_list(history)
+    rows = fitted.item_ids.find(history)
     if not len(rows):
         raise ValueError("the history is empty")
     if (rows < 0).all():

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -19,6 +18,7 @@ from ..data.lists import Lists
 from ..nn import NCF, module_holding
 from ..options import SHAPE_OPTIONS
 from .record import Fitted
+from .saved_settings import checked_options, checked_settings
 
 FORMAT_VERSION = 1
 _KEY = "ncf_fast"
@@ -112,45 +112,46 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return description, tensors
 
 
-def _checked_seen(tensors: Mapping[str, Tensor], num_users: int, num_items: int) -> Lists:
-    seen = Lists(tensors["offsets"].numpy().copy(), tensors["items"].numpy().copy())
-    offsets, items = seen
-    fits = (offsets.dtype, offsets.shape, items.dtype, items.ndim) == (
-        np.int64,
-        (num_users + 1,),
-        np.int32,
-        1,
-    )
-    if fits and offsets[0] == 0 and offsets[-1] == len(items) and (seen.counts >= 0).all():
-        descents = np.flatnonzero(items[1:] <= items[:-1]) + 1  # allowed only where a user starts
-        in_order = (offsets[np.searchsorted(offsets, descents)] == descents).all()
-        if in_order and items.min(initial=0) >= 0 and items.max(initial=0) < num_items:
-            return seen
-    raise ValueError("its lists of seen items do not fit its tables")
+def _checked_history(history: Any) -> list[dict[str, Any]]:
+    if not isinstance(history, list) or not all("phase" in record for record in history):
+        raise ValueError("its history is not a list of epochs")
+    return history
+
+
+def _ids(prefix: str, tensors: Mapping[str, Tensor]) -> Ids:
+    return Ids.from_arrays({name: array.numpy() for name, array in under(prefix, tensors).items()})
+
+
+def _module(
+    tensors: Mapping[str, Tensor],
+    settings: Mapping[str, Any],
+    rows: tuple[int, int],
+    device: torch.device,
+) -> NCF:
+    shape = {name: settings[name] for name in SHAPE_OPTIONS}
+    dtype = tensors["user_embedding.weight"].dtype
+    expected = NCF(*rows, **shape, device="meta", dtype=dtype).state_dict()
+    for name, blank in expected.items():
+        if tensors[name].shape != blank.shape or tensors[name].dtype != blank.dtype:
+            raise ValueError(f"{name} does not have the shape that the model's description gives")
+    return module_holding({name: tensors[name] for name in expected}, device=device, **shape).eval()
 
 
 def _rebuild(
     description: dict[str, Any], tensors: dict[str, Tensor], device: torch.device
 ) -> Saved:
-    settings = description["settings"] | {"hidden": tuple(description["settings"]["hidden"])}
-    user_ids, item_ids = (
-        Ids.from_arrays({name: t.numpy() for name, t in under(prefix, tensors).items()})
-        for prefix in ("user_ids", "item_ids")
-    )
-    shape = {name: settings[name] for name in SHAPE_OPTIONS}
-    dtype = tensors["user_embedding.weight"].dtype
-    expected = NCF(len(user_ids), len(item_ids), **shape, device="meta", dtype=dtype).state_dict()
-    for name, blank in expected.items():
-        if (tensors[name].shape, tensors[name].dtype) != (blank.shape, blank.dtype):
-            raise ValueError(f"{name} does not have the shape that the model's description gives")
-    seen = _checked_seen(under("seen", tensors), len(user_ids), len(item_ids))
-    module = module_holding(
-        {name: tensors[name] for name in expected}, device=device, **shape
-    ).eval()
-    fitted = Fitted(module, user_ids, item_ids, seen, settings, description["history"])
+    options = checked_options(description["options"])
+    settings = checked_settings(description["settings"], description["options"])
+    history = _checked_history(description["history"])
+    user_ids = _ids("user_ids", tensors)
+    item_ids = _ids("item_ids", tensors)
+    seen = Lists(tensors["seen.offsets"].numpy().copy(), tensors["seen.items"].numpy().copy())
+    if not seen.fits(len(user_ids), len(item_ids)):
+        raise ValueError("its lists of seen items do not fit its tables")
+    module = _module(tensors, settings, (len(user_ids), len(item_ids)), device)
     progress = description["progress"]
     snapshot = None if progress is None else Snapshot(progress, under("training", tensors))
-    return Saved(fitted, description["options"], snapshot)
+    return Saved(Fitted(module, user_ids, item_ids, seen, settings, history), options, snapshot)
 
 
 def load(path: str | os.PathLike[str], device: torch.device) -> Saved:

@@ -1,1 +1,5 @@
-"""From interactions to a fitted model. `loop` runs epochs of a `Trainer`, as `Settings` say."""
+"""From interactions to a fitted model.
+
+A `Fit` turns `Options` into `Settings`, and makes a `Run` for each of its phases. A `Run` takes a
+`Trainer` through epochs, validates and saves. A `Trainer` takes the steps.
+"""

@@ -17,6 +17,8 @@ def _bytes_of(tensor: Tensor) -> Tensor:
 
 
 class BestWeights:
+    """`keep` and `restore` copy from and to the `live` tensors, unless they are given others."""
+
     def __init__(self, live: Mapping[str, Tensor]) -> None:
         self.live = live
         large = sum(tensor.nbytes for tensor in live.values()) > IN_MEMORY_BYTES
@@ -41,3 +43,6 @@ class BestWeights:
         tensors = {name: torch.empty_like(t, device="cpu") for name, t in self.live.items()}
         self.restore(tensors)
         return tensors
+
+    def close(self) -> None:
+        self.file.close()

@@ -1,66 +1,104 @@
 """The library's choice for each option that is left at None. docs/models.md explains them."""
 
 import secrets
-from typing import Any
+from typing import Any, NamedTuple
+
+from ncf_fast_kernels.architecture import Architecture
+from ncf_fast_kernels.traits import look_up, loss_traits, optimizer_traits
 
 from ..ops.head import architecture_of
-from ..options import SHAPE_OPTIONS, Options, checked_values
+from ..options import SHAPE_OPTIONS, Options, check_shared_negatives, checked_values
 from .settings import Settings, device_of
 
 LEARNING_RATES = {"lazy_adam": 3e-3, "adam": 1e-3, "rowwise_adagrad": 5e-2, "sgd": 1 / 16}
 SGD_HEAD_RATE = 0.05
-STEPS_AN_EPOCH = 256
-WIDE_FACTORS = 32
-WIDE_LEARNING_RATE, WIDE_DECAY = 1e-2, 0.1
-SLOW_HEAD = 1e-3
-SPARSE_PAIRS_A_USER = 10
-NARROW_L2 = {"bce": 2e-4}
-L2_SHARES = {"softmax": 1.0, "bpr": 0.4, "bce": 0.05}
+STEPS_PER_EPOCH = 256
+SHARED_NEGATIVES = 512
+WIDE_FACTORS = 32  # a GMF part is wide from this many on
+WIDE_LEARNING_RATE = 1e-2
+WIDE_DECAY = 0.1
+WIDE_HEAD_SHARE = 1e-3  # of the tables' rate
+SPARSE_PAIRS_PER_USER = 10
 
 
-def _wide_l2(loss: str, negatives: int, pairs: int, num_users: int) -> float:
-    """Less data needs more. A softmax term reads all its negatives, so they share the amount."""
-    sparse = pairs < SPARSE_PAIRS_A_USER * num_users
-    amount = 0.04 if sparse else min(0.02, max(0.003, 4000 / pairs))
-    return amount * L2_SHARES[loss] * (10 / (2 + negatives) if loss == "softmax" else 1)
+class LossDefaults(NamedTuple):
+    negatives: int
+    narrow_l2: float
+    wide_l2_share: float  # of the amount that the data calls for
+
+
+LOSS_DEFAULTS = {
+    "bpr": LossDefaults(negatives=4, narrow_l2=0.0, wide_l2_share=0.4),
+    "bce": LossDefaults(negatives=8, narrow_l2=2e-4, wide_l2_share=0.05),
+    "softmax": LossDefaults(negatives=8, narrow_l2=0.0, wide_l2_share=1.0),
+}
+
+
+def _default(values: dict[str, Any], name: str, value: Any) -> Any:
+    """Set the option if the user has not, and return what it then is."""
+    if values[name] is None:
+        values[name] = value
+    return values[name]
+
+
+def _choose_loss(values: dict[str, Any], shape: Architecture) -> None:
+    loss = _default(values, "loss", "softmax")
+    shared = _default(values, "shared_negatives", False)
+    check_shared_negatives(loss, shared)
+    own_negatives = look_up("loss", LOSS_DEFAULTS, loss).negatives
+    _default(values, "negatives", SHARED_NEGATIVES if shared else own_negatives)
+    _default(values, "negative_sampling", "uniform")
+    _default(values, "temperature", 0.12 if shape.cosine else 1.0)
+
+
+def _choose_steps(values: dict[str, Any], is_wide: bool, on_cuda: bool, pairs: int) -> None:
+    power_of_two = 1 << (pairs // STEPS_PER_EPOCH).bit_length()
+    largest = 65_536 if on_cuda else 4096
+    batch_size = _default(values, "batch_size", min(largest, max(64, power_of_two)))
+    optimizer = _default(values, "optimizer", "lazy_adam")
+    rescales = optimizer_traits(optimizer).rescales_gradients
+
+    is_scheduled = is_wide and optimizer == "lazy_adam" and values["learning_rate"] is None
+    _default(values, "learning_rate_decay", WIDE_DECAY if is_scheduled else 0.0)
+    rate = WIDE_LEARNING_RATE if is_scheduled else look_up("optimizer", LEARNING_RATES, optimizer)
+    if not rescales:  # a row's gradient shrinks as the batch grows
+        rate *= min(batch_size, pairs)
+    rate = _default(values, "learning_rate", rate)
+
+    head_rate = rate if rescales else min(rate, SGD_HEAD_RATE)
+    # A wide GMF part overfits unless l2 holds it, and a fast head would outgrow the penalty.
+    _default(values, "head_learning_rate", head_rate * (WIDE_HEAD_SHARE if is_wide else 1))
+
+
+def _l2(loss: str, negatives: int, is_wide: bool, pairs: int, num_users: int) -> float:
+    """Less data needs more."""
+    of_loss = look_up("loss", LOSS_DEFAULTS, loss)
+    if not is_wide:
+        return of_loss.narrow_l2
+    is_sparse = pairs < SPARSE_PAIRS_PER_USER * num_users
+    amount = 0.04 if is_sparse else min(0.02, max(0.003, 4000 / pairs))
+    amount *= of_loss.wide_l2_share
+    if loss_traits(loss).term_per == "user":  # the term reads all its negatives, which share it
+        amount *= 10 / (2 + negatives)
+    return amount
 
 
 def resolve(options: Options, pairs: int, num_users: int) -> Settings:
+    """The settings for data with this many pairs and users."""
     values = checked_values(options)
     shape = architecture_of(**{name: values[name] for name in SHAPE_OPTIONS})
     device = device_of(values["device"])
     values.update(factors=shape.factors, mlp_dim=shape.mlp_dim, hidden=shape.hidden)
     values.update(device=str(device))
+    is_wide = shape.factors >= WIDE_FACTORS
+    on_cuda = device.type == "cuda"
 
-    def default(name: str, value: Any) -> Any:
-        if values[name] is None:
-            values[name] = value
-        return values[name]
-
-    loss, shared = default("loss", "softmax"), default("shared_negatives", False)
-    if shared and loss != "softmax":
-        raise ValueError('shared_negatives needs loss="softmax"')
-    negatives = default("negatives", 512 if shared else 4 if loss == "bpr" else 8)
-    default("negative_sampling", "uniform")
-    default("temperature", 0.12 if shape.cosine else 1.0)
-    largest = 65_536 if device.type == "cuda" else 4096
-    batch_size = default(
-        "batch_size", min(largest, max(64, 1 << (pairs // STEPS_AN_EPOCH).bit_length()))
-    )
-    optimizer = default("optimizer", "lazy_adam")
-    wide = shape.factors >= WIDE_FACTORS
-    scheduled = wide and optimizer == "lazy_adam" and values["learning_rate"] is None
-    default("learning_rate_decay", WIDE_DECAY if scheduled else 0.0)
-    rate = WIDE_LEARNING_RATE if scheduled else LEARNING_RATES[optimizer]
-    # A row's gradient shrinks as the batch grows, and SGD alone does not rescale it.
-    rate = default("learning_rate", rate * min(batch_size, pairs) if optimizer == "sgd" else rate)
-    # A wide GMF part overfits unless l2 holds it, and a fast head would outgrow the penalty.
-    head_rate = min(rate, SGD_HEAD_RATE) if optimizer == "sgd" else rate
-    default("head_learning_rate", head_rate * (SLOW_HEAD if wide else 1))
-    l2 = _wide_l2(loss, negatives, pairs, num_users) if wide else NARROW_L2.get(loss, 0.0)
-    default("l2", 0.0 if shape.cosine else l2)
-    default("weight_decay", 0.0)
-    default("precision", "tf32" if device.type == "cuda" else "fp32")
-    default("table_dtype", "fp32")
-    default("random_state", secrets.randbits(31))
+    _choose_loss(values, shape)
+    _choose_steps(values, is_wide, on_cuda, pairs)
+    l2 = _l2(values["loss"], values["negatives"], is_wide, pairs, num_users)
+    _default(values, "l2", 0.0 if shape.cosine else l2)
+    _default(values, "weight_decay", 0.0)
+    _default(values, "precision", "tf32" if on_cuda else "fp32")
+    _default(values, "table_dtype", "fp32")
+    _default(values, "random_state", secrets.randbits(31))
     return Settings(**values)

@@ -1,31 +1,35 @@
 """`partial_fit`: new interactions, users and items, at a cost that follows their number."""
 
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ncf_fast_kernels.traits import optimizer_traits
+
 from ..data import Interactions
 from ..data.interactions import check_is_interactions, rows_of
 from ..data.lists import Lists
 from ..fitted.record import Fitted
-from ..nn import INITIAL_STD, NCF, module_holding
+from ..nn import INITIAL_STD, NCF
 from ..ops import allocation
+from ..options import SHAPE_OPTIONS, Options, checked_values
 from . import memory
 from .examples import Examples, examples_of
+from .initial import module_with
 from .loop import Position, Run
 from .progress import Display
 from .seeds import seed_for
-from .settings import Settings
+from .settings import Settings, settings_of
 from .trainer import Trainer
 
 EPOCHS = 10
-ADAGRAD_SHARE = 0.25
+ADAGRAD_SHARE = 0.25  # its accumulators start empty, so its steps start large
 LEAST_DECAYED_SHARE = 0.2  # new rows must still be able to move
 FEWEST_REPLAYED = 64
-FEWEST_STEPS = 16  # an epoch: a new row moves only about one learning rate a step
+FEWEST_STEPS = 16  # per epoch: a new row moves only about one learning rate per step
+FIXED_BY_FIT = (*SHAPE_OPTIONS, "table_dtype", "loss", "shared_negatives", "optimizer")
 
 
 @dataclass(frozen=True)
@@ -40,66 +44,95 @@ class WithReplay(Examples):
         return len(self.new) + self.replayed
 
     def shuffled(self, seed: int, by_randperm: bool = False) -> Tensor:
-        generator = torch.Generator().manual_seed(seed)
+        generator = torch.Generator().manual_seed(seed)  # the CPU's, so the same for every GPU
         old = torch.randint(super().count, (self.replayed,), generator=generator).to(self.new)
         positions = torch.cat([self.new, old if self.usable is None else self.usable[old]])
         return positions[torch.randperm(self.count, generator=generator).to(self.new)]
 
 
+def _settings_now(fitted: Fitted, options: Options) -> Settings:
+    """As trained, but for the options that the user has set and that may still change."""
+    given = {name: value for name, value in checked_values(options).items() if value is not None}
+    trained = fitted.settings_as_options()
+    for name in FIXED_BY_FIT:
+        value, was = given.pop(name, None), trained[name]
+        if value and was is not None and value != was:
+            raise ValueError(f"partial_fit cannot change {name} from {was!r} to {value!r}")
+    return settings_of(fitted, **given)
+
+
 def _grown(fitted: Fitted, settings: Settings, num_users: int, num_items: int) -> NCF:
+    """A copy of the module, with random rows for the new users and items."""
     state = fitted.module.state_dict()
     generator = torch.Generator().manual_seed(seed_for(settings.random_state, num_users, num_items))
     for name, rows in (("user_embedding.weight", num_users), ("item_embedding.weight", num_items)):
         old = state[name]
-        state[name] = allocation.zeros((rows, old.shape[1]), old.dtype, old.device)
-        state[name][: len(old)] = old
-        state[name][len(old) :] = INITIAL_STD * torch.randn(
-            rows - len(old), old.shape[1], generator=generator
-        )
-    options: dict[str, Any] = settings.shape_options | {"backend": settings.backend}
-    return module_holding(state, device=torch.device(settings.device), **options).eval()
+        known, width = old.shape
+        table = allocation.zeros((rows, width), old.dtype, old.device)
+        table[:known] = old
+        table[known:] = INITIAL_STD * torch.randn(rows - known, width, generator=generator)
+        state[name] = table
+    return module_with(state, settings)
+
+
+def _examples(
+    seen: Lists, entries: np.ndarray, weights: np.ndarray | None, num_items: int, settings: Settings
+) -> WithReplay:
+    """The new pairs are at `entries` of `seen`, and have `weights`."""
+    all_weights = None
+    if weights is not None:  # old pairs' weights are not saved
+        all_weights = np.full(len(seen.items), weights.mean(), np.float32)
+        all_weights[entries] = weights
+    everything = examples_of(seen, num_items, settings, all_weights)
+    users = np.searchsorted(seen.offsets, entries, "right") - 1
+    has_negatives = seen.counts[users] < num_items
+    new = torch.from_numpy(entries[has_negatives]).to(settings.device)
+    return WithReplay(**vars(everything), new=new, replayed=max(len(new), FEWEST_REPLAYED))
+
+
+def _rate_share(fitted: Fitted, settings: Settings, batch_size: int) -> float:
+    """The share of the fit's first learning rates at which training goes on."""
+    traits = optimizer_traits(settings.optimizer)
+    share = ADAGRAD_SHARE if traits.rule == "adagrad" else 1.0
+    if not traits.rescales_gradients:
+        share *= batch_size / settings.batch_size
+    # Going back to the top of a decayed schedule would shake the old rows loose.
+    epochs = sum(record["phase"] == "train" for record in fitted.history)
+    return share * max(LEAST_DECAYED_SHARE, (1 - settings.learning_rate_decay) ** epochs)
 
 
 def continued(
-    fitted: Fitted, settings: Settings, data: Interactions, epochs: int | None, shown: bool | None
+    fitted: Fitted,
+    options: Options,
+    data: Interactions,
+    epochs: int | None,
+    show_progress: bool | None,
 ) -> Fitted:
     """A copy that has learned `data` too."""
+    settings = _settings_now(fitted, options)
     check_is_interactions(data)
     user_ids = fitted.user_ids.extended(data.user_ids)
     item_ids = fitted.item_ids.extended(data.item_ids)
     users, items = rows_of(data, user_ids, item_ids)
     seen = fitted.seen.union(Lists.of(users, items, len(user_ids)))
     memory.check_fits(settings, len(user_ids), len(item_ids), len(seen.items))
-    entries, weights = seen.find(users, items), None
-    if data.weights is not None:  # old pairs' weights are not saved
-        weights = np.full(len(seen.items), data.weights.mean(), np.float32)
-        weights[entries] = data.weights
-    # A new stream of negatives for each call.
-    seed = seed_for(settings.random_state, len(fitted.history), len(seen.items))
-    everything = examples_of(seen, len(item_ids), settings, weights)
-    new = torch.from_numpy(entries[seen.counts[users] < len(item_ids)]).to(settings.device)
-    examples = WithReplay(**vars(everything), new=new, replayed=max(len(new), FEWEST_REPLAYED))
-    batch_size = min(settings.batch_size, examples.count // FEWEST_STEPS)
 
-    module = _grown(fitted, settings, len(user_ids), len(item_ids))
-    result = Fitted(module, user_ids, item_ids, seen, asdict(settings), list(fitted.history))
-    # SGD's rate goes with its batch. Adagrad's accumulators start empty, so its steps start large.
-    share = {"sgd": batch_size / settings.batch_size, "rowwise_adagrad": ADAGRAD_SHARE}.get(
-        settings.optimizer, 1
-    )
-    # Going back to the top of a decayed schedule would shake the old rows loose.
-    trained = sum(record["phase"] == "train" for record in fitted.history)
-    share *= max(LEAST_DECAYED_SHARE, (1 - settings.learning_rate_decay) ** trained)
-    now = replace(
+    examples = _examples(seen, seen.find(users, items), data.weights, len(item_ids), settings)
+    batch_size = min(settings.batch_size, examples.count // FEWEST_STEPS)
+    share = _rate_share(fitted, settings, batch_size)
+    of_this_call = replace(
         settings,
         batch_size=batch_size,
-        random_state=seed,
+        # Each call gets a new stream of negatives.
+        random_state=seed_for(settings.random_state, len(fitted.history), len(seen.items)),
         learning_rate=share * settings.learning_rate,
         head_learning_rate=share * settings.head_learning_rate,
     )
-    trainer = Trainer(module, examples, now)
-    with Display(shown) as display:
-        Run(
-            result, trainer, Position("partial", EPOCHS if epochs is None else epochs), display
-        ).run()
+
+    module = _grown(fitted, settings, len(user_ids), len(item_ids))
+    result = Fitted(module, user_ids, item_ids, seen, asdict(settings), list(fitted.history))
+    trainer = Trainer(module, examples, of_this_call)
+    position = Position("partial", EPOCHS if epochs is None else epochs)
+    with Display(show_progress) as display:
+        Run(result, trainer, position, display).run()
     return result

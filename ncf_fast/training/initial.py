@@ -1,47 +1,91 @@
 """A model's first weights, as a function of the seed alone."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from ..nn import INITIAL_STD, NCF
+from ncf_fast_kernels.counter import random_bits
+
+from ..nn import INITIAL_STD, NCF, module_holding
 from ..ops import allocation
-from .seeds import seed_for
+from .seeds import INITIAL_HEAD, INITIAL_ROWS, seed_for
 from .settings import Settings
 
-_HEAD, _ROWS = 1 << 32, 1 << 34  # for `seed_for`, clear of epoch numbers
-_BLOCK = 1 << 18  # weights drawn from one seed
+GENERATED_BLOCK = 1 << 18  # weights drawn from one seed
+HASHED_BLOCK = 1 << 22  # weights hashed at a time, with about 130 MB of scratch
+QUANTILE_BITS = 16
 
 
-def initialize_rows(rows: Tensor, random_state: int, table: int, first: int = 0) -> Tensor:
-    """Fill the rows from `first` on of the user table (0) or the item table (1).
-
-    Each block of rows has a seed of its own, so a shard needs nothing of the rest of its table.
-    """
-    block = rows.new_empty(max(1, _BLOCK // rows.shape[1]), rows.shape[1], dtype=torch.float32)
-    size, end = len(block), first + len(rows)
-    generator, seed = torch.Generator(rows.device), seed_for(random_state, _ROWS)
+def _fill_by_generator(rows: Tensor, seed: int, table: int, first: int) -> None:
+    """Each block of rows has a seed of its own, so a shard needs nothing of the other blocks."""
+    width = rows.shape[1]
+    size = max(1, GENERATED_BLOCK // width)
+    block = rows.new_empty(size, width, dtype=torch.float32)
+    end = first + len(rows)
+    generator = torch.Generator(rows.device)
     for start in range(first - first % size, end, size):
         generator.manual_seed(seed + 2 * (start // size) + table)
         block.normal_(std=INITIAL_STD, generator=generator)
         low, high = max(start, first), min(start + size, end)
         rows[low - first : high - first] = block[low - start : high - start]
+
+
+def fill_by_hash(rows: Tensor, seed: int, table: int, first: int) -> None:
+    """A hash of a weight's place picks one of the normal distribution's quantiles.
+
+    CUDA's generator depends on the GPU's number of multiprocessors, so ranks on different models
+    would start from different tables. Integer arithmetic is the same on all of them.
+    """
+    device, width = rows.device, rows.shape[1]
+    levels = 1 << QUANTILE_BITS
+    shares = (torch.arange(levels, dtype=torch.float64, device="cpu") + 0.5) / levels
+    quantiles = (INITIAL_STD * torch.special.ndtri(shares)).to(rows.dtype).to(device)
+    key = torch.full((), seed, device=device)
+    columns = torch.arange(width, device=device)
+    size = max(1, HASHED_BLOCK // width)
+    for start in range(0, len(rows), size):
+        block = rows[start : start + size]
+        numbers = first + start + torch.arange(len(block), device=device)
+        bits = random_bits(key, 2 * numbers + table, columns)
+        block.copy_(quantiles[bits >> (32 - QUANTILE_BITS)])
+
+
+def initialize_rows(rows: Tensor, random_state: int, table: int, first: int = 0) -> Tensor:
+    """Fill `rows` as those from `first` on of the user table (0) or the item table (1)."""
+    fill = _fill_by_generator if rows.is_cpu else fill_by_hash
+    fill(rows, seed_for(random_state, INITIAL_ROWS), table, first)
     return rows
 
 
 def new_module(settings: Settings, num_users: int, num_items: int) -> NCF:
-    """Seeded, and leaving torch's own generators as they were."""
+    """A module with seeded weights. torch's own generators are left as they were."""
     device = torch.device(settings.device)
-    options: dict[str, Any] = {"backend": settings.backend, "dtype": settings.dtype}
     with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(seed_for(settings.random_state, _HEAD))
-        module = NCF(1, 1, device="cpu", **settings.shape_options, **options).to(device)
+        torch.default_generator.manual_seed(seed_for(settings.random_state, INITIAL_HEAD))
+        module = NCF(
+            1,
+            1,
+            **settings.shape_options,
+            backend=settings.backend,
+            device="cpu",
+            dtype=settings.dtype,
+        ).to(device)
 
     def embedding(table: int, count: int) -> torch.nn.Embedding:
         rows = allocation.zeros((count, module.head.embedding_dim), settings.dtype, device)
         initialize_rows(rows, settings.random_state, table)
         return torch.nn.Embedding.from_pretrained(rows, freeze=False)
 
-    module.user_embedding, module.item_embedding = embedding(0, num_users), embedding(1, num_items)
+    module.user_embedding = embedding(0, num_users)
+    module.item_embedding = embedding(1, num_items)
+    return module.eval()
+
+
+def module_with(state: Mapping[str, Tensor], settings: Settings) -> NCF:
+    """A module that starts from a copy of these weights."""
+    device = torch.device(settings.device)
+    module = module_holding(
+        state, **settings.shape_options, device=device, backend=settings.backend
+    )
     return module.eval()

@@ -2,134 +2,192 @@
 
 import math
 import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from ..data.lists import Lists
 from ..errors import DivergenceError
-from ..fitted.evaluation import HeldOut
 from ..fitted.record import Fitted
 from ..fitted.storage import Snapshot, under
-from . import validation
+from .arguments import Callback
 from .best import BestWeights
 from .interruption import Interruption
 from .progress import Display
 from .trainer import Trainer
+from .validation import METRIC, Validation
 
-Callback = Callable[[dict[str, Any]], Any]
 # An untrained model's loss is about 1. Weights of 1e6 leave it finite, but far above this.
 DIVERGED_LOSS = 1e4
 
 
 @dataclass
 class Position:
-    """Within one phase of a fit."""
+    """How far one phase of a fit has come. A checkpoint holds these fields under these names."""
 
-    phase: str  # "search" finds the number of epochs on a hold-out; "train" gives the model
-    epochs: int  # at most
-    epoch: int = 0  # finished
-    done: int = 0  # positives of the next
+    phase: str  # "search" finds the number of epochs; "train" gives the model; "partial" adds to it
+    epochs: int  # the most that the phase may take
+    epoch: int = 0  # how many are finished
+    done: int = 0  # how many positives of the next one are finished
     best_epoch: int = 0
     best_score: float = -1.0
+    shuffles_by_randperm: bool = False  # the first release began this run
+
+    def resumed(self, progress: Mapping[str, Any]) -> "Position":
+        """The same phase and limit, at the point where a checkpoint stands."""
+        if progress["phase"] != self.phase:
+            raise ValueError(
+                "cannot resume with epochs or validation given: "
+                "the checkpoint was still finding its number of epochs"
+            )
+        return replace(
+            self,
+            epoch=progress["epoch"],
+            done=progress["done"],
+            best_epoch=progress["best_epoch"],
+            best_score=progress["best_score"],
+            shuffles_by_randperm=progress.get("shuffles_by_randperm", True),
+        )
 
 
-@dataclass
 class Run:
-    """One phase. With `patience` it stops early, and in training ends on its best weights."""
+    """One phase of a fit. It trains `fitted` in place, and moves `position` along.
 
-    fitted: Fitted
-    trainer: Trainer
-    position: Position
-    display: Display
-    held: HeldOut | None = None
-    seen: Lists | None = None  # what validation masks
-    patience: int | None = None
-    callback: Callback | None = None
-    save: Callable[[Snapshot], None] | None = None
-    stopped_by_callback: bool = False
-    best: BestWeights | None = field(default=None, init=False)
+    Args:
+        validation: Measured after each epoch.
+        patience: Stop after this many epochs without a better validation score. The "train" phase
+            then ends on its best weights.
+        callback: Gets each epoch's record, and ends the phase by returning True.
+        save: Writes a checkpoint. It is called after each epoch, and on Ctrl-C or SIGTERM.
+        saved_tensors: The tensors of the snapshot that `position` was resumed from.
+    """
 
-    def __post_init__(self) -> None:
-        if self.patience is not None and self.position.phase == "train":
-            self.best = BestWeights(self.fitted.module.state_dict())
+    def __init__(
+        self,
+        fitted: Fitted,
+        trainer: Trainer,
+        position: Position,
+        display: Display,
+        *,
+        validation: Validation | None = None,
+        patience: int | None = None,
+        callback: Callback | None = None,
+        save: Callable[[Snapshot], None] | None = None,
+        saved_tensors: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        self.fitted = fitted
+        self.trainer = trainer
+        self.position = position
+        self.display = display
+        self.validation = validation
+        self.patience = patience
+        self.callback = callback
+        self.save = save
+        self.stopped_by_callback = False
+        keeps_best = patience is not None and position.phase == "train"
+        self.best = BestWeights(fitted.module.state_dict()) if keeps_best else None
+        if saved_tensors is not None:
+            self._restore(saved_tensors)
 
-    def restore(self, snapshot: Snapshot) -> None:
-        self.trainer.load_state_dict(snapshot.tensors)
-        if self.best is not None and (best := under("best", snapshot.tensors)):
-            self.best.keep(best)
-        elif self.best is not None:  # the interrupted run kept none
-            self.position.best_epoch, self.position.best_score = 0, -1.0
+    def _restore(self, tensors: Mapping[str, Tensor]) -> None:
+        self.trainer.load_state_dict(tensors)
+        if self.best is None:
+            return
+        if best_weights := under("best", tensors):
+            self.best.keep(best_weights)
+        else:  # the interrupted run kept none, so its best epoch cannot be gone back to
+            self.position.best_epoch = 0
+            self.position.best_score = -1.0
 
-    def _checkpoint(self) -> None:
-        if self.save is not None:
-            self.trainer.publish()
-            tensors = self.trainer.state_dict()
-            if self.best is not None and self.position.best_epoch:
-                tensors |= {f"best.{name}": value for name, value in self.best.copy().items()}
-            self.save(Snapshot(asdict(self.position), tensors))
+    def snapshot(self) -> Snapshot:
+        """What resuming needs beyond the module, which this brings up to date."""
+        self.trainer.publish()
+        tensors = self.trainer.state_dict()
+        if self.best is not None and self.position.best_epoch:
+            tensors |= {f"best.{name}": value for name, value in self.best.copy().items()}
+        return Snapshot(asdict(self.position), tensors)
 
     @property
     def _is_over(self) -> bool:
-        at = self.position
-        stale = (
+        position = self.position
+        is_stale = (
             self.patience is not None
-            and at.best_epoch > 0
-            and at.epoch - at.best_epoch >= self.patience
+            and position.best_epoch > 0
+            and position.epoch - position.best_epoch >= self.patience
         )
-        return stale or at.epoch >= at.epochs or self.stopped_by_callback
+        return is_stale or position.epoch >= position.epochs or self.stopped_by_callback
 
     def run(self) -> None:
-        at = self.position
+        position = self.position
         try:
             with Interruption(active=self.save is not None) as interruption:
                 while not self._is_over:
-                    self._epoch(interruption)
-            if self.best is not None and 0 < at.best_epoch < at.epoch:
+                    self._finish_epoch(self._train_epoch(interruption))
+            if self.best is not None and 0 < position.best_epoch < position.epoch:
                 self.best.restore()
-                self.display.say(f"kept the weights of epoch {at.best_epoch}")
+                self.display.say(f"kept the weights of epoch {position.best_epoch}")
         finally:
             if self.best is not None:
-                self.best.file.close()
+                self.best.close()
 
-    def _epoch(self, interruption: Interruption) -> None:
-        at, trainer = self.position, self.trainer
-        started, resumed_at = time.perf_counter(), at.done
-        for at.done in trainer.epoch(at.epoch, at.done):  # noqa: B020
-            self.display.advance(trainer, at.epoch + 1, at.done, started)
+    def _train_epoch(self, interruption: Interruption) -> dict[str, Any]:
+        """Train to the end of the current epoch, and return its record."""
+        position, trainer = self.position, self.trainer
+        started = time.perf_counter()
+        resumed_at = position.done
+        by_randperm = position.shuffles_by_randperm
+        for done in trainer.epoch(position.epoch, resumed_at, by_randperm=by_randperm):
+            position.done = done
+            self.display.advance(trainer, position.epoch + 1, done, started)
             if self.save is not None and trainer.agree(interruption.received is not None):
-                self._checkpoint()
+                self.save(self.snapshot())
                 interruption.stop_if_asked()
                 raise SystemExit("another rank was interrupted")
-        loss = float(trainer.learner.loss_sum) / at.done
+        loss = float(trainer.learner.loss_sum) / position.done  # which waits for a GPU
         seconds = time.perf_counter() - started
-        triples = (at.done - resumed_at) * trainer.settings.negatives
-        at.epoch, at.done = at.epoch + 1, 0
-        self._check_converging(loss)
-        trainer.publish()
-        record = {"epoch": at.epoch, "phase": at.phase, "loss": loss, "seconds": seconds}
-        record["triples_per_second"] = triples / seconds
-        if (held := self.held) is not None:
-            seen = self.seen or self.fitted.seen
-            scores = trainer.once(lambda: validation.measure(self.fitted, seen, held))
-            record |= scores
-            if (score := scores[f"validation_{validation.METRIC}"]) > at.best_score:
-                at.best_epoch, at.best_score = at.epoch, score
-                if self.best is not None:
-                    self.best.keep()
+        triples = (position.done - resumed_at) * trainer.settings.negatives
+        position.epoch += 1
+        position.done = 0
+        return {
+            "epoch": position.epoch,
+            "phase": position.phase,
+            "loss": loss,
+            "seconds": seconds,
+            "triples_per_second": triples / seconds,
+        }
+
+    def _finish_epoch(self, record: dict[str, Any]) -> None:
+        self._check_converging(record["loss"])
+        self.trainer.publish()
+        if self.validation is not None:
+            record |= self._validate(self.validation)
         self.fitted.history.append(record)
-        self._checkpoint()
-        self.display.finish(record, trainer.served_by)
-        answer = None if self.callback is None else self.callback(dict(record))
-        self.stopped_by_callback = answer is True or answer is np.True_
+        if self.save is not None:
+            self.save(self.snapshot())
+        self.display.finish(record, self.trainer.served_by)
+        if self.callback is not None:
+            answer = self.callback(dict(record))
+            self.stopped_by_callback = answer is True or answer is np.True_
+
+    def _validate(self, validation: Validation) -> dict[str, float]:
+        scores = self.trainer.once(lambda: validation.measure(self.fitted))
+        score = scores[f"validation_{METRIC}"]
+        if score > self.position.best_score:
+            self.position.best_epoch = self.position.epoch
+            self.position.best_score = score
+            if self.best is not None:
+                self.best.keep()
+        return scores
 
     def _check_converging(self, loss: float) -> None:
-        weights, settings = self.trainer.examples.weights, self.trainer.settings
-        limit = DIVERGED_LOSS * (1 if weights is None else max(float(weights.mean()), 1e-30))
-        if not (math.isfinite(loss) and loss <= limit and self.trainer.model.head.isfinite().all()):
+        weights = self.trainer.examples.weights
+        mean_weight = 1 if weights is None else max(float(weights.mean()), 1e-30)
+        is_bounded = math.isfinite(loss) and loss <= DIVERGED_LOSS * mean_weight
+        if not is_bounded or not self.trainer.model.head.isfinite().all():
+            rate = self.trainer.settings.learning_rate
             raise DivergenceError(
                 f"training diverged in epoch {self.position.epoch} (loss {loss:.3g}); "
-                f"use a lower learning_rate (--learning-rate) than {settings.learning_rate:g}"
+                f"use a lower learning_rate (--learning-rate) than {rate:g}"
             )

@@ -4,26 +4,37 @@ import os
 
 import torch
 
+from ncf_fast_kernels.traits import optimizer_traits
+
+from . import shuffle
 from .settings import Settings
 
-STATE_FLOATS = {"lazy_adam": 2, "adam": 3}  # for each weight; the dense one holds a gradient too
 PAIR_BYTES = 16  # user, item, and a place in the epoch's order
+
+
+def _state_floats_per_weight(optimizer: str) -> int:
+    traits = optimizer_traits(optimizer)
+    moments = (traits.mean_per, traits.square_per).count("weight")
+    return moments + traits.is_dense  # a dense optimizer holds a whole gradient too
 
 
 def estimate(settings: Settings, num_users: int, num_items: int, pairs: int) -> dict[str, int]:
     """Bytes, by what they are for."""
-    shape, rows = settings.architecture, num_users + num_items
+    shape = settings.architecture
+    rows = num_users + num_items
+    on_cpu = settings.device == "cpu"
+    # Two more for each row: Adagrad's accumulator, and a back end's scratch.
+    state_floats = shape.width * _state_floats_per_weight(settings.optimizer) + 2
+    shuffling = 0 if on_cpu else shuffle.scratch_bytes(pairs)
     shared = settings.shared_negatives and shape.shares_negatives
     batch_pairs = min(settings.batch_size, pairs) * (1 if shared else 1 + settings.negatives)
     # Only the layered GPU kernels and the reference keep activations, but they may be chosen.
-    fused_cpu = (
-        settings.device == "cpu" and settings.backend in ("auto", "numba") and not shape.batch_norm
-    )
+    fused_cpu = on_cpu and settings.backend in ("auto", "numba") and not shape.batch_norm
     pair_floats = shape.width + 8 + (0 if fused_cpu else 2 * sum(shape.hidden))
     return {
         "tables": rows * shape.width * settings.dtype.itemsize,
-        "optimizer state": 4 * rows * (shape.width * STATE_FLOATS.get(settings.optimizer, 0) + 2),
-        "data": PAIR_BYTES * pairs + 8 * num_users,
+        "optimizer state": 4 * rows * state_floats,
+        "data": PAIR_BYTES * pairs + 8 * num_users + shuffling,
         "a step": 4 * (batch_pairs * pair_floats + 8 * shape.head_size),
     }
 
@@ -46,7 +57,7 @@ def check_fits(
     shards: int = 1,
     processes: int = 1,
 ) -> None:
-    """For one device, used by `processes` that each hold one of the tables' `shards`."""
+    """Raise MemoryError unless one device has room for `processes`, each with one of `shards`."""
     needs = estimate(settings, num_users, num_items, pairs)
     for name in ("tables", "optimizer state"):
         needs[name] //= shards
@@ -55,7 +66,7 @@ def check_fits(
     if limit is None or sum(needs.values()) <= limit:
         return
     remedies = {
-        'optimizer="rowwise_adagrad"': settings.optimizer in STATE_FLOATS,
+        'optimizer="rowwise_adagrad"': _state_floats_per_weight(settings.optimizer) > 0,
         'table_dtype="bf16"': settings.table_dtype != "bf16" and shards == 1,
         "smaller factors, mlp_dim or hidden": True,
         "a smaller batch_size or fewer negatives": needs["a step"] > limit / 10,

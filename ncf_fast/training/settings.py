@@ -8,12 +8,15 @@ import torch
 from ncf_fast_kernels.architecture import Architecture
 from ncf_fast_kernels.contract import Precision
 
+from ..fitted.record import Fitted
 from ..ops.head import architecture_of
 from ..options import SHAPE_OPTIONS
 
 
 @dataclass(frozen=True)
 class Settings:
+    """A field for each of `Options`. A part that the model lacks has a width of 0."""
+
     model: str
     factors: int
     mlp_dim: int
@@ -42,7 +45,7 @@ class Settings:
 
     @property
     def shape_options(self) -> dict[str, Any]:
-        """For `NCF`."""
+        """The options that `NCF` takes too."""
         return {name: getattr(self, name) for name in SHAPE_OPTIONS}
 
     @property
@@ -62,3 +65,13 @@ def device_of(wanted: Any) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).partition("\n")[0][:200]
         raise ValueError(f"the device {str(wanted)!r} cannot be used: {reason}") from None
+
+
+def settings_of(fitted: Fitted, **changes: Any) -> Settings:
+    """The settings that a model was trained with, for the device and back end that it has now."""
+    module = fitted.module
+    here: dict[str, Any] = {
+        "device": str(module.user_embedding.weight.device),
+        "backend": module.backend,
+    }
+    return Settings(**fitted.settings | here | changes)

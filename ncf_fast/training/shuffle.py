@@ -14,7 +14,11 @@ from ncf_fast_kernels.counter import random_bits
 
 ROUNDS = 6
 BLOCK = 1 << 22  # numbers permuted at a time
-SCRATCH_BYTES_PER_NUMBER = 48  # of a block: at most six int64 tensors are alive at once
+
+
+def scratch_bytes(count: int) -> int:
+    """What `permutation` needs beside its result: up to eight int64 tensors of a block's size."""
+    return 64 * min(BLOCK, (math.isqrt(count) + 1) ** 2)
 
 
 def permutation(count: int, seed: int, device: torch.device) -> Tensor:

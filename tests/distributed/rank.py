@@ -16,8 +16,8 @@ from ncf_fast.cli import torchrun
 from ncf_fast.cli.parser import build_parser
 from ncf_fast.distributed import checkpoint
 from ncf_fast.distributed.job import joined
-from ncf_fast.distributed.replicated import ReplicatedFit
 from ncf_fast.fitted import storage
+from ncf_fast.training.fit import Fit
 from ncf_fast.training.progress import Display
 
 
@@ -40,7 +40,7 @@ def weights(job, seen):
         tensors = fitted.module.state_dict().values()
         seen["weights"] = [zlib.crc32(tensor.numpy().tobytes()) for tensor in tensors]
 
-    return after(ReplicatedFit, "run", note)
+    return after(Fit, "run", note)
 
 
 def terminated(job, seen):

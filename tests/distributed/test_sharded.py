@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -27,6 +28,10 @@ REFUSED = {
     f"{RESUMED} --checkpoint state --resume --factors 12": "factors=8, not 12",
     f"{RESUMED} --checkpoint state --resume --min-user-count 9": "other data",
 }
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+RELEASED_FLAGS = "--factors 4 --mlp-dim 4 --hidden 6,3 --batch-size 16 --random-state 3"
+RELEASED = ["fit", str(FIXTURES / "format-1-release.csv"), *RELEASED_FLAGS.split()]
+RELEASED += ["--epochs", "3", "--device", "cpu"]
 ROWS, WIDTH = 60_000, 1024  # of each large table
 TABLE_BYTES = 2 * ROWS * WIDTH * 4
 
@@ -46,6 +51,9 @@ def seen(work):
     cases |= case("resumed", f"{RESUMED} --checkpoint state --resume", "small_pieces")
     cases |= case("torn", f"{RESUMED} --checkpoint torn-state", "torn")
     cases |= case("mended", f"{RESUMED} --checkpoint torn-state --resume")
+    shutil.copytree(FIXTURES / "format-1-sharded", work.folder / "released-state")
+    resuming = ["--shard-tables", "--checkpoint", "released-state", "--resume"]
+    cases["released"] = ([*RELEASED, "-o", "released", *resuming], None)
     for flags in REFUSED:
         cases[flags] = case("refused", flags)["refused"]
     if sys.platform == "linux":
@@ -88,6 +96,13 @@ def test_resuming_after_a_signal_or_a_torn_save(work, seen, broken, resumed):
     assert all(rank["error"] for rank in seen[broken])
     assert "epoch 1 " not in seen[resumed][0]["printed"]
     work.assert_matches_one_process(resumed, RESUMED)
+
+
+def test_a_checkpoint_of_the_first_release_resumes(work, seen):
+    printed = seen["released"][0]["printed"]
+    assert ("epoch 2 " in printed, "epoch 3 " in printed) == (False, True)
+    assert work.alone([*RELEASED, "-o", "released-alone", "--optimizer", "rowwise_adagrad"]) == 0
+    work.assert_same_tensors("released", "released-alone")
 
 
 def test_a_checkpoint_keeps_one_set_of_shards(work, seen):

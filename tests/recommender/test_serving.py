@@ -11,8 +11,9 @@ import torch
 
 from ncf_fast import Interactions, Recommender, UnknownIdError, evaluate
 from ncf_fast.fitted import serving
-from ncf_fast.ops import ranking
+from ncf_fast.ops import dispatch, ranking
 from ncf_fast.training.loop import Run
+from ncf_fast_kernels.contract import KernelError
 
 
 @pytest.fixture
@@ -157,3 +158,26 @@ def test_a_forked_worker_trains_and_recommends_after_its_parent_used_threads(hal
     child.start()
     child.join(120)
     assert child.exitcode == 0
+
+
+def test_a_history_gives_way_to_the_reference_when_a_kernel_fails_its_check(trained, monkeypatch):
+    def fail(*arguments):
+        raise KernelError("the sampler draws other items")
+
+    history = trained.item_ids_[:3]
+    expected = trained.recommend_from_history(history)
+    backend = dispatch.choose("auto", trained.module_.user_embedding.weight)
+    monkeypatch.setattr(backend, "sample", fail)
+    with pytest.warns(RuntimeWarning, match="other items"):
+        items, _ = trained.recommend_from_history(history)
+    assert items.tolist() == expected[0].tolist()
+
+
+def test_writing_to_the_data_changes_no_fitted_model_and_stops_a_new_fit():
+    data = Interactions([0, 0, 1, 2], [0, 1, 2, 3])
+    model = Recommender("mf", epochs=1).fit(data)
+    before = model.recommend_many()
+    data.item_rows[:] = 10**6
+    assert model.recommend_many().equals(before)
+    with pytest.raises(ValueError, match="overwritten"):
+        model.fit(data)

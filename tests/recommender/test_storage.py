@@ -1,5 +1,7 @@
+import copy
 import json
 import os
+import pickle
 import subprocess
 import sys
 import zlib
@@ -13,6 +15,9 @@ from safetensors.torch import load_file, save_file
 
 from ncf_fast import Interactions, Recommender
 from ncf_fast.fitted import storage
+from ncf_fast.fitted.record import fitted_of
+from ncf_fast.fitted.saved_settings import WITHOUT_THE_OPTION
+from ncf_fast.options import OPTION_NAMES
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -106,6 +111,10 @@ def test_a_damaged_file_is_refused_in_one_line(path, damage, cause):
         (lambda about, tensors: about.update(version=2), "upgrade"),
         (lambda about, tensors: about["settings"].update(factors=9), "shape"),
         (lambda about, tensors: about.pop("history"), "damaged"),
+        (lambda about, tensors: about.update(history=[{}]), "history"),
+        (lambda about, tensors: about["settings"].pop("loss"), "lacks the setting loss"),
+        (lambda about, tensors: about["options"].update(loss="given"), "loss must be"),
+        (lambda about, tensors: about["options"].update(magic=1), "'magic'; upgrade"),
         (lambda about, tensors: tensors["seen.items"][-1:].fill_(10**6), "seen items"),
         (lambda about, tensors: tensors["seen.offsets"][3:4].fill_(10**9), "seen items"),
     ],
@@ -114,6 +123,63 @@ def test_a_consistent_but_impossible_file_is_refused(path, change, cause):
     rewrite(path, change)
     with pytest.raises(ValueError, match=cause):
         Recommender.load(path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"loss": "given"}, "loss must be"),
+        ({"loss": "bpr", "shared_negatives": True}, "shared_negatives needs"),
+        ({"optimizer": "lion"}, "optimizer must be"),
+        ({"negatives": 0}, "negatives must be"),
+        ({"negatives": None}, "negatives has no value"),
+        ({"batch_size": -4}, "batch_size must be"),
+        ({"temperature": 0}, "temperature must be"),
+        ({"learning_rate": "fast"}, "learning_rate must be"),
+        ({"factors": 0}, "factors must be"),
+        ({"magic": 1}, "'magic'; upgrade"),
+    ],
+    ids=str,
+)
+def test_impossible_settings_are_refused_at_load(path, settings, cause):
+    rewrite(path, lambda about, tensors: about["settings"].update(settings))
+    with pytest.raises(ValueError, match=cause):
+        Recommender.load(path)
+
+
+def assert_goes_on_as(older, trained):
+    assert older.settings_ == trained.settings_
+    history = trained.item_ids_[:3]
+    assert np.array_equal(*(model.recommend_from_history(history)[1] for model in (older, trained)))
+    more = Interactions(["newcomer"] * 3, history)
+    models = older.partial_fit(more), copy.deepcopy(trained).partial_fit(more)
+    np.testing.assert_allclose(*(model.predict("newcomer", history) for model in models), atol=1e-4)
+
+
+LATER = ("negative_sampling", "learning_rate_decay", "weight_decay", "shared_negatives")
+
+
+def test_a_file_from_before_an_option_keeps_the_value_that_it_was_trained_with(trained, path):
+    def forget(about, tensors):
+        for name in LATER:
+            del about["settings"][name], about["options"][name]
+        del about["settings"]["learning_rate"]  # which the options still have
+
+    rewrite(path, forget)
+    assert_goes_on_as(Recommender.load(path), trained)
+
+
+def test_so_does_a_pickle(trained):
+    older = copy.deepcopy(trained)
+    for name in LATER:
+        del fitted_of(older).settings[name], vars(older)[name]
+    assert_goes_on_as(pickle.loads(pickle.dumps(older)), trained)
+
+
+def test_every_option_since_the_first_release_says_what_older_files_had():
+    released = json.loads((FIXTURES / "released-surface.json").read_text())
+    added = {name for name in OPTION_NAMES if f"ncf_fast.Recommender.{name}" not in released}
+    assert added <= WITHOUT_THE_OPTION.keys() <= set(OPTION_NAMES)
 
 
 def test_a_foreign_safetensors_file_is_refused(path):

@@ -1,22 +1,21 @@
-"""What `fit` does with its arguments before and after training, alone or under torchrun."""
+"""What `fit` does with its flags before and after training, alone or under torchrun."""
 
 import json
 import sys
 from argparse import Namespace
-from dataclasses import fields
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from ..common.files import replacing
 from ..data import Interactions
-from ..options import Options
+from ..options import OPTION_NAMES
 from . import curves
 from .files import check_outputs, read_data
 
 
 def given_options(arguments: Namespace) -> dict[str, Any]:
-    options = {option.name: getattr(arguments, option.name) for option in fields(Options)}
+    options = {name: getattr(arguments, name) for name in OPTION_NAMES}
     if arguments.hidden is not None:
         options["hidden"] = tuple(chain.from_iterable(arguments.hidden))
     return {name: value for name, value in options.items() if value is not None}
@@ -30,16 +29,18 @@ def refuse_with(mode: str, arguments: Namespace, *names: str) -> None:
 
 def check_files(arguments: Namespace) -> None:
     checkpoint = None if arguments.shard_tables else arguments.checkpoint  # a folder, if sharded
-    outputs = (arguments.output, checkpoint, arguments.history, arguments.plot)
-    check_outputs(outputs, (arguments.data, arguments.validation, *(arguments.init or ())))
-    check_outputs(outputs[1:], [arguments.update])  # which --output alone may replace
+    by_products = checkpoint, arguments.history, arguments.plot
+    inputs = arguments.data, arguments.validation, *(arguments.init or ())
+    check_outputs([arguments.output, *by_products], inputs)
+    check_outputs(by_products, [arguments.update])  # which --output alone may replace
     if arguments.plot:
         curves.check_can_draw(arguments.plot)
 
 
 def read_inputs(arguments: Namespace) -> tuple[Interactions, Interactions | None]:
     """The training data, and the validation data if there is any."""
-    data, validation = read_data(arguments.data, arguments), None
+    data = read_data(arguments.data, arguments)
+    validation = None
     if arguments.validation:
         validation = read_data(arguments.validation, arguments, held_out=True)
     if arguments.show_progress:

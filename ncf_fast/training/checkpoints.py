@@ -1,0 +1,52 @@
+"""Whether a checkpoint belongs to this run, and with which settings the run goes on."""
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..common.messages import logger
+from ..data import Interactions
+from ..fitted import storage
+from ..fitted.storage import Saved
+from ..options import Options, checked_values
+from .arguments import PathLike
+from .settings import Settings
+
+MAY_CHANGE_ON_RESUME = ("epochs", "device", "backend", "precision")
+
+
+def fingerprint(data: Interactions) -> int:
+    checksum = 0
+    for array in (data.user_rows, data.item_rows, data.weights):
+        if array is not None:
+            checksum = zlib.crc32(array.data, checksum)
+    return checksum
+
+
+def load_checkpoint(path: PathLike, data: Interactions, device: str) -> Saved | None:
+    """The checkpoint of a run on this data, or None if there is no such file yet."""
+    if not Path(path).exists():
+        logger.warning("there is no checkpoint at %s yet; starting afresh", path)
+        return None
+    saved = storage.load(path, torch.device(device))
+    if saved.snapshot is None:
+        raise ValueError(f"cannot resume: {path} is a model, not a checkpoint")
+    same_ids = saved.fitted.user_ids == data.user_ids and saved.fitted.item_ids == data.item_ids
+    if not same_ids or saved.snapshot.progress["data"] != fingerprint(data):
+        raise ValueError("cannot resume: the checkpoint was trained on other data")
+    return saved
+
+
+def resumed_settings(options: Options, settings: Settings, saved: Mapping[str, Any]) -> Settings:
+    """What the library chose for the saved run stands, even if it would now choose otherwise."""
+    given = checked_values(options)
+    kept = {name: saved[name] for name in given if name not in MAY_CHANGE_ON_RESUME}
+    for name, was in kept.items():
+        now = getattr(settings, name)
+        if given[name] is not None and now != was:
+            raise ValueError(f"cannot resume: the checkpoint has {name}={was!r}, not {now!r}")
+    return replace(settings, **kept)

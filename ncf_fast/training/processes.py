@@ -1,0 +1,37 @@
+"""The parts of a fit that depend on how many processes run it."""
+
+from ..common.files import check_writable
+from ..data import Interactions
+from ..fitted import storage
+from ..fitted.storage import Saved
+from ..nn import NCF
+from ..options import Options
+from . import memory
+from .arguments import PathLike
+from .checkpoints import load_checkpoint
+from .defaults import resolve
+from .examples import Examples
+from .settings import Settings
+from .trainer import Trainer
+
+
+class OneProcess:
+    """A fit by itself. `distributed.replicated.Replicas` takes its place under torchrun."""
+
+    def settings(self, options: Options, data: Interactions) -> Settings:
+        return resolve(options, len(data), data.num_users)
+
+    def check_memory(self, settings: Settings, data: Interactions) -> None:
+        memory.check_fits(settings, data.num_users, data.num_items, len(data))
+
+    def trainer(self, module: NCF, examples: Examples, settings: Settings) -> Trainer:
+        return Trainer(module, examples, settings)
+
+    def check_can_save(self, checkpoint: PathLike) -> None:
+        check_writable(checkpoint)
+
+    def save(self, checkpoint: PathLike, saved: Saved) -> None:
+        storage.save(checkpoint, saved)
+
+    def load(self, checkpoint: PathLike, data: Interactions, device: str) -> Saved | None:
+        return load_checkpoint(checkpoint, data, device)
