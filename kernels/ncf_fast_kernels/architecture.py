@@ -48,7 +48,7 @@ class Architecture:
 
     @property
     def width(self) -> int:
-        """Of a packed row, MLP part first."""
+        """The width of a packed row, whose MLP part comes first."""
         return self.mlp_dim + self.factors
 
     @cached_property

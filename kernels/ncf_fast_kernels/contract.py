@@ -141,7 +141,7 @@ class Seen(NamedTuple):
 class Rule(NamedTuple):
     """One optimizer step. `step` and `lr` are tensors so that a CUDA graph sees them change."""
 
-    kind: RuleKind  # Adagrad keeps one accumulator a row
+    kind: RuleKind  # Adagrad keeps one accumulator per row
     step: Tensor  # int64 scalar on the table's device, counting from 1
     lr: Tensor  # fp32 scalar on the table's device
     betas: tuple[float, float] = (0.9, 0.999)

@@ -19,6 +19,8 @@ MOST_MASS = (1 << 31) - 1  # the samplers' limit
 
 @dataclass(frozen=True)
 class Examples:
+    """The pairs of one run, as tensors on its device."""
+
     pairs: Pairs
     weights: Tensor | None  # one per pair
     usable: Tensor | None  # the positions to train on, where that is not all of them

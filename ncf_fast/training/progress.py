@@ -1,4 +1,4 @@
-"""The progress bar, on stderr. Off a terminal it is a line an epoch."""
+"""The progress bar, on stderr. Off a terminal it is one line per epoch."""
 
 import sys
 import time
@@ -47,7 +47,7 @@ class Display:
     def advance(self, trainer: Trainer, epoch: int, done: int, started: float) -> None:
         if self.bar.disable:
             return
-        if trainer.device.type == "cpu":  # a GPU's loss is read only once an epoch
+        if trainer.device.type == "cpu":  # a GPU's loss is read only once per epoch
             self.loss = float(trainer.learner.loss_sum) / done
         rate = done * trainer.settings.negatives / (time.perf_counter() - started)
         figures = _figures(self.loss, rate, trainer.served_by)

@@ -7,6 +7,7 @@ import torch
 from ncf_fast import Recommender
 from ncf_fast.training.trainer import Trainer
 
+pytestmark = pytest.mark.usefixtures("repeatable")
 OPTIONS = {
     "factors": 8,
     "mlp_dim": 8,

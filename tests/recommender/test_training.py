@@ -14,6 +14,7 @@ from ncf_fast.training.settings import Settings
 from ncf_fast.training.trainer import Trainer
 from ncf_fast_kernels import cpu
 
+pytestmark = pytest.mark.usefixtures("repeatable")
 SMALL = {"factors": 8, "mlp_dim": 8, "hidden": (16, 8), "random_state": 0}
 METRIC = "validation_ndcg@20"
 

@@ -61,14 +61,18 @@ class Arena:
 
     def __init__(self, block_bytes: int = HUGE_PAGE) -> None:
         self.blocks: list[np.ndarray] = []
-        self.block_bytes, self.free, self.end = block_bytes, 0, 0
+        self.block_bytes = block_bytes
+        self.free = 0  # the address of the last block's unused part
+        self.end = 0
 
     def floats(self, count: int) -> int:
-        """The address of this many, and of a vector more."""
+        """The address of this many floats, with a spare vector after them."""
         size = round_up(4 * (count + LANES), CACHE_LINE)
         if self.free + size > self.end:
-            self.blocks.append(block := zero_bytes(max(size, self.block_bytes)))
-            self.free, self.end = block.ctypes.data, block.ctypes.data + len(block)
+            block = zero_bytes(max(size, self.block_bytes))
+            self.blocks.append(block)
+            self.free = block.ctypes.data
+            self.end = self.free + len(block)
         self.free += size
         return self.free - size
 
@@ -101,7 +105,7 @@ def add(matrix: Matrix, row: int, column: int, value: Vector) -> None:
 
 @inlined
 def load_part(address: int, count: int) -> Vector:
-    """At most `count` floats."""
+    """A vector of at most `count` floats, padded with zeros."""
     if FREE_MASKS or count < LANES:
         return simd.load_first(address, count)
     return simd.load_all(address)
@@ -117,7 +121,7 @@ def store_part(address: int, count: int, value: Vector) -> None:
 
 @inlined
 def read_row(out: int, table: Rows, row: int) -> None:
-    """Into scratch, as fp32 and padded with zeros."""
+    """Copy a table's row into scratch, as fp32 and padded with zeros."""
     source, width = table.address + row * table.stride, table.width
     if table.element_size == 4:
         for column in range(0, width, LANES):

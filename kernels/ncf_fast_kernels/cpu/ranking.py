@@ -121,7 +121,7 @@ def score_of(key: int) -> float:
 
 @inlined
 def replace_worst(address: int, size: int, key: int) -> None:
-    """In a heap whose root is its smallest key."""
+    """Put `key` in place of the root of a heap whose root is its smallest key."""
     heap, node = simd.int64s(address), 0
     while 2 * node + 1 < size:
         left = 2 * node + 1

@@ -39,7 +39,7 @@ class RawTable(NamedTuple):
 
 
 class Sink(NamedTuple):
-    """Where row gradients go: one row a position, or summed by id as `slots.assign` says."""
+    """Where row gradients go: one row per position, or summed by id as `slots.assign` says."""
 
     rows: Matrix = Matrix(0, 0)
     slots: int = 0

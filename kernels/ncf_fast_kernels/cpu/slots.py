@@ -14,7 +14,7 @@ def table_size(count: int) -> int:
 
 @helper
 def empty_table(table: int, count: int) -> int:
-    """Returns the bits of its size."""
+    """Clear a hash table for `count` ids, and return the base-2 logarithm of its size."""
     bits = 1
     while 1 << bits < 2 * count:
         bits += 1

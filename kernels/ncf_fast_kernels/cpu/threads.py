@@ -35,8 +35,9 @@ def threads_for(flops: float) -> int:
     return max(1, min(torch.get_num_threads(), int(flops / LEAST_FLOPS)))
 
 
-def share(count: int, part: int, parts: int) -> slice:
-    return slice(count * part // parts, count * (part + 1) // parts)
+def share(count: int, task: int, tasks: int) -> slice:
+    """The rows, out of `count`, that fall to one of the tasks."""
+    return slice(count * task // tasks, count * (task + 1) // tasks)
 
 
 def run_tasks(task: Callable[[int], None], count: int) -> None:
