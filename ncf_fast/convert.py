@@ -48,7 +48,9 @@ _SIDES = ("user", "item")
 def from_four_tables(state_dict: Mapping[str, Tensor], **options: Any) -> NCF:
     """A NeuMF with a copy of these weights, whose names tell the layout and shapes the sizes.
 
-    `options` are `NCF`'s `dropout`, `sparse`, `backend` and `device`.
+    Args:
+        state_dict: That of RecBole's NeuMF or of NVIDIA's.
+        **options: `NCF`'s `dropout`, `sparse`, `backend` and `device`.
     """
     if unknown := options.keys() - {"dropout", "sparse", "backend", "device"}:
         raise TypeError(f"options are dropout, sparse, backend and device, not {min(unknown)}")
@@ -85,7 +87,7 @@ def from_four_tables(state_dict: Mapping[str, Tensor], **options: Any) -> NCF:
         state[f"head.layers.{index}.bias"] = take(layout.layer(index, "bias"), inputs)
         hidden.append(inputs)
     output = take(f"{layout.output}.weight", 1, gmf.shape[1] + inputs)
-    state["head.output.weight"] = output.roll(inputs, 1)
+    state["head.output.weight"] = output.roll(inputs, 1)  # ours reads the tower first
     state["head.output.bias"] = take(f"{layout.output}.bias", 1)
     if left:
         raise ValueError(f"the state dict holds weights that a NeuMF lacks: {', '.join(left)}")
@@ -98,12 +100,17 @@ def to_four_tables(model: NCF, layout: str) -> dict[str, Tensor]:
     """A state dict for the NeuMF of "recbole" or "nvidia" that scores as `model` in eval mode.
 
     Neither has BatchNorm or cosine scores, so both are folded into the weights.
+
+    Args:
+        model: A "neumf".
+        layout: "recbole" or "nvidia".
     """
     names = _LAYOUTS[check_choice("layout", layout, _LAYOUTS)]
     folded = _in_eval_mode(model)
     if model.head.model != "neumf":
         raise ValueError(f"the four-table layout holds a 'neumf', not a {model.head.model!r}")
-    shape, head, state = folded.architecture, folded.head, {}
+    shape, head = folded.architecture, folded.head
+    state = {}
     for side, table in zip(_SIDES, (folded.user, folded.item), strict=True):
         mlp, gmf = (part.to(head.dtype) for part in table.parts)
         state[names.table(side, "mf")] = F.normalize(gmf, eps=COSINE_EPS) if shape.cosine else gmf
@@ -120,11 +127,14 @@ def to_four_tables(model: NCF, layout: str) -> dict[str, Tensor]:
 def to_onnx(model: NCF, path: str | os.PathLike[str]) -> None:
     """Write the eval-mode scorer: int64 `users` and `items` in, float32 `logits` out, all [batch].
 
-    Weights of over 2 GB go to a second file, `path` with `.data` added.
+    Args:
+        model: Any `NCF`, such as a Recommender's `module_`.
+        path: Where to write. Weights of over 2 GB go to a second file, with `.data` added.
     """
     if find_spec("onnxscript") is None:
         raise ImportError('ONNX export needs the "onnx" extra: pip install onnx onnxscript')
-    scorer, batch = _PlainScorer(model).eval(), {0: torch.export.Dim("batch")}
+    scorer = _PlainScorer(model).eval()
+    batch = {0: torch.export.Dim("batch")}
     torch.onnx.export(
         scorer,
         tuple(torch.zeros(2, dtype=torch.int64, device="cpu") for _ in _SIDES),

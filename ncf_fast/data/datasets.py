@@ -54,7 +54,14 @@ def load_movielens(
     base_url: str = GROUPLENS_URL,
     **options: Any,
 ) -> Interactions:
-    """Return a MovieLens set, downloading it once. ``options`` go to `Interactions.read`."""
+    """Return a MovieLens set, downloading it once.
+
+    Args:
+        name: "ml-100k", "ml-1m", "ml-10m", "ml-20m", "ml-25m" or "ml-latest-small".
+        cache_dir: Where the files are kept. None is `ncf_fast` in the user's cache folder.
+        base_url: The folder on the web that holds the archives.
+        **options: Passed on to `Interactions.read`.
+    """
     folder = _fetch(name, cache_dir, base_url)
     logger.warning(_TERMS, name, next(folder.glob("README*"), f"{GROUPLENS_URL}/{name}.zip"))
     return Interactions.read(folder / MOVIELENS[name].ratings, **options)
@@ -63,7 +70,13 @@ def load_movielens(
 def load_movielens_titles(
     name: str, *, cache_dir: str | os.PathLike[str] | None = None, base_url: str = GROUPLENS_URL
 ) -> Titles:
-    """Return a MovieLens set's movie titles, from the same download as its ratings."""
+    """Return a MovieLens set's movie titles, from the same download as its ratings.
+
+    Args:
+        name: "ml-100k", "ml-1m", "ml-10m", "ml-20m", "ml-25m" or "ml-latest-small".
+        cache_dir: Where the files are kept. None is `ncf_fast` in the user's cache folder.
+        base_url: The folder on the web that holds the archives.
+    """
     folder = _fetch(name, cache_dir, base_url)
     dataset = MOVIELENS[name]
     return read_titles(folder / dataset.titles, encoding=dataset.titles_encoding)

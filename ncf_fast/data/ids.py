@@ -29,10 +29,12 @@ class Ids:
     """Distinct ids, all integers or all text; an id's position is its row number.
 
     An id is its text: ``7`` and ``"7"`` are one id, and ``"007"`` is another.
+
+    Args:
+        values: The ids, which are numbered in the order given.
     """
 
     def __init__(self, values: Any) -> None:
-        """Number ``values`` in the order given."""
         ids, rows = number_ids(values, "ids")
         if len(ids) != len(rows):
             raise ValueError("ids must be distinct, and none may be missing or empty")
@@ -55,6 +57,7 @@ class Ids:
 
     @property
     def are_integers(self) -> bool:
+        """Whether the ids are integers, and not text."""
         return not is_text(self._array)
 
     @property
@@ -63,20 +66,33 @@ class Ids:
         return self._array.to_numpy(zero_copy_only=False)
 
     def to_arrow(self) -> pa.Array:
+        """Return every id in row order, without a copy."""
         return self._array
 
     def take(self, rows: Any) -> np.ndarray:
-        """Return the ids at ``rows``, in the shape of ``rows``."""
+        """Return the ids at some rows.
+
+        Args:
+            rows: Row numbers, in the shape that the result will have.
+        """
         rows = np.asarray(rows, dtype=np.int64)
         taken = self._array.take(rows.ravel())
         return taken.to_numpy(zero_copy_only=False, writable=True).reshape(rows.shape)
 
     def subset(self, keep: np.ndarray) -> Ids:
-        """Return the ids where the mask ``keep`` is true, renumbered in the same order."""
+        """Return some of the ids, renumbered in the same order.
+
+        Args:
+            keep: A boolean for each id.
+        """
         return Ids._of(self._array.filter(keep))
 
     def find(self, wanted: Any) -> np.ndarray:
-        """Return each wanted id's row, or -1 where it is unknown."""
+        """Return each wanted id's row, or -1 where it is unknown.
+
+        Args:
+            wanted: A sequence of ids.
+        """
         column = id_column(wanted, "ids")
         if len(self) == 0 or len(column) == 0:
             return np.full(len(column), -1, np.int64)
@@ -88,7 +104,12 @@ class Ids:
         return pc.index_in(texts, value_set=self._array).fill_null(-1).to_numpy().astype(np.int64)
 
     def rows(self, wanted: Any, kind: str = "user") -> np.ndarray:
-        """Return each wanted id's row; an unknown one raises `UnknownIdError`."""
+        """Return each wanted id's row; an unknown one raises `UnknownIdError`.
+
+        Args:
+            wanted: A sequence of ids.
+            kind: What an error calls them, such as "user" or "item".
+        """
         column = to_arrow(wanted, f"{kind} ids")
         rows = self.find(column)
         unknown = np.flatnonzero(rows < 0)
@@ -98,7 +119,11 @@ class Ids:
         return rows
 
     def extended(self, other: Ids) -> Ids:
-        """Append the ids of ``other`` that are new. Known ids keep their rows."""
+        """Return these ids followed by new ones, so that known ids keep their rows.
+
+        Args:
+            other: Ids, of which the unknown ones are added.
+        """
         new = other._array.filter(self.find(other) < 0)
         if self.are_integers and is_text(new):
             integers = plain_integers(new)
@@ -122,7 +147,11 @@ class Ids:
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Ids:
-        """Rebuild what `to_arrays` gave, refusing arrays that it could not have given."""
+        """Rebuild what `to_arrays` gave, refusing arrays that it could not have given.
+
+        Args:
+            arrays: The arrays, by name.
+        """
         layout = {name: (array.dtype.name, array.ndim) for name, array in arrays.items()}
         if layout == {"integers": ("int64", 1)}:
             ids = cls._of(pa.array(arrays["integers"].copy()))

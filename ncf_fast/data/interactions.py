@@ -26,6 +26,12 @@ class Interactions:
 
     A repeated pair is merged: its weights add up and its earliest timestamp stands. Ids are
     numbered in sorted order, and pairs are sorted by user row, then item row.
+
+    Args:
+        users: A user id for each pair, as integers or text.
+        items: An item id for each pair.
+        weights: A factor on each pair's loss, finite and at least 0.
+        timestamps: A number or a date for each pair, which splits use.
     """
 
     def __init__(
@@ -80,8 +86,26 @@ class Interactions:
     ) -> Interactions:
         """Read delimited text, JSON Lines, Parquet, adjacency lists or lists of negatives.
 
-        Columns go by name or 0-based position; usual names are recognised. Rows that are
-        dropped or merged are counted in warnings on the ``ncf_fast`` logger.
+        Rows that are dropped or merged are counted in warnings on the ``ncf_fast`` logger.
+
+        Args:
+            path: The file, which may be gzipped.
+            format: "csv", "tsv", "jsonl", "parquet", "adjacency" or "negatives". None goes by the
+                file's name.
+            user: The column of user ids, by name or 0-based position. For this column and the next
+                four, None looks for a usual name.
+            item: The column of item ids.
+            rating: The column that `min_rating` reads.
+            weight: The column of weights for the loss.
+            timestamp: The column of times, which splits use.
+            timestamp_format: A `strptime` pattern, such as "%d/%m/%Y".
+            min_rating: Drop rows that are rated lower, or not rated.
+            min_user_count: Drop users with fewer distinct items.
+            min_item_count: Drop items with fewer distinct users.
+            delimiter: What separates the values of a text file. None finds it in the first lines.
+            header: Whether the first row holds names. None finds out.
+            skip_rows: How many lines lie above the table.
+            encoding: That of a text file. None is UTF-8.
         """
         columns = Columns(user, item, rating, weight, timestamp)
         filters = Filters(min_rating, min_user_count, min_item_count)
@@ -105,14 +129,33 @@ class Interactions:
         min_user_count: int | None = None,
         min_item_count: int | None = None,
     ) -> Interactions:
-        """Take a pandas or Polars DataFrame or an Arrow table, with the options of `read`."""
+        """Take the pairs of a table in memory, as `read` takes those of a file.
+
+        Args:
+            frame: A pandas or Polars DataFrame, or an Arrow table.
+            user: The column of user ids, by name or 0-based position. For this column and the next
+                four, None looks for a usual name.
+            item: The column of item ids.
+            rating: The column that `min_rating` reads.
+            weight: The column of weights for the loss.
+            timestamp: The column of times, which splits use.
+            timestamp_format: A `strptime` pattern, such as "%d/%m/%Y".
+            min_rating: Drop rows that are rated lower, or not rated.
+            min_user_count: Drop users with fewer distinct items.
+            min_item_count: Drop items with fewer distinct users.
+        """
         columns = Columns(user, item, rating, weight, timestamp)
         filters = Filters(min_rating, min_user_count, min_item_count)
         return cls._of(read_pairs(frame_source(frame), columns, filters, timestamp_format))
 
     @classmethod
     def from_sparse(cls, matrix: Any, *, weighted: bool = False) -> Interactions:
-        """Take the non-zero entries of a SciPy users-by-items matrix; ids are its indices."""
+        """Take the non-zero entries of a matrix, whose indices become the ids.
+
+        Args:
+            matrix: A SciPy sparse matrix of users by items.
+            weighted: Whether the entries' values become the pairs' weights.
+        """
         if not hasattr(matrix, "tocoo") or matrix.ndim != 2:
             raise ValueError(f"expected a 2-D SciPy sparse matrix, not {type(matrix).__name__}")
         entries = matrix.tocoo()
@@ -123,7 +166,11 @@ class Interactions:
         return cls(entries.row[present], entries.col[present], weights=weights)
 
     def select(self, keep: np.ndarray) -> Interactions:
-        """Return the pairs where the boolean mask ``keep`` is true, numbered afresh."""
+        """Return some of the pairs, with their ids numbered afresh.
+
+        Args:
+            keep: A boolean for each pair.
+        """
         keep = np.asarray(keep)
         if keep.dtype != bool or keep.shape != (len(self),) or not keep.any():
             raise ValueError(f"keep must be a mask of {len(self):,} booleans, not all false")
@@ -134,7 +181,11 @@ class Interactions:
         return self._to_table().to_pandas()
 
     def write(self, path: str | os.PathLike[str]) -> None:
-        """Write CSV, TSV or Parquet, by suffix and optionally ``.gz``, that `read` restores."""
+        """Write a file that `read` restores.
+
+        Args:
+            path: A name that ends in .csv, .tsv or .parquet, and optionally then in .gz.
+        """
         table = self._to_table()
         if self._pairs.input_order is not None:
             # Ties in time keep their order.
@@ -153,10 +204,12 @@ class Interactions:
 
     @property
     def user_ids(self) -> Ids:
+        """The users' ids, in the order of their rows."""
         return self._pairs.user_ids
 
     @property
     def item_ids(self) -> Ids:
+        """The items' ids, in the order of their rows."""
         return self._pairs.item_ids
 
     @property
@@ -171,19 +224,22 @@ class Interactions:
 
     @property
     def weights(self) -> np.ndarray | None:
+        """Each pair's weight as float32, or None if the data has none."""
         return self._pairs.weights
 
     @property
     def timestamps(self) -> np.ndarray | None:
-        """Numbers as int64 or float64; dates as datetime64 in UTC."""
+        """Each pair's time, if any: numbers as int64 or float64, dates as datetime64 in UTC."""
         return self._pairs.timestamps
 
     @property
     def num_users(self) -> int:
+        """The number of distinct users."""
         return len(self.user_ids)
 
     @property
     def num_items(self) -> int:
+        """The number of distinct items."""
         return len(self.item_ids)
 
     def __len__(self) -> int:

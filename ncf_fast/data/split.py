@@ -19,9 +19,12 @@ def split(
 ) -> tuple[Interactions, Interactions]:
     """Return ``(train, test)``, with every pair on exactly one side.
 
-    ``"random"`` and ``"last"`` hold out each user's random or latest pairs, and leave every
-    user one to train on. ``"time"`` holds out the latest pairs of all. A float ``test_size``
-    is a share; an integer is a count per user, or for ``"time"`` a count in all.
+    Args:
+        data: The pairs to divide.
+        method: "random" and "last" hold out each user's random or latest pairs, and leave every
+            user one to train on. "time" holds out the latest pairs of all.
+        test_size: A float is a share. An integer is a count per user, or for "time" a count in all.
+        random_state: A seed or a NumPy generator, for "random".
     """
     if method not in SPLIT_METHODS:
         raise ValueError(f"{option('method')} must be random, last or time, not {method!r}")

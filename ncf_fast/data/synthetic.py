@@ -24,6 +24,12 @@ def planted_interactions(
     within a genre low numbers are the popular ones. Every user has ``per_user`` distinct items,
     timestamped in the order drawn. An item that nobody drew is absent. Time grows with
     ``num_users * num_items``.
+
+    Args:
+        num_users: How many listeners there are.
+        num_items: How many tracks they choose from.
+        per_user: How many each of them chooses.
+        random_state: A seed or a NumPy generator.
     """
     if num_users < 1 or not 1 <= per_user <= num_items:
         raise ValueError("num_users must be at least 1, and per_user between 1 and num_items")

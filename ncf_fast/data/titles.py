@@ -17,7 +17,12 @@ from .readers.source import Source, TextOptions, naming_file
 
 
 class Titles:
-    """A title for each of some items."""
+    """A title for each of some items.
+
+    Args:
+        item_ids: The items.
+        titles: Their titles, in the same order.
+    """
 
     def __init__(self, item_ids: Ids, titles: pa.ChunkedArray) -> None:
         self._item_ids = item_ids
@@ -27,7 +32,11 @@ class Titles:
         return len(self._item_ids)
 
     def of(self, item_ids: Any) -> np.ndarray:
-        """Return each item's title, or "" where it has none."""
+        """Return each item's title, or "" where it has none.
+
+        Args:
+            item_ids: A sequence of item ids.
+        """
         rows = self._item_ids.find(item_ids)
         return self._titles.take(pa.array(rows, mask=rows < 0)).fill_null("").to_numpy()
 
@@ -41,7 +50,16 @@ def read_titles(
     header: bool | None = None,
     encoding: str | None = None,
 ) -> Titles:
-    """Read a table of item ids and titles, such as ``movies.csv``, ``movies.dat`` or ``u.item``."""
+    """Read a table of item ids and titles, such as ``movies.csv``, ``movies.dat`` or ``u.item``.
+
+    Args:
+        path: The file.
+        item: The column of item ids, by name or 0-based position. None looks for a usual name.
+        title: The column of titles, likewise.
+        delimiter: What separates the values of a text file. None finds it in the first lines.
+        header: Whether the first row holds names. None finds out.
+        encoding: That of a text file. None is UTF-8.
+    """
     options = TextOptions(delimiter, header, encoding=encoding)
     words = Columns(item, title).header_words() | {"id"}
     with naming_file(path):

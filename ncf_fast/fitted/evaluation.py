@@ -1,6 +1,6 @@
 """Score a fitted model on held-out interactions, given under the user's own ids."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +28,11 @@ class HeldOut(NamedTuple):
         return HeldOut(self.users[chosen], self.relevant.of_users(chosen), self.totals[chosen])
 
 
+def _warn(text: str, count: int | np.integer, noun: str) -> None:
+    if count:
+        logger.warning(text, counted(int(count), noun))
+
+
 def held_out(test: Interactions, user_ids: Ids, item_ids: Ids, seen: Lists) -> HeldOut:
     users, items = rows_of(test, user_ids, item_ids)
     known = users >= 0
@@ -36,21 +41,11 @@ def held_out(test: Interactions, user_ids: Ids, item_ids: Ids, seen: Lists) -> H
     users, places, totals = np.unique(users[known], return_inverse=True, return_counts=True)
     items = items[known]
     repeats = np.count_nonzero(seen.of_users(users).find(places, items) >= 0)
-    for count, noun, text in (
-        (test.num_users - len(users), "held-out user", "skipped %s that training never saw"),
-        (
-            np.count_nonzero(items < 0),
-            "held-out pair",
-            "%s with an item that training never saw: counted as missed",
-        ),
-        (
-            repeats,
-            "held-out pair",
-            "%s also in the training data: full ranking counts those as missed",
-        ),
-    ):
-        if count:
-            logger.warning(text, counted(int(count), noun))
+    _warn("skipped %s that training never saw", test.num_users - len(users), "held-out user")
+    unknown = np.count_nonzero(items < 0)
+    _warn("%s with an item that training never saw: counted as missed", unknown, "held-out pair")
+    repeated = "%s also in the training data: full ranking counts those as missed"
+    _warn(repeated, repeats, "held-out pair")
     return HeldOut(users, Lists.of(places[items >= 0], items[items >= 0], len(users)), totals)
 
 
@@ -70,13 +65,11 @@ def _listed_negatives(fitted: Fitted, test: HeldOut, listed: Interactions) -> tu
     covered = np.flatnonzero(np.isin(test.users, users))
     if not len(covered):
         raise ValueError("no held-out user has a list of negatives")
-    if skipped := len(test.users) - len(covered):
-        logger.warning("skipped %s with no list of negatives", counted(skipped, "held-out user"))
+    _warn("skipped %s with no list of negatives", len(test.users) - len(covered), "held-out user")
     test = test.subset(covered)
     tested = np.isin(users, test.users)
     places, items = np.searchsorted(test.users, users[tested]), items[tested]
-    if unknown := np.count_nonzero(items < 0):
-        logger.warning("left out %s that training never saw", counted(int(unknown), "negative"))
+    _warn("left out %s that training never saw", np.count_nonzero(items < 0), "negative")
     usable = (items >= 0) & (test.relevant.find(places, items) < 0)
     return test, Lists.of(places[usable], items[usable], len(test.users))
 
@@ -101,30 +94,36 @@ def evaluate(
 ) -> dict[str, float]:
     """Metrics at each k, over the whole catalog less the user's training items.
 
-    With `negatives` (a count, or each user's own) a held-out item is ranked among those alone,
-    under keys that start with "sampled_". `baseline` adds the same metrics for ranking by
-    popularity, under keys that start with "popularity_".
+    Args:
+        recommender: A fitted `Recommender`.
+        test: Held-out pairs, under the same ids as the training data.
+        k: The length of a list, or several lengths.
+        negatives: Rank a held-out item only among this many unseen items, or among those that
+            these `Interactions` list for its user. The keys then start with "sampled_".
+        baseline: Whether to add the same metrics for ranking by popularity, under keys that start
+            with "popularity_".
+        random_state: Seed of the drawn negatives.
     """
-    ks = [
-        checked_count("k", at, MAX_K) for at in dict.fromkeys(k if isinstance(k, Iterable) else [k])
-    ]
+    asked = dict.fromkeys(k if isinstance(k, Iterable) else [k])  # each once, in the order given
+    ks = [checked_count("k", length, MAX_K) for length in asked]
     if not ks:
         raise ValueError("k must hold at least one cut-off")
     fitted = fitted_of(recommender)
     held = held_out(test, fitted.user_ids, fitted.item_ids, fitted.seen)
-    measure, lists = metrics.sampled_ranking, fitted.seen
+    measure: Callable[..., dict[str, float]] = metrics.sampled_ranking
     if negatives is None:
-        measure = metrics.full_ranking  # type: ignore[assignment]
+        measure = metrics.full_ranking
+        lists = fitted.seen
     elif isinstance(negatives, Interactions):
         held, lists = _listed_negatives(fitted, held, negatives)
     else:
         count = checked_count("negatives", negatives, MAX_NEGATIVES)
         lists = _drawn_negatives(fitted, held, count, random_state)
-    scorers = {"": fitted.scorer()} | ({"popularity_": popularity(fitted)} if baseline else {})
-    return {
-        prefix + name: value
-        for prefix, scorer in scorers.items()
-        for name, value in measure(
-            scorer, held.users, lists, held.relevant, held.totals, ks
-        ).items()
-    }
+    scorers = {"": fitted.scorer()}
+    if baseline:
+        scorers["popularity_"] = popularity(fitted)
+    results: dict[str, float] = {}
+    for prefix, scorer in scorers.items():
+        values = measure(scorer, held.users, lists, held.relevant, held.totals, ks)
+        results |= {prefix + name: value for name, value in values.items()}
+    return results
