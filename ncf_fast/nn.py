@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ncf_fast_kernels.contract import Model, Precision, Seen, Table, check_indices
+from ncf_fast_kernels.contract import Model, Precision
 
 from . import functional
-from .common.limits import BACKENDS, MAX_K, check_choice, checked_count
+from .common.limits import BACKENDS, MAX_K, REDUCTIONS, check_choice, checked_count
 from .ops import allocation, arguments, dispatch, flat_head, ranking
 from .ops.head import Head
 
@@ -20,7 +20,26 @@ INITIAL_STD = 0.01
 
 
 class NCF(nn.Module):
-    """MF, GMF, MLP or NeuMF, with one packed row per user and per item, MLP part first."""
+    """MF, GMF, MLP or NeuMF, with one packed row per user and per item, MLP part first.
+
+    It takes row numbers, not ids. Options for a part that the model lacks have no effect.
+
+    Args:
+        num_users: Rows of `user_embedding`.
+        num_items: Rows of `item_embedding`.
+        model: "mf" (a dot product), "gmf" (a weighted one), "mlp" (the tower) or "neumf" (both).
+        factors: Width of a row's GMF part. None is the library's choice, as for the next two.
+        mlp_dim: Width of a row's MLP part.
+        hidden: Widths of the tower's layers.
+        batch_norm: Whether BatchNorm follows each of the tower's ReLUs.
+        dropout: Share of the tower's units to drop in training mode.
+        cosine: Whether GMF parts are scaled to unit length.
+        sparse: Whether the tables get sparse gradients, which `optim`'s optimizers take.
+        backend: "triton", "numba" or "reference", which run or raise; or "auto", which takes the
+            device's kernels and warns once if it must fall back to plain PyTorch.
+        device: Where the parameters are made.
+        dtype: The tables' type. The head is at least float32.
+    """
 
     def __init__(
         self,
@@ -69,25 +88,28 @@ class NCF(nn.Module):
 
     @property
     def num_users(self) -> int:
+        """The number of rows in the user table."""
         return self.user_embedding.weight.shape[0]
 
     @property
     def num_items(self) -> int:
+        """The number of rows in the item table."""
         return self.item_embedding.weight.shape[0]
 
     def reset_parameters(self) -> None:
+        """Draw new tables and a new head from torch's generator."""
         nn.init.normal_(self.user_embedding.weight, std=INITIAL_STD)
         nn.init.normal_(self.item_embedding.weight, std=INITIAL_STD)
         self.head.reset_parameters()
 
     def forward(self, users: Tensor, items: Tensor) -> Tensor:
-        """Logits in the shape of `items`, [B] or [B, C]."""
-        return self._through(functional.score, users, items)
+        """Logits in the shape of `items`, differentiable under any loss.
 
-    def _through(self, function: Any, *batch: Tensor, **options: Any) -> Tensor:
-        tables = self.user_embedding.weight, self.item_embedding.weight
-        sparse = self.user_embedding.sparse
-        return function(*tables, self.head, *batch, sparse=sparse, backend=self.backend, **options)
+        Args:
+            users: [B] user rows.
+            items: [B] or [B, C] item rows.
+        """
+        return _apply(functional.score, self, users, items)
 
     def top_k(
         self,
@@ -98,44 +120,42 @@ class NCF(nn.Module):
         exclude: Tensor | Sequence[int] | None = None,
         seen: tuple[Tensor, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Each user's best (scores, indices), [users, k], as in eval mode; -inf and -1 pad.
+        """Each user's best scores and item rows, both [users, k], as in eval mode.
 
-        `items` and `exclude` are an allow list and a deny list for all users. `seen` is CSR
-        (offsets, indices), with a row for every user of the model or else for each of `users`.
+        Where fewer than k items remain, the scores are padded with -inf and the rows with -1.
+
+        Args:
+            users: User rows.
+            k: How many items to find for each.
+            items: Rank only these item rows.
+            exclude: Never return these item rows.
+            seen: Item rows to leave out for each user, as CSR (offsets, indices). It has a row for
+                every user of the model, or else for each of `users`.
         """
-        k, model = checked_count("k", k, MAX_K), as_model(self)
-
-        def rows(name: str, values: Any, limit: int | None) -> Tensor:
-            tensor = torch.as_tensor(values, device=model.head.device)
-            tensor = arguments.indices(name, tensor if tensor.numel() else tensor.long(), (1,))
-            if limit is None:
-                return tensor
-            check_indices(tensor.cpu(), limit, name)
-            return tensor.long()
-
-        users, lists = rows("users", users, self.num_users), None
-        if seen is not None:
-            listed = rows("seen's indices", seen[1], None).int()
-            offsets = rows("seen's offsets", seen[0], None)
-            if len(offsets) - 1 not in (self.num_users, len(users)):
-                raise ValueError(f"seen's offsets must be {self.num_users + 1} ascending numbers")
-            at = users if len(offsets) - 1 == self.num_users else torch.arange(len(users)).to(users)
-            lists = Seen(offsets[at].long(), offsets[at + 1].long(), listed.contiguous())
-            # Only these users' offsets, so that a call costs nothing for each of the others.
-            check_indices(torch.cat(lists[:2]).cpu(), len(listed) + 1, "seen's offsets")
-            if (lists.starts > lists.ends).any():
-                raise ValueError("seen's offsets must be ascending numbers")
-        allowed = None if items is None else rows("items", items, self.num_items)
-        denied = None if exclude is None else rows("exclude", exclude, self.num_items)
-        candidates = ranking.candidates_of(model, allowed, denied)
+        k = checked_count("k", k, MAX_K)
+        model = as_model(self)
+        device = model.head.device
+        users = arguments.rows_below("users", users, self.num_users, device)
+        lists = None if seen is None else arguments.seen_lists(seen, users, self.num_users)
+        if items is not None:
+            items = arguments.rows_below("items", items, self.num_items, device)
+        if exclude is not None:
+            exclude = arguments.rows_below("exclude", exclude, self.num_items, device)
+        candidates = ranking.candidates_of(model, allowed=items, denied=exclude)
         scores, best = ranking.top_k(model, users, k, self.backend, lists, candidates)
         padding = (0, k - scores.shape[1])
         return F.pad(scores, padding, value=-torch.inf), F.pad(best, padding, value=-1)
 
     @classmethod
     def from_pretrained(cls, gmf: "NCF", mlp: "NCF", *, alpha: float = 0.5) -> "NCF":
-        """A NeuMF whose logit is `alpha * gmf + (1 - alpha) * mlp`. Both are copied."""
-        if (gmf.head.model, mlp.head.model) not in (("gmf", "mlp"), ("mf", "mlp")):
+        """A NeuMF whose logit is `alpha * gmf + (1 - alpha) * mlp`. Both are copied.
+
+        Args:
+            gmf: A "gmf" or an "mf".
+            mlp: An "mlp" of the same users and items.
+            alpha: The GMF's share, from 0 to 1.
+        """
+        if gmf.head.model not in ("gmf", "mf") or mlp.head.model != "mlp":
             kinds = f"{gmf.head.model!r} and {mlp.head.model!r}"
             raise ValueError(f"pre-training joins a 'gmf' and an 'mlp', in that order, not {kinds}")
         if (gmf.num_users, gmf.num_items) != (mlp.num_users, mlp.num_items):
@@ -143,13 +163,16 @@ class NCF(nn.Module):
         if not 0 <= alpha <= 1:
             raise ValueError(f"alpha must be from 0 to 1, not {alpha}")
         product, tower = gmf.head.architecture, mlp.head.architecture
-        first, state = gmf.state_dict(), mlp.state_dict()
+        gmf_state = gmf.state_dict()
+        state = mlp.state_dict()
         for name in ("user_embedding.weight", "item_embedding.weight"):
-            state[name] = torch.cat([state[name], first[name]], 1)
-        weight, bias = state["head.output.weight"], state["head.output.bias"]
-        h = first.get("head.output.weight", weight.new_ones(1, product.factors))
-        state["head.output.weight"] = torch.cat([(1 - alpha) * weight, alpha * h], 1)
-        state["head.output.bias"] = (1 - alpha) * bias + alpha * first.get("head.output.bias", 0)
+            state[name] = torch.cat([state[name], gmf_state[name]], 1)
+        mlp_weight, mlp_bias = state["head.output.weight"], state["head.output.bias"]
+        # MF is a GMF with weights of 1 and no bias.
+        gmf_weight = gmf_state.get("head.output.weight", mlp_weight.new_ones(1, product.factors))
+        gmf_bias = gmf_state.get("head.output.bias", 0)
+        state["head.output.weight"] = torch.cat([(1 - alpha) * mlp_weight, alpha * gmf_weight], 1)
+        state["head.output.bias"] = (1 - alpha) * mlp_bias + alpha * gmf_bias
         return module_holding(
             state,
             "neumf",
@@ -165,19 +188,34 @@ class NCF(nn.Module):
         )
 
 
+def _apply(function: Any, module: NCF, *batch: Tensor, **options: Any) -> Tensor:
+    """Call one of `functional`'s functions on the module's weights."""
+    return function(
+        module.user_embedding.weight,
+        module.item_embedding.weight,
+        module.head,
+        *batch,
+        sparse=module.user_embedding.sparse,
+        backend=module.backend,
+        **options,
+    )
+
+
 @torch.no_grad()
 def as_model(module: NCF, *, training: bool = False, precision: Precision | None = None) -> Model:
-    """For a back end. The tables are shared with the module; the head is a copy."""
-    user, item = module.user_embedding.weight.detach(), module.item_embedding.weight.detach()
-    shape, head = (
-        flat_head.architecture_in_mode(module.head, training),
-        flat_head.flatten(module.head, user, training),
-    )
+    """The module as a back end reads it. The head is a copy, and the tables usually are not."""
+    shape = flat_head.architecture_in_mode(module.head, training)
+    (user,) = arguments.table_parts("user_table", module.user_embedding.weight.detach(), shape)
+    (item,) = arguments.table_parts("item_table", module.item_embedding.weight.detach(), shape)
+    head = flat_head.flatten(module.head, user, training)
     arguments.check_one_device([user, item, head])
     precision = precision or dispatch.autocast_precision(user.device)
-    precision = precision or dispatch.matmul_precision(user.device)
     return Model(
-        shape, Table.from_packed(user, shape), Table.from_packed(item, shape), head, precision
+        shape,
+        user=arguments.table_of(user, None, shape),
+        item=arguments.table_of(item, None, shape),
+        head=head,
+        precision=precision or dispatch.matmul_precision(user.device),
     )
 
 
@@ -207,35 +245,70 @@ class _Loss(nn.Module):
         if not isinstance(model, NCF):
             found = type(model).__name__
             raise TypeError(f"model must be an NCF, not {found}; wrap or compile the loss instead")
-        check_choice("reduction", reduction, ("mean", "sum", "none"))
-        self.model, self.l2, self.reduction = model, l2, reduction
+        check_choice("reduction", reduction, REDUCTIONS)
+        self.model = model
+        self.l2 = l2
+        self.reduction = reduction
 
     def _compute(self, function: Any, *batch: Tensor, **options: Any) -> Tensor:
-        return self.model._through(
-            function, *batch, l2=self.l2, reduction=self.reduction, **options
-        )
+        return _apply(function, self.model, *batch, l2=self.l2, reduction=self.reduction, **options)
 
 
 class BPRLoss(_Loss):
-    """`functional.bpr_loss` of a model."""
+    """`functional.bpr_loss` of a model, with one term for each negative.
+
+    Args:
+        model: The model to score with, which becomes a submodule.
+        l2: Penalty on the squared norms of the rows that a term reads.
+        reduction: "mean", "sum", or "none" for the terms themselves.
+    """
 
     def forward(
         self, users: Tensor, positives: Tensor, negatives: Tensor, *, weight: Tensor | None = None
     ) -> Tensor:
+        """The loss of a batch.
+
+        Args:
+            users: [B] user rows.
+            positives: [B] item rows, one that each user liked.
+            negatives: Item rows to rank below it: [B], [B, K], or [1, K] for all users.
+            weight: A factor for each user, [B], or for each term, [B, K].
+        """
         return self._compute(functional.bpr_loss, users, positives, negatives, weight=weight)
 
 
 class BCEWithLogitsLoss(_Loss):
-    """`functional.bce_with_logits_loss` of a model."""
+    """`functional.bce_with_logits_loss` of a model, with one term for each pair.
+
+    Args:
+        model: The model to score with, which becomes a submodule.
+        l2: Penalty on the squared norms of the rows that a term reads.
+        reduction: "mean", "sum", or "none" for the terms themselves.
+    """
 
     def forward(
         self, users: Tensor, items: Tensor, labels: Tensor, *, weight: Tensor | None = None
     ) -> Tensor:
+        """The loss of a batch.
+
+        Args:
+            users: [B] user rows.
+            items: [B] or [B, C] item rows.
+            labels: Numbers from 0 to 1, in the shape of `items`.
+            weight: A factor for each user, [B], or for each pair, [B, C].
+        """
         return self._compute(functional.bce_with_logits_loss, users, items, labels, weight=weight)
 
 
 class SoftmaxLoss(_Loss):
-    """`functional.softmax_loss` of a model."""
+    """`functional.softmax_loss` of a model, with one term for each positive.
+
+    Args:
+        model: The model to score with, which becomes a submodule.
+        temperature: What the logits are divided by.
+        l2: Penalty on the squared norms of the rows that a term reads.
+        reduction: "mean", "sum", or "none" for the terms themselves.
+    """
 
     def __init__(
         self, model: NCF, *, temperature: float = 1.0, l2: float = 0.0, reduction: str = "mean"
@@ -246,6 +319,14 @@ class SoftmaxLoss(_Loss):
     def forward(
         self, users: Tensor, positives: Tensor, negatives: Tensor, *, weight: Tensor | None = None
     ) -> Tensor:
+        """The loss of a batch.
+
+        Args:
+            users: [B] user rows.
+            positives: [B] item rows, one that each user liked.
+            negatives: Item rows to rank below it: [B], [B, K], or [1, K] for all users.
+            weight: A factor for each user, [B].
+        """
         batch = (users, positives, negatives)
         return self._compute(
             functional.softmax_loss, *batch, weight=weight, temperature=self.temperature

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from itertools import chain
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,33 +13,54 @@ from ncf_fast_kernels.contract import RowState, Rule
 from ncf_fast_kernels.traits import RuleKind
 
 from .common.limits import BACKENDS, check_choice, checked_number
-from .ops import allocation
+from .ops import allocation, checks
 from .ops.door import Door
 
 __all__ = ["LazyAdam", "RowWiseAdagrad"]
 
 SMALL_PARAMETER = 1 << 16  # elements; below this, a call costs more than its arithmetic
+# Options of torch's optimizers that change the rule, and that these optimizers lack.
+_FOREIGN_OPTIONS = ("maximize", "amsgrad", "lr_decay", "momentum_decay")
 
 
 def _as_table(values: Tensor) -> Tensor:
-    return values.flatten(1) if values.dim() > 1 else values.reshape(-1)
+    """Any parameter as [rows, width] or as [rows], which is how its state is shaped too."""
+    if values.dim() in (1, 2):
+        return values
+    return values.flatten(1) if values.dim() else values.reshape(1)
 
 
-def _is_small_and_plain(parameter: Any, device: torch.device) -> bool:
-    return (
-        not parameter.grad.is_sparse
-        and parameter.numel() < SMALL_PARAMETER
-        and parameter.dtype == parameter.grad.dtype == torch.float32
-        and parameter.device == device
-        and device.type in ("cpu", "cuda")
-        and parameter.is_contiguous()
-        and parameter.grad.is_contiguous()
-    )
+def _gradient_rows(gradient: Tensor, table: Tensor) -> tuple[Tensor | None, Tensor]:
+    """The rows that a gradient touches, or None for all of them, and its values there."""
+    ids = None
+    if gradient.is_sparse and gradient.sparse_dim() == 1:
+        # Not coalesced, which would wait for the host.
+        ids = gradient._indices()[0].contiguous()
+        gradient = gradient._values()
+    rows = gradient.to_dense().to(allocation.compute_dtype(table))
+    return ids, rows.reshape(-1, *table.shape[1:]).contiguous()
+
+
+def _learning_rate(lr: float | Tensor, table: Tensor) -> Tensor:
+    dtype = allocation.compute_dtype(table)
+    if isinstance(lr, Tensor):
+        return lr.to(table.device, dtype).reshape(())
+    return torch.full((), lr, dtype=dtype, device=table.device)
+
+
+def _check_rule(group: dict[str, Any]) -> None:
+    foreign = [name for name in _FOREIGN_OPTIONS if group.get(name)]
+    if group.get("decoupled_weight_decay") and group.get("weight_decay"):
+        foreign.append("decoupled_weight_decay (AdamW)")
+    if foreign:
+        raise ValueError(f"this optimizer cannot follow a parameter group with {foreign[0]}")
 
 
 class _RowOptimizer(torch.optim.Optimizer):
     _kind: RuleKind
-    _state_names: tuple[str | None, str]  # of RowState's mean and square, in the state dict
+    # The state dict's names for `RowState.mean` and `RowState.square`.
+    _mean_name: str | None
+    _square_name: str
 
     def __init__(self, params: ParamsT, backend: str, **defaults: Any) -> None:
         check_choice("backend", backend, BACKENDS)
@@ -50,63 +71,91 @@ class _RowOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient.
+
+        Args:
+            closure: Computes the loss and its gradients first. Its result is returned.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         for group in self.param_groups:
-            self._update_all(
-                [p for p in group["params"] if p.grad is not None and p.numel()], group
-            )
+            _check_rule(group)
+            parameters = [p for p in group["params"] if p.grad is not None and p.numel()]
+            self._update_all(parameters, group)
         return loss
 
     def _update_all(self, parameters: list[Any], group: dict[str, Any]) -> None:
         for parameter in parameters:
-            self._update(parameter, parameter.grad, group)
+            self._update(parameter, group)
 
     def _state_of(self, parameter: Tensor) -> dict[str, Tensor]:
         state = self.state[parameter]
         if not state:
             state.update(self._initial_state(_as_table(parameter.detach())))
+        step, device = state["step"], parameter.device
+        is_ours = isinstance(step, Tensor) and step.dtype == torch.int64 and not step.dim()
+        if not is_ours or step.device != device:  # torch's optimizers count in other types
+            state["step"] = torch.as_tensor(step).to(device, torch.int64).reshape(())
         return state
 
-    def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        dtype, device, ids = allocation.compute_dtype(parameter), parameter.device, None
+    def _row_state(self, parameter: Tensor, table: Tensor, state: dict[str, Tensor]) -> RowState:
+        # A back end's scratch stays out of `self.state`, and so out of checkpoints.
+        rows = self.__dict__.setdefault("_rows", {}).setdefault(parameter, RowState())
+        rows.mean = None if self._mean_name is None else state.get(self._mean_name)
+        rows.square = state.get(self._square_name)
+        owners = rows.owners
+        if owners is not None and (len(owners), owners.device) != (len(table), table.device):
+            rows.owners = None  # the user has grown or moved the table, and perhaps its state too
+        return rows
+
+    def _update(self, parameter: Any, group: dict[str, Any]) -> None:
+        if parameter.grad.shape != parameter.shape:
+            shapes = f"{list(parameter.grad.shape)} for a parameter of {list(parameter.shape)}"
+            raise ValueError(f"a gradient does not fit its parameter: it is {shapes}")
         values = parameter.detach().contiguous()
         table = _as_table(values)
-        if gradient.is_sparse and gradient.sparse_dim() == 1:
-            # Not coalesced, which would wait for the host.
-            ids, gradient = gradient._indices()[0].contiguous(), gradient._values()
-        gradient = gradient.to_dense().to(dtype).reshape(-1, *table.shape[1:]).contiguous()
-
+        ids, gradients = _gradient_rows(parameter.grad, table)
         state = self._state_of(parameter)
-        state["step"] += 1
-        # Scratch stays out of `self.state`, and so out of checkpoints.
-        rows = self.__dict__.setdefault("_rows", {}).setdefault(parameter, RowState())
-        rows.mean, rows.square = (state[name] if name else None for name in self._state_names)
-        lr = group["lr"]
-        lr = (
-            lr.to(device, dtype)
-            if torch.is_tensor(lr)
-            else torch.full((), lr, dtype=dtype, device=device)
-        )
-        betas = group.get("betas", (0.0, 0.0))
+        rows = self._row_state(parameter, table, state)
         rule = Rule(
-            self._kind, state["step"], lr, tuple(betas), group["eps"], group["weight_decay"]
+            self._kind,
+            step=state["step"],
+            lr=_learning_rate(group["lr"], table),
+            betas=tuple(group.get("betas", (0.0, 0.0))),
+            eps=group["eps"],
+            weight_decay=group["weight_decay"],
         )
-
-        Door(group["backend"]).update_rows(table, rows, ids, gradient, rule, keep_gradients=True)
+        rule.step.add_(1)
+        try:
+            Door(group["backend"]).update_rows(
+                table, rows, ids, gradients, rule, keep_gradients=True
+            )
+        except Exception:
+            rule.step.sub_(1)  # a step that was refused does not count
+            raise
         if not parameter.is_contiguous():
             parameter.copy_(values)
         torch.autograd.graph.increment_version(parameter)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take this class's state or, for LazyAdam, that of torch's Adam or SparseAdam."""
-        saved = chain.from_iterable(group["params"] for group in state_dict["param_groups"])
-        ours = chain.from_iterable(group["params"] for group in self.param_groups)
+        """Take saved state whole, or raise ValueError and change nothing.
+
+        Args:
+            state_dict: That of this class or, for LazyAdam, of torch's Adam or SparseAdam.
+        """
+        saved_groups = state_dict["param_groups"]
+        for group in saved_groups:
+            _check_rule(group)
+            for name in ("lr", "eps", "betas"):
+                if name in self.defaults and name not in group:
+                    raise ValueError(f"the saved optimizer state does not fit: it has no {name}")
+        indices = chain.from_iterable(group["params"] for group in saved_groups)
+        parameters = chain.from_iterable(group["params"] for group in self.param_groups)
         states = {
             parameter: self._restored(parameter, state_dict["state"][index])
-            for index, parameter in zip(saved, ours, strict=False)  # torch compares the lengths
+            for index, parameter in zip(indices, parameters, strict=False)  # torch compares lengths
             if state_dict["state"].get(index)
         }
         groups = self.param_groups
@@ -120,15 +169,20 @@ class _RowOptimizer(torch.optim.Optimizer):
 
     def _initial_state(self, table: Tensor) -> dict[str, Tensor]:
         fresh = allocation.new_state(self._kind, table)
-        named = zip(self._state_names, (fresh.mean, fresh.square), strict=True)
-        state = {name: tensor for name, tensor in named if name and tensor is not None}
-        return {**state, "step": torch.zeros((), dtype=torch.int64, device=table.device)}
+        state = {}
+        for name, tensor in ((self._mean_name, fresh.mean), (self._square_name, fresh.square)):
+            if name is not None and tensor is not None:
+                state[name] = tensor
+        state["step"] = torch.zeros((), dtype=torch.int64, device=table.device)
+        return state
 
     def _restored(self, parameter: Tensor, saved: dict[str, Any]) -> dict[str, Tensor]:
         state = self._initial_state(_as_table(parameter.detach()))
         for name, tensor in state.items():
             value = torch.as_tensor(saved.get(name, ()))
-            if value.numel() != tensor.numel():
+            # torch shapes its moments as the parameter, and we shape ours as its table.
+            has_layout = name == "step" or value.shape in (tensor.shape, parameter.shape)
+            if value.numel() != tensor.numel() or not has_layout:
                 found = list(value.shape) if name in saved else "missing"
                 shapes = f"{name} is {found} for a parameter of {list(parameter.shape)}"
                 raise ValueError(f"the saved optimizer state does not fit: {shapes}")
@@ -136,13 +190,36 @@ class _RowOptimizer(torch.optim.Optimizer):
         return state
 
 
+def _suits_fused_adam(parameter: Any, device: torch.device) -> bool:
+    """Whether it is small, and it and its gradient are plain dense float32 on this device."""
+    gradient = parameter.grad
+    return (
+        gradient.layout == torch.strided
+        and parameter.numel() < SMALL_PARAMETER
+        and parameter.dtype == gradient.dtype == torch.float32
+        and parameter.shape == gradient.shape
+        and parameter.device == gradient.device == device
+        and device.type in ("cpu", "cuda")
+        and parameter.is_contiguous()
+        and gradient.is_contiguous()
+    )
+
+
 class LazyAdam(_RowOptimizer):
     """torch's SparseAdam on sparse gradients and its Adam on dense ones.
 
-    `weight_decay` is coupled, and reaches only the rows that a sparse gradient touches.
+    Args:
+        params: Parameters, or dicts that define groups of them.
+        lr: The learning rate, as a number or a tensor.
+        betas: Decay rates of the running means of the gradient and of its square.
+        eps: Added to the denominator.
+        weight_decay: Coupled. It reaches only the rows that a sparse gradient touches.
+        backend: "auto", "triton", "numba" or "reference".
     """
 
-    _kind, _state_names = "adam", ("exp_avg", "exp_avg_sq")
+    _kind = "adam"
+    _mean_name = "exp_avg"
+    _square_name = "exp_avg_sq"
 
     def __init__(
         self,
@@ -162,40 +239,61 @@ class LazyAdam(_RowOptimizer):
 
     def _update_all(self, parameters: list[Any], group: dict[str, Any]) -> None:
         """A head's many small tensors take one call to torch's fused Adam between them."""
-        small: list[Tensor] = []
+        small = []
         for parameter in parameters:
-            if group["backend"] == "auto" and _is_small_and_plain(parameter, parameters[0].device):
+            if group["backend"] == "auto" and _suits_fused_adam(parameter, parameters[0].device):
                 small.append(parameter)
             else:
-                self._update(parameter, parameter.grad, group)
-        if not small:
-            return
-        states = [self._state_of(parameter) for parameter in small]
-        means, squares, steps = (
-            [state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step")
-        )
+                self._update(parameter, group)
+        if small:
+            self._fused_adam(small, group)
+
+    def _fused_adam(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        tables, gradients, means, squares, steps = [], [], [], [], []
+        for parameter in parameters:
+            table = _as_table(parameter)
+            state = self._state_of(parameter)
+            rows = RowState(state.get("exp_avg"), state.get("exp_avg_sq"))
+            checks.check_state(table, rows, self._kind)  # torch's kernel takes addresses too
+            tables.append(table)
+            gradients.append(_as_table(parameter.grad))
+            means.append(state["exp_avg"])
+            squares.append(state["exp_avg_sq"])
+            steps.append(state["step"])
         adam(
-            small,
-            [cast(Tensor, parameter.grad) for parameter in small],
-            [mean.view_as(parameter) for mean, parameter in zip(means, small, strict=True)],
-            [square.view_as(parameter) for square, parameter in zip(squares, small, strict=True)],
-            [],
-            list(torch.stack(steps).float().unbind()),
+            tables,
+            gradients,
+            means,
+            squares,
+            max_exp_avg_sqs=[],
+            state_steps=list(torch.stack(steps).float().unbind()),
             fused=True,
             amsgrad=False,
             maximize=False,
             beta1=group["betas"][0],
             beta2=group["betas"][1],
-            **{name: group[name] for name in ("lr", "eps", "weight_decay")},
+            lr=group["lr"],
+            eps=group["eps"],
+            weight_decay=group["weight_decay"],
         )
         torch._foreach_add_(steps, 1)
-        torch.autograd.graph.increment_version(small)
+        torch.autograd.graph.increment_version(parameters)
 
 
 class RowWiseAdagrad(_RowOptimizer):
-    """Adagrad with one accumulator a row, of its mean squared gradient: almost no memory."""
+    """Adagrad with one accumulator per row, of its mean squared gradient: almost no memory.
 
-    _kind, _state_names = "adagrad", (None, "sum")
+    Args:
+        params: Parameters, or dicts that define groups of them.
+        lr: The learning rate, as a number or a tensor.
+        eps: Added to the denominator.
+        weight_decay: Coupled. It reaches only the rows that a sparse gradient touches.
+        backend: "auto", "triton", "numba" or "reference".
+    """
+
+    _kind = "adagrad"
+    _mean_name = None
+    _square_name = "sum"
 
     def __init__(
         self,

@@ -10,6 +10,7 @@ NEGATIVE_SAMPLING = ("uniform", "popularity")
 PRECISIONS = ("fp32", "tf32", "bf16")
 TABLE_DTYPES = ("fp32", "bf16")
 DTYPE_SPELLINGS = {"float32": "fp32", "bfloat16": "bf16"}
+REDUCTIONS = ("mean", "sum", "none")
 BACKENDS = ("auto", "triton", "numba", "reference")
 
 MAX_WIDTH = 16_384

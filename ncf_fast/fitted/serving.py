@@ -17,6 +17,7 @@ from ..data import Ids, UnknownIdError
 from ..data.lists import Lists
 from ..nn import as_model
 from ..ops import ranking
+from ..ops.allocation import compute_dtype
 from .record import Fitted
 from .scorer import Scorer
 
@@ -100,6 +101,8 @@ def history_of(fitted: Fitted, history: Any) -> Lists:
 def similarity(fitted: Fitted) -> Scorer:
     """Items as their own users, scored by the cosine of their GMF parts (an MLP's whole rows)."""
     model = as_model(fitted.module)
-    table = Table(None, model.item.parts[-1])
-    shape = Architecture(table.parts[0].shape[1], 0, (), has_output=False, cosine=True)
-    return Scorer(Model(shape, table, table, model.head[:0]), fitted.module.backend)
+    rows = model.item.parts[-1]
+    table = Table(mlp=None, gmf=rows)
+    shape = Architecture(rows.shape[1], 0, (), has_output=False, cosine=True)
+    no_head = rows.new_empty(0, dtype=compute_dtype(rows))
+    return Scorer(Model(shape, table, table, no_head), fitted.module.backend)

@@ -4,6 +4,7 @@ Only metadata is read, so a check costs the same for any size and never waits fo
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,50 +28,41 @@ from ncf_fast_kernels.traits import RuleKind, loss_traits, terms_per_user
 
 from .allocation import compute_dtype, state_shapes
 
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _STALE_STATE = (
     "the optimizer's state does not fit its parameter: {}. After a parameter changes its shape, "
     "dtype or device, make a new optimizer"
 )
 
 
-def _check_memory(name: str, tensor: Tensor, span: int) -> None:
+def check_memory(name: str, tensor: Tensor, span: int) -> None:
     """The tensor must own the `span` elements that its strides reach.
 
     Wrappers such as DTensor have no memory of their own, and FSDP frees that of a parameter.
     """
-    if not span or tensor.is_meta or isinstance(tensor, FakeTensor):
-        return
+    is_wrapper = False
+    if type(tensor) not in _PLAIN_TYPES:
+        if tensor.is_meta or isinstance(tensor, FakeTensor):
+            return
+        is_wrapper = not tensor.data_ptr()
     needed = (tensor.storage_offset() + span) * tensor.itemsize
-    if not tensor.data_ptr() or tensor.untyped_storage().nbytes() < needed:
+    if span and (is_wrapper or tensor.untyped_storage().nbytes() < needed):
         raise ValueError(f"{name} has no memory of its own: it is a wrapper, or it was freed")
 
 
-def check_is_dense(name: str, tensor: object) -> None:
+def _check_is_dense(name: str, tensor: object) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.layout is not torch.strided:
         raise TypeError(f"{name} must be a dense tensor, not {tensor.layout}")
 
 
-def _span(tensor: Tensor) -> int:
-    if tensor.is_contiguous():
-        return tensor.numel()
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return 1 + sum((size - 1) * stride for size, stride in steps)
-
-
-def check_readable(name: str, tensor: Tensor) -> None:
-    """For a tensor that torch will copy, since torch too trusts it to own its memory."""
-    if not torch.compiler.is_compiling():  # a tracer's tensors never own any
-        check_is_dense(name, tensor)
-        _check_memory(name, tensor, _span(tensor))
-
-
 def check_contiguous(
-    name: str, tensor: Tensor | None, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    name: str, tensor: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> None:
-    check_is_dense(name, tensor)
-    assert tensor is not None
+    if type(tensor) not in _PLAIN_TYPES or tensor.layout is not torch.strided:
+        _check_is_dense(name, tensor)
+        check_memory(name, tensor, tensor.numel())
     if tensor.shape != shape:
         raise ValueError(f"{name} must be {list(shape)}, not {list(tensor.shape)}")
     if tensor.dtype != dtype:
@@ -79,7 +71,6 @@ def check_contiguous(
         raise ValueError(f"{name} must be on {device}, not on {tensor.device}")
     if not tensor.is_contiguous():
         raise ValueError(f"{name} must be contiguous")
-    _check_memory(name, tensor, tensor.numel())
 
 
 def _check_vector(name: str, tensor: Tensor, dtype: torch.dtype, device: torch.device) -> None:
@@ -88,7 +79,7 @@ def _check_vector(name: str, tensor: Tensor, dtype: torch.dtype, device: torch.d
 
 def _check_rows(name: str, rows: Tensor | None, width: int, device: torch.device) -> None:
     """A floating-point [any, width] tensor with adjacent columns."""
-    check_is_dense(name, rows)
+    _check_is_dense(name, rows)
     assert rows is not None
     shape = rows.shape
     if len(shape) != 2 or shape[1] != width:
@@ -101,7 +92,7 @@ def _check_rows(name: str, rows: Tensor | None, width: int, device: torch.device
         row_stride, column_stride = rows.stride()
         if column_stride != 1 and width > 1:
             raise ValueError(f"{name} must have adjacent columns, not a stride of {column_stride}")
-        _check_memory(name, rows, (shape[0] - 1) * row_stride + width)
+        check_memory(name, rows, (shape[0] - 1) * row_stride + width)
 
 
 def _check_table(name: str, table: Table, shape: Architecture, device: torch.device) -> None:
@@ -165,11 +156,15 @@ def check_seen(seen: Seen, users: int, device: torch.device) -> None:
 def check_state(table: Tensor, state: RowState, kind: RuleKind) -> None:
     dtype, device = compute_dtype(table), table.device
     mean_shape, square_shape = state_shapes(kind, table)
+    moments: list[tuple[str, Any, torch.Size | None]] = [
+        ("the mean gradient", state.mean, mean_shape),
+        ("the squared gradient", state.square, square_shape),
+    ]
     try:
-        if mean_shape is not None:
-            check_contiguous("the mean gradient", state.mean, mean_shape, dtype, device)
-        if square_shape is not None:
-            check_contiguous("the squared gradient", state.square, square_shape, dtype, device)
+        for name, moment, shape in moments:
+            if shape is not None:
+                check_contiguous(name, moment, shape, dtype, device)
+                check_memory(name, moment, shape.numel())
         if state.owners is not None:
             check_contiguous("the scratch", state.owners, table.shape[:1], torch.int32, device)
     except (TypeError, ValueError) as error:
@@ -183,6 +178,7 @@ def check_trained(table: Tensor, state: RowState, rule: Rule) -> None:
         if not table.is_floating_point():
             raise TypeError(f"a parameter must be a floating-point tensor, not {table.dtype}")
         _check_vector("a parameter", table, table.dtype, device)
+        check_memory("a parameter", table, table.shape[0])
     else:
         _check_rows("a parameter", table, table.shape[-1], device)
         if table.shape[0] > 1 and table.stride(0) < table.shape[1]:

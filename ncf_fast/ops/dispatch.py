@@ -1,4 +1,4 @@
-"""Which back end serves a call."""
+"""Which back end serves a call. Only `door` runs an operation on the answer."""
 
 import sys
 import warnings

@@ -34,26 +34,39 @@ def architecture_of(
     """Check the options. Those of a part that the model lacks have no effect."""
     check_choice("model", model, MODELS)
     dropout = checked_number("dropout", dropout, below=1)
-    gmf = tower = 0
-    widths: tuple[int, ...] = ()
-    if model != "mlp":
-        gmf = checked_count("factors", DEFAULT_FACTORS if factors is None else factors, MAX_WIDTH)
-    if model in ("mlp", "neumf"):
-        tower = checked_count("mlp_dim", DEFAULT_MLP_DIM if mlp_dim is None else mlp_dim, MAX_WIDTH)
-        widths = checked_widths("hidden", DEFAULT_HIDDEN if hidden is None else hidden)
+    has_gmf = model != "mlp"
+    has_tower = model in ("mlp", "neumf")
+    factors = DEFAULT_FACTORS if factors is None else factors
+    mlp_dim = DEFAULT_MLP_DIM if mlp_dim is None else mlp_dim
+    hidden = DEFAULT_HIDDEN if hidden is None else hidden
     return Architecture(
-        factors=gmf,
-        mlp_dim=tower,
-        hidden=widths,
+        factors=checked_count("factors", factors, MAX_WIDTH) if has_gmf else 0,
+        mlp_dim=checked_count("mlp_dim", mlp_dim, MAX_WIDTH) if has_tower else 0,
+        hidden=checked_widths("hidden", hidden) if has_tower else (),
         has_output=model != "mf",
-        cosine=bool(cosine and gmf),
-        batch_norm=bool(batch_norm and tower),
-        dropout=dropout if tower else 0.0,
+        cosine=has_gmf and bool(cosine),
+        batch_norm=has_tower and bool(batch_norm),
+        dropout=dropout if has_tower else 0.0,
     )
 
 
 class Head(nn.Module):
-    """The tower and the output layer, for `functional` to use with tables of your own."""
+    """The tower and the output layer, for `functional` to use with tables of your own.
+
+    Options for a part that the model lacks have no effect. The layers' weights may be changed, but
+    the layers must stay plain `Linear` and `BatchNorm1d` of the same sizes.
+
+    Args:
+        model: "mf" (a dot product), "gmf" (a weighted one), "mlp" (the tower) or "neumf" (both).
+        factors: Width of a row's GMF part. None is the library's choice, as for the next two.
+        mlp_dim: Width of a row's MLP part.
+        hidden: Widths of the tower's layers.
+        batch_norm: Whether BatchNorm follows each of the tower's ReLUs.
+        dropout: Share of the tower's units to drop in training mode.
+        cosine: Whether GMF parts are scaled to unit length.
+        device: Where the parameters are made.
+        dtype: Their type.
+    """
 
     def __init__(
         self,
@@ -70,17 +83,18 @@ class Head(nn.Module):
     ) -> None:
         super().__init__()
         shape = architecture_of(model, factors, mlp_dim, hidden, batch_norm, dropout, cosine)
-        self.model, self.architecture = model, shape
+        self.model = model
+        self.architecture = shape
         self.layers = nn.ModuleList(
             nn.Linear(layer.inputs, layer.outputs, device=device, dtype=dtype)
             for layer in shape.layers
         )
+        normalized = shape.hidden if shape.batch_norm else ()
         self.norms = nn.ModuleList(
-            nn.BatchNorm1d(width, device=device, dtype=dtype)
-            for width in shape.hidden * shape.batch_norm
+            nn.BatchNorm1d(width, device=device, dtype=dtype) for width in normalized
         )
         inputs = shape.output_bias - shape.tower_output
-        self.output = nn.Linear(inputs, 1, device=device, dtype=dtype) if model != "mf" else None
+        self.output = nn.Linear(inputs, 1, device=device, dtype=dtype) if shape.has_output else None
         self.reset_parameters()
 
     @property
@@ -89,6 +103,7 @@ class Head(nn.Module):
         return self.architecture.width
 
     def reset_parameters(self) -> None:
+        """Draw new weights from torch's generator."""
         for layer in (*self.layers, self.output):
             if isinstance(layer, nn.Linear):
                 nn.init.xavier_uniform_(layer.weight)

@@ -1,4 +1,8 @@
-"""Exact top-k over a catalog of any size: halves by GEMM, pairs by a back end, chunk by chunk."""
+"""Exact top-k over a catalog of any size, one chunk of items at a time.
+
+What a user or an item adds to a score by itself, its `Halves`, comes from one matmul. A back end
+then scores and ranks the pairs.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +12,7 @@ from ncf_fast_kernels.architecture import COSINE_EPS
 from ncf_fast_kernels.contract import Halves, Model, Seen, Table
 from ncf_fast_kernels.reference.ranking import best_first, expand_lists
 
+from . import checks
 from .door import Door
 
 CHUNK_FLOATS = 1 << 24  # of item rows and halves at a time
@@ -33,9 +38,10 @@ def _among(seen: Seen, candidates: Tensor) -> Seen:
     """The same lists, as positions in the sorted candidates."""
     items = seen.indices[expand_lists(seen.starts, seen.ends)[1]].long()
     positions = torch.searchsorted(candidates, items).clamp(max=len(candidates) - 1)
-    ends = (seen.ends - seen.starts).cumsum(0)
-    starts = ends - (seen.ends - seen.starts)
-    return Seen(starts, ends, positions.masked_fill(candidates[positions] != items, -1).int())
+    positions = positions.masked_fill(candidates[positions] != items, -1)
+    counts = seen.ends - seen.starts
+    ends = counts.cumsum(0)
+    return Seen(ends - counts, ends, positions.int())
 
 
 def candidates_of(model: Model, allowed: Tensor | None, denied: Tensor | None) -> Tensor | None:
@@ -59,10 +65,10 @@ def top_k(
     candidates: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Scores and item rows, [users, min(k, candidates)], padded with -inf and -1."""
+    checks.check_model(model)  # before torch reads the tables, which it too does on trust
     count = model.item.rows if candidates is None else len(candidates)
-    scores, best = model.head.new_empty(len(users), 0), users.new_empty(len(users), 0)
     if not count or not len(users):
-        return scores, best
+        return model.head.new_empty(len(users), 0), users.new_empty(len(users), 0)
     if seen is not None and candidates is not None:
         seen = _among(seen, candidates)
     shape = model.architecture
@@ -77,7 +83,9 @@ def top_k(
         values, positions = Door(backend).top_k(
             model, user_halves, items, masked, min(k, items.rows)
         )
-        return values, torch.where(positions < 0, -1, positions + first) if first else positions
+        if first:
+            positions = torch.where(positions < 0, -1, positions + first)
+        return values, positions
 
     with torch.autocast("cuda" if users.is_cuda else "cpu", enabled=False):
         user_halves = _halves(model, model.user, users, of_users=True)
@@ -87,4 +95,6 @@ def top_k(
             scores, best = best_first(
                 torch.cat([scores, values], 1), torch.cat([best, positions], 1), k
             )
-    return scores, best if candidates is None else candidates[best].masked_fill(best < 0, -1)
+    if candidates is not None:
+        best = candidates[best].masked_fill(best < 0, -1)
+    return scores, best

@@ -94,4 +94,4 @@ def test_opcheck(build, draw, monkeypatch, call):
     call(build()[0], *draw())
     tensors, options = recorded[0]
     leaves = [x if x is None else x.detach().requires_grad_(x.requires_grad) for x in tensors]
-    torch.library.opcheck(autograd.fused_op, (*leaves, *options))
+    torch.library.opcheck(autograd.fused_op, tuple(leaves), options._asdict())
