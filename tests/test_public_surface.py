@@ -5,6 +5,7 @@ After adding something public, record it: python tests/test_public_surface.py
 
 import inspect
 import json
+import re
 from pathlib import Path
 
 import ncf_fast
@@ -25,23 +26,29 @@ def parameters(function):
     return described
 
 
-def python_surface(namespace, prefix):
+def public_objects(namespace=ncf_fast, prefix="ncf_fast"):
+    """(path, value) of every public class and function, and of the classes' members."""
     for name in namespace.__all__:
         value, path = getattr(namespace, name), f"{prefix}.{name}"
         if prefix != "ncf_fast" and name in ncf_fast.__all__:
             continue  # pinned at the top level
         if inspect.ismodule(value):
-            yield from python_surface(value, path)
-        elif inspect.isclass(value) and issubclass(value, Exception):
-            yield path, []
-        else:
-            yield path, parameters(value)
-            ours = (c for c in getattr(value, "__mro__", ()) if c.__module__.startswith("ncf_fast"))
-            for member in sorted(
-                {key for c in ours for key in vars(c) if not key.startswith(("_", "extra_repr"))}
-            ):
-                found = getattr(value, member)
-                yield f"{path}.{member}", parameters(found) if callable(found) else []
+            yield from public_objects(value, path)
+            continue
+        yield path, value
+        ours = (c for c in getattr(value, "__mro__", ()) if c.__module__.startswith("ncf_fast"))
+        members = {key for c in ours for key in vars(c) if not key.startswith(("_", "extra_repr"))}
+        for member in sorted(members):
+            yield f"{path}.{member}", getattr(value, member)
+
+
+def has_signature(value):
+    return callable(value) and not (inspect.isclass(value) and issubclass(value, Exception))
+
+
+def python_surface():
+    for path, value in public_objects():
+        yield path, parameters(value) if has_signature(value) else []
 
 
 def command_surface(parser):
@@ -56,10 +63,7 @@ def command_surface(parser):
 
 def surface():
     commands = (*command_surface(fast_parser()), *command_surface(bench_parser()))
-    return {
-        name: " | ".join(parts)
-        for name, parts in (*python_surface(ncf_fast, "ncf_fast"), *commands)
-    }
+    return {name: " | ".join(parts) for name, parts in (*python_surface(), *commands)}
 
 
 def test_the_public_surface_is_as_recorded():
@@ -74,6 +78,18 @@ def test_nothing_that_was_released_has_left():
         parts = set(released[name].split(" | ")) - {"", *now[name].split(" | ")}
         lost += [f"{name}: {part}" for part in parts]
     assert not lost
+
+
+def test_everything_public_documents_itself_and_its_parameters():
+    missing = []
+    for path, value in public_objects():
+        if (callable(value) or isinstance(value, property)) and not value.__doc__:
+            missing.append(path)
+        elif has_signature(value):
+            documented = {"self", *re.findall(r"^ +\**(\w+): \S", value.__doc__, re.M)}
+            names = inspect.signature(value).parameters.keys() - documented
+            missing += [f"{path}: {name}" for name in names]
+    assert not missing
 
 
 if __name__ == "__main__":
