@@ -65,9 +65,10 @@ class Oracle(nn.Module):
             norms = p + q[:, :1] + q[:, 1:]
         elif objective.kind == "softmax":
             first = torch.zeros_like(users)
-            terms = F.cross_entropy(scores / objective.temperature, first, reduction="none")[
-                :, None
-            ]
+            logits = scores / objective.temperature
+            if objective.log_probability is not None:
+                logits = logits - objective.log_probability.double()[items]
+            terms = F.cross_entropy(logits, first, reduction="none")[:, None]
             norms = p + q.sum(1, keepdim=True)
         elif objective.kind == "bce":
             labels = objective.target.double()

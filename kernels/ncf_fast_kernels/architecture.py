@@ -83,4 +83,4 @@ class Architecture:
     @property
     def shares_negatives(self) -> bool:
         """Whether negatives shared by a batch reduce to one matmul that fits a kernel's tile."""
-        return not self.hidden and self.factors <= 256
+        return not self.hidden and self.factors <= 512

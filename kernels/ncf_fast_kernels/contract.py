@@ -79,6 +79,10 @@ class Objective(NamedTuple):
     | given   | [B, C]     | target * s, so `target` is a gradient per score |
 
     Under BPR and softmax the output bias cancels: its gradient is exactly zero.
+
+    A softmax over sampled negatives estimates the one over the whole catalog only if each logit
+    is lowered by the log of its item's chance of being drawn. With `log_probability`, every
+    logit, the positive's and the shared negatives' too, is s / temperature - log_probability[item].
     """
 
     kind: LossKind
@@ -87,6 +91,7 @@ class Objective(NamedTuple):
     l2: float = 0.0
     temperature: float = 1.0
     scale: float = 1.0
+    log_probability: Tensor | None = None  # [item rows], as `target`; only under softmax
 
 
 class Gradients(NamedTuple):

@@ -18,13 +18,16 @@ class LossTraits(NamedTuple):
     is_ranking: bool
     needs_target: bool = False  # in training, the target is 1 for the positive and 0 elsewhere
     takes_shared_negatives: bool = False
+    takes_log_probability: bool = False  # it can correct for how its negatives were drawn
     is_trainable: bool = True  # `Recommender` offers it
 
 
 LOSSES: dict[str, LossTraits] = {
     "bpr": LossTraits("negative", is_ranking=True),
     "bce": LossTraits("pair", is_ranking=False, needs_target=True),
-    "softmax": LossTraits("user", is_ranking=True, takes_shared_negatives=True),
+    "softmax": LossTraits(
+        "user", is_ranking=True, takes_shared_negatives=True, takes_log_probability=True
+    ),
     "given": LossTraits("pair", is_ranking=False, needs_target=True, is_trainable=False),
 }
 

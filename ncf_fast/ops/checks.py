@@ -128,7 +128,18 @@ def _check_may_share(objective: Objective) -> None:
         raise ValueError(f"the {objective.kind} loss takes no shared negatives")
 
 
-def check_objective(objective: Objective, batch: Batch, head: Tensor) -> None:
+def _check_log_probability(objective: Objective, model: Model) -> None:
+    if objective.log_probability is None:
+        return
+    if not loss_traits(objective.kind).takes_log_probability:
+        raise ValueError(f"the {objective.kind} loss takes no log-probabilities")
+    head, items = model.head, (model.item.rows,)
+    check_contiguous("log_probability", objective.log_probability, items, head.dtype, head.device)
+
+
+def check_objective(objective: Objective, batch: Batch, model: Model) -> None:
+    _check_log_probability(objective, model)
+    head = model.head
     users, columns = batch.items.shape
     terms = users, terms_per_user(objective.kind, columns)
     if objective.target is not None or loss_traits(objective.kind).needs_target:
@@ -230,7 +241,7 @@ def check_examples(
     head = learner.parameters[2]
     if isinstance(examples, Batch):
         check_batch(learner.architecture, examples, head.device)
-        check_objective(objective, examples, head)
+        check_objective(objective, examples, learner.model)
         positives, columns = examples.items.shape
     else:
         _check_vector("the positions", examples.positions, torch.int64, head.device)
@@ -238,6 +249,7 @@ def check_examples(
         if examples.weights is not None:
             pairs = examples.pairs.users.shape
             check_contiguous("the weights", examples.weights, pairs, torch.float32, head.device)
+        _check_log_probability(objective, learner.model)
         if examples.shared:
             _check_may_share(objective)
         if examples.negatives < 1 or objective.target is not None or objective.weight is not None:

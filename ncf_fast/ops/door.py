@@ -39,7 +39,7 @@ class Door(NamedTuple):
     def loss(self, model: Model, batch: Batch, objective: Objective, gradients: bool) -> Result:
         checks.check_model(model)
         checks.check_batch(model.architecture, batch, model.head.device)
-        checks.check_objective(objective, batch, model.head)
+        checks.check_objective(objective, batch, model)
 
         def loss(backend: Backend) -> Result:
             return backend.loss(model, batch, objective, gradients)

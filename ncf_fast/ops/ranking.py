@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ncf_fast_kernels.architecture import COSINE_EPS
+from ncf_fast_kernels.architecture import COSINE_EPS, Architecture
 from ncf_fast_kernels.contract import Halves, Model, Seen, Table
 from ncf_fast_kernels.reference.ranking import best_first, expand_lists
 
@@ -32,6 +32,19 @@ def _halves(model: Model, table: Table, rows: Tensor | slice, *, of_users: bool)
             gmf = gmf * head[shape.gmf_output : shape.output_bias]
         gmf = gmf.contiguous()
     return Halves(mlp, gmf)
+
+
+def without_silent_tower(model: Model) -> Model:
+    """The GMF part alone if the tower's output weights are all zero. This waits for a GPU."""
+    shape, head = model.architecture, model.head
+    if not shape.hidden or not shape.factors or head[shape.tower_output : shape.gmf_output].any():
+        return model
+    return model._replace(
+        architecture=Architecture(shape.factors, 0, (), cosine=shape.cosine),
+        user=Table(None, model.user.gmf),
+        item=Table(None, model.item.gmf),
+        head=head[shape.gmf_output :].clone(),
+    )
 
 
 def _among(seen: Seen, candidates: Tensor) -> Seen:
@@ -66,6 +79,8 @@ def top_k(
 ) -> tuple[Tensor, Tensor]:
     """Scores and item rows, [users, min(k, candidates)], padded with -inf and -1."""
     checks.check_model(model)  # before torch reads the tables, which it too does on trust
+    if model.head.is_cpu:
+        model = without_silent_tower(model)
     count = model.item.rows if candidates is None else len(candidates)
     if not count or not len(users):
         return model.head.new_empty(len(users), 0), users.new_empty(len(users), 0)

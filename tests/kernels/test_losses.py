@@ -216,6 +216,25 @@ def test_shared_negatives(check, architecture, users, shared):
     check(Oracle(architecture), batch, objective, forward=shared == 37)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "columns", "shared"),
+    [
+        (MODELS["neumf"], 3, 0),
+        (MODELS["wide"], 3, 0),
+        (replace(MODELS["gmf"], cosine=True), 1, 37),
+        (Architecture(512, 0, (), has_output=False, cosine=True), 1, 64),
+    ],
+    ids=["neumf", "wide", "shared", "widest shared"],
+)
+def test_log_probabilities_lower_every_logit(backend, check, architecture, columns, shared):
+    if backend.NAME == "triton":
+        pytest.skip("the Triton kernels do not read log_probability")
+    batch = draw_batch(19, columns, shared)
+    objective = draw_objective("softmax", batch)
+    check(Oracle(architecture), batch, objective._replace(log_probability=-torch.arange(31) / 7))
+    check(Oracle(architecture), batch, objective)  # nothing of the correction is left behind
+
+
 @pytest.mark.parametrize("kind", ["bpr", "bce", "softmax"])
 def test_logits_of_a_hundred(check, kind):
     oracle = Oracle(MODELS["mf"])

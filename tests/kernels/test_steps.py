@@ -111,6 +111,18 @@ def test_steps_follow_the_float64_model(backend, device, shape, kind, source):
         assert statistics is None
 
 
+@pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
+def test_steps_take_log_probabilities_as_the_reference_does(backend, device, shared):
+    if backend.NAME == "triton":
+        pytest.skip("the Triton kernels do not read log_probability")
+    objective = Objective("softmax", temperature=0.7, log_probability=-torch.arange(31) / 7)
+    learner, expected = learner_of(Oracle(MF), device), learner_of(Oracle(MF), "cpu")
+    backend.train_steps(learner, draws_on(device, shared), moved(objective, device), BATCH_SIZE)
+    reference.train_steps(expected, draws_on("cpu", shared), objective, BATCH_SIZE)
+    assert_matches(learner.parameters[1], expected.parameters[1].double())
+    assert_matches(learner.loss_sum, expected.loss_sum)
+
+
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_every_optimizer_leaves_the_references_weights_and_state(backend, device, optimizer):
     if backend is reference:

@@ -81,6 +81,9 @@ def run(
     rows.gather(net, ws.shared, inputs.item_table, inputs.shared, shared, shared)
     transpose(ws.shared_transposed, ws.shared.gmf, shared, net.factors)
     clear(ws.shared.gmf_gradient.address, shared * ws.shared.gmf_gradient.stride // 4)
+    clear(ws.shared_offsets.address, shared)
+    if objective.log_probability:
+        losses.correct(ws.shared_offsets.address, inputs.shared, shared, objective)
     bias = simd.floats(output_in(ws.weights.packed, net).bias.address)[0]
 
     loss = 0.0
@@ -95,6 +98,8 @@ def run(
         if objective.kind == SCORES:
             copy(Matrix(out.scores + 4 * first * columns, 0), Matrix(ws.scores, 0), 1, pairs)
             continue
+        if objective.log_probability:
+            losses.correct(ws.scores, inputs.items + 8 * first * columns, pairs, objective)
         loss += losses.tile_loss(ws, objective, first, users, columns, shared)
         if not objective.is_ranking:
             for pair in range(pairs):

@@ -29,8 +29,8 @@ def forward(ws: Workspace, users: int, columns: int, shared: int) -> None:
         for pair in range(user * columns, (user + 1) * columns):
             scores[pair] = dot(ws.weighted_users, user, ws.items.gmf, pair, factors)
     if shared:
-        negatives = ws.shared_transposed
-        multiply(ws.shared_scores, ws.zeros, ws.weighted_users, negatives, users, factors, shared)
+        negatives, offsets = ws.shared_transposed, ws.shared_offsets
+        multiply(ws.shared_scores, offsets, ws.weighted_users, negatives, users, factors, shared)
 
 
 @helper

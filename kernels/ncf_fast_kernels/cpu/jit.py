@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from numba import njit
+from numba.core import event
 from numba.extending import register_jitable
+
+from ..compiling import CLOCK
 
 _HERE = Path(__file__).parent
 _SOURCES = sorted([*_HERE.glob("*.py"), *_HERE.parent.glob("*.py")])
@@ -14,6 +17,28 @@ _VERSION = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
 
 helper = register_jitable(error_model="numpy")  # called from kernels
 inlined = register_jitable(error_model="numpy", forceinline=True)
+
+
+class _Timer(event.Listener):
+    """Numba holds its compiler's lock while it compiles, and while it loads from its cache."""
+
+    def on_start(self, _: event.Event) -> None:
+        CLOCK.__enter__()
+
+    def on_end(self, _: event.Event) -> None:
+        CLOCK.__exit__()
+
+
+class _Announcer(event.Listener):
+    def on_start(self, _: event.Event) -> None:
+        CLOCK.announce()
+
+    def on_end(self, _: event.Event) -> None:
+        """Only the start is news."""
+
+
+event.register("numba:compiler_lock", _Timer())
+event.register("numba:compile", _Announcer())
 
 
 def kernel(function: Callable[..., Any]) -> Any:

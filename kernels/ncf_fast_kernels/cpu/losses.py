@@ -39,6 +39,7 @@ class RawObjective(NamedTuple):
     l2: float = 0.0
     temperature: float = 1.0
     scale: float = 1.0
+    log_probability: int = 0
 
 
 def raw_objective(objective: Objective, columns: int) -> RawObjective:
@@ -51,7 +52,17 @@ def raw_objective(objective: Objective, columns: int) -> RawObjective:
         l2=float(objective.l2),
         temperature=float(objective.temperature),
         scale=float(objective.scale),
+        log_probability=address_of(objective.log_probability),
     )
+
+
+@helper
+def correct(scores: int, items: int, count: int, objective: RawObjective) -> None:
+    """Lower the scores of these items, so that each logit falls by its item's log-probability."""
+    log_probability = simd.floats(objective.log_probability)
+    for place in range(count):
+        item = simd.int64s(items)[place]
+        simd.floats(scores)[place] -= objective.temperature * log_probability[item]
 
 
 @helper

@@ -86,6 +86,7 @@ def _mean_objective(whole: RawObjective, first: int, positives: int) -> RawObjec
         l2=whole.l2,
         temperature=whole.temperature,
         scale=whole.scale / (positives * whole.terms_per_user),
+        log_probability=whole.log_probability,
     )
 
 

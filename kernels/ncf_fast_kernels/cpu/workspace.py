@@ -36,6 +36,7 @@ class Workspace(NamedTuple):
     shared: Side
     weighted_users: Matrix  # h * p
     shared_transposed: Matrix  # [factors, K]
+    shared_offsets: Matrix  # one row of K, from which every user's shared scores start
     shared_scores: Matrix  # [users, K], then their gradients
     activations: int
     deltas: int
@@ -77,6 +78,7 @@ def _build(architecture: Architecture, columns: int, shared: int) -> tuple[Works
         shared=side(shared),
         weighted_users=arena.matrix(users, net.factors),
         shared_transposed=arena.matrix(net.factors, shared),
+        shared_offsets=Matrix(arena.floats(padded(shared)), 0),
         shared_scores=arena.matrix(users, shared),
         activations=arena.floats(pairs * net.columns),
         deltas=arena.floats(pairs * net.columns),

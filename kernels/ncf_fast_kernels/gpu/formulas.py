@@ -24,7 +24,7 @@ class Terms(NamedTuple):
 
     @classmethod
     def of(cls, objective: Objective) -> "Terms":
-        _, target, weight, l2, temperature, scale = objective
+        _, target, weight, l2, temperature, scale, _ = objective
         return cls(target, weight, float(l2) or None, 1 / temperature, float(scale))
 
 

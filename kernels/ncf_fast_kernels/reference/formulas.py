@@ -110,6 +110,11 @@ def total_loss(
         parts = gmf_part(model, p, weighted=True), gmf_part(model, shared, weighted=False)
         scores = torch.cat([scores, linear(*parts, model.precision)], 1)
         q_square = q_square + shared.square().sum()
+    if objective.log_probability is not None:
+        items = batch.items
+        if batch.shared is not None:
+            items = torch.cat([items, batch.shared.expand(len(items), -1)], 1)
+        scores = scores - objective.temperature * objective.log_probability[items]
     if not loss_traits(objective.kind).is_ranking:  # a ranking loss cancels the bias
         scores = with_bias(model, scores)
     each = terms(objective, scores, p.square().sum(1, keepdim=True), q_square)
