@@ -76,7 +76,7 @@ class Architecture:
     def output_bias(self) -> int:
         return self.gmf_output + self.factors
 
-    @property
+    @cached_property
     def head_size(self) -> int:
         return self.output_bias + 1 if self.has_output else 0
 

@@ -82,10 +82,6 @@ def densified(result, model, batch):
 def check(backend, device):
     def check(oracle, batch, objective, *, forward=False, **options):
         model = oracle.as_model(device, **options)
-        if backend.NAME == "numba" and model.architecture.batch_norm:
-            reason = backend.unsupported(model)
-            assert reason
-            pytest.skip(f"numba declines: {reason}")
         assert backend.unsupported(model) is None
         arguments = model, moved(batch, device), moved(objective, device)
         result = backend.loss(*arguments, True)
@@ -328,3 +324,28 @@ def test_an_index_outside_its_table_is_an_error(backend, device, settle, name, f
             settle()
     assert backend.score(model, moved(good._replace(shared=None), device)).value.isfinite().all()
     settle()
+
+
+@pytest.mark.parametrize("backend", ["numba"], indirect=True)
+@pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.parametrize("shared", [None, torch.tensor([3, 5, 3])], ids=["own", "shared"])
+def test_summed_gradients_have_one_row_for_each_id(backend, dense, shared):
+    oracle = Oracle(MODELS["gmf"])
+    batch = draw_batch(40, 3 if shared is None else 1)._replace(shared=shared)
+    objective = draw_objective("softmax", batch)
+    found = backend.summed_loss(oracle.as_model("cpu"), batch, objective, dense)
+    loss, *tables, head = expected_of(oracle, batch, objective)
+    assert_matches(found.value, loss)
+    assert_matches(found.head, head)
+    named = batch.users, batch.item_ids
+    for (ids, rows), expected, indices in zip((found.user, found.item), tables, named, strict=True):
+        assert ids is None if dense else ids.sort().values.equal(indices.unique())
+        assert_matches(rows, expected if dense else expected[ids])
+
+
+@pytest.mark.parametrize("backend", ["numba"], indirect=True)
+def test_products_of_more_than_one_panel(check):
+    """BatchNorm's one tile has over 128 rows, and so has a layer's weight."""
+    batch = draw_batch(70, 3)
+    shape = Architecture(3, 70, (140, 9), batch_norm=True, dropout=0.2)
+    check(Oracle(shape), batch, draw_objective("bce", batch), forward=True)

@@ -14,6 +14,7 @@ CASES = {
     "adagrad": {"loss": "bce", "optimizer": "rowwise_adagrad", "head_learning_rate": 1e-3},
     "sgd": {"model": "gmf", "loss": "bpr", "optimizer": "sgd", "negatives": 8},
     "shared": {"model": "mf", "factors": 256, "optimizer": "sgd", "shared_negatives": True},
+    "dense": {"optimizer": "adam", "learning_rate": 1e-3, "head_learning_rate": 1e-3},
 }
 
 
@@ -41,7 +42,9 @@ def test_training_on_two_threads_gives_the_values_of_one(data, monkeypatch, name
     options = OPTIONS | CASES[name]
     two = Recommender(**options).fit(data)
     expected = {"_step_on_threads.differentiate", "_step_on_threads.update", "sample.task"}
-    assert divided == ({"_run_pass.task", "update_rows.task"} if name == "shared" else expected)
+    if name == "dense":  # whose steps are made of the separate operations
+        expected = {"run_pass.task", "sample.task"}
+    assert divided == (expected - {"sample.task"} if name == "shared" else expected)
     divided.clear()
     torch.set_num_threads(1)
     one, start = (Recommender(**options | {"epochs": epochs}).fit(data) for epochs in (1, 0))

@@ -6,11 +6,22 @@ from torch import Tensor
 from ..contract import Model
 from .operations import loss, sample, score, top_k, update_rows
 from .steps import steps_per_call, train_steps
+from .summed import summed_loss
 
-__all__ = ["loss", "sample", "score", "steps_per_call", "top_k", "train_steps", "update_rows"]
+__all__ = [
+    "loss",
+    "sample",
+    "score",
+    "steps_per_call",
+    "summed_loss",
+    "top_k",
+    "train_steps",
+    "update_rows",
+]
 
 NAME = "numba"
 SUMS_IN_PLACE = False
+CHUNK_FACTOR = 1
 
 
 def unsupported_table(table: Tensor) -> str | None:
@@ -22,6 +33,7 @@ def unsupported_table(table: Tensor) -> str | None:
 
 
 def unsupported(model: Model) -> str | None:
-    if model.architecture.batch_norm:
-        return "it does not train BatchNorm"
-    return next(filter(None, map(unsupported_table, model.user.parts + model.item.parts)), None)
+    for part in (*model.user, *model.item):
+        if part is not None and (reason := unsupported_table(part)):
+            return reason
+    return None

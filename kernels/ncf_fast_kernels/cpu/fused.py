@@ -2,12 +2,16 @@
 
 from typing import NamedTuple
 
+from torch import Tensor
+
+from ..architecture import Architecture
 from ..contract import Table
 from . import gmf, losses, rows, simd, tower
 from .jit import helper, kernel
 from .losses import SCORES, RawObjective
-from .matrix import Matrix, clear, copy, rows_of, transpose
+from .matrix import Matrix, Rows, clear, copy, rows_of, transpose
 from .network import exchange, output_in, pack
+from .norms import Extras
 from .rows import RawTable, Sink
 from .workspace import Workspace
 
@@ -34,6 +38,7 @@ class Outputs(NamedTuple):
     item_rows: Sink = Sink()
     shared_rows: Sink = Sink()
     head: int = 0
+    statistics: int = 0
     gradients: bool = False
 
 
@@ -41,8 +46,16 @@ def raw_table(table: Table) -> RawTable:
     return RawTable(rows_of(table.mlp), rows_of(table.gmf))
 
 
+def packed_table(table: Tensor, shape: Architecture) -> RawTable:
+    address, stride, _, size = rows_of(table)
+    mlp = Rows(address, stride, shape.mlp_dim, size)
+    return RawTable(mlp, Rows(address + size * shape.mlp_dim, stride, shape.factors, size))
+
+
 @helper
-def forward(ws: Workspace, inputs: Inputs, first: int, users: int, last: int) -> None:
+def forward(
+    ws: Workspace, inputs: Inputs, extras: Extras, first: int, users: int, last: int
+) -> None:
     net, columns = ws.net, inputs.columns
     rows.gather(net, ws.users, inputs.user_table, inputs.users + 8 * first, users, last - first)
     items = inputs.items + 8 * first * columns
@@ -53,18 +66,18 @@ def forward(ws: Workspace, inputs: Inputs, first: int, users: int, last: int) ->
     else:
         clear(ws.scores, users * columns)
     if net.num_projections:
-        tower.forward(ws, users, columns, first * columns, inputs.seed)
+        tower.forward(ws, ws.norms, users, columns, first * columns, extras)
 
 
 @helper
 def backward(
-    ws: Workspace, inputs: Inputs, out: Outputs, first: int, users: int, l2: float
+    ws: Workspace, inputs: Inputs, extras: Extras, out: Outputs, first: int, users: int, l2: float
 ) -> None:
     net, columns = ws.net, inputs.columns
     rows.prefetch_sink(out.item_rows, first * columns, users * columns)
     gmf.backward(ws, users, columns, inputs.shared_count)
     if net.num_projections:
-        tower.backward(ws, users, columns)
+        tower.backward(ws, ws.norms, users, columns, first * columns, extras)
     rows.emit_gradients(net, ws.users, out.user_rows, first, users, l2)
     rows.emit_gradients(net, ws.items, out.item_rows, first * columns, users * columns, l2)
 
@@ -76,6 +89,7 @@ def run(
     """The loss of the batch's users from `start` up to `stop`."""
     flags = simd.flush_denormals(simd.FLUSH)
     net, columns, shared = ws.net, inputs.columns, inputs.shared_count
+    extras = Extras(inputs.head, out.head, out.statistics, inputs.seed)
     pack(net, ws.weights, inputs.head)
     clear(ws.head_gradient, net.packed_size)
     rows.gather(net, ws.shared, inputs.item_table, inputs.shared, shared, shared)
@@ -92,7 +106,7 @@ def run(
     for first in range(start, stop, ws.tile_users):
         users = min(ws.tile_users, stop - first)
         pairs = users * columns
-        forward(ws, inputs, first, users, stop)
+        forward(ws, inputs, extras, first, users, stop)
         if not objective.is_ranking:
             losses.shift(ws.scores, pairs, bias)
         if objective.kind == SCORES:
@@ -111,7 +125,7 @@ def run(
             loss += objective.l2 * rows.squared_norms(net, ws.users, users)
             loss += objective.l2 * rows.squared_norms(net, ws.items, pairs)
         if out.gradients:
-            backward(ws, inputs, out, first, users, objective.l2)
+            backward(ws, inputs, extras, out, first, users, objective.l2)
 
     for row in range(shared):
         simd.floats(ws.shared.l2_weights)[row] = shared_l2_weight

@@ -21,11 +21,10 @@ def forward(ws: Workspace, users: int, columns: int, shared: int) -> None:
     """scores = (h * p) . q."""
     factors, scores = ws.net.factors, simd.floats(ws.scores)
     h = output_in(ws.weights.packed, ws.net).gmf
-    for factor in range(0, factors, LANES):
-        weights = load(h, 0, factor)
-        for user in range(users):
-            store(ws.weighted_users, user, factor, weights * load(ws.users.gmf, user, factor))
     for user in range(users):
+        for factor in range(0, factors, LANES):
+            weighted_user = load(h, 0, factor) * load(ws.users.gmf, user, factor)
+            store(ws.weighted_users, user, factor, weighted_user)
         for pair in range(user * columns, (user + 1) * columns):
             scores[pair] = dot(ws.weighted_users, user, ws.items.gmf, pair, factors)
     if shared:
@@ -46,15 +45,15 @@ def backward(ws: Workspace, users: int, columns: int, shared: int) -> None:
         add_transposed_product(
             ws.shared.gmf_gradient, d_shared_scores, ws.weighted_users, shared, users, factors
         )
-    for factor in range(0, factors, LANES):
-        h = load(output_in(ws.weights.packed, ws.net).gmf, 0, factor)
-        d_h = simd.splat(0)
-        for user in range(users):
+    h = output_in(ws.weights.packed, ws.net).gmf
+    d_h = output_in(ws.head_gradient, ws.net).gmf
+    for user in range(users):  # row by row, since a tile of wide rows is larger than L1
+        for factor in range(0, factors, LANES):
             weighted_user = load(ws.weighted_users, user, factor)
             d_weighted_user = load(d_users, user, factor) if shared else simd.splat(0)
             for pair in range(user * columns, (user + 1) * columns):
-                d_weighted_user += d_scores[pair] * load(ws.items.gmf, pair, factor)
-                store(ws.items.gmf_gradient, pair, factor, d_scores[pair] * weighted_user)
-            d_h += d_weighted_user * load(ws.users.gmf, user, factor)
-            store(d_users, user, factor, d_weighted_user * h)
-        add(output_in(ws.head_gradient, ws.net).gmf, 0, factor, d_h)
+                d_score = d_scores[pair]
+                d_weighted_user += d_score * load(ws.items.gmf, pair, factor)
+                store(ws.items.gmf_gradient, pair, factor, d_score * weighted_user)
+            add(d_h, 0, factor, d_weighted_user * load(ws.users.gmf, user, factor))
+            store(d_users, user, factor, d_weighted_user * load(h, 0, factor))

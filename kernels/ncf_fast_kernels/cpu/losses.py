@@ -147,10 +147,15 @@ def pointwise(
 @inlined
 def largest(address: int, count: int, so_far: float) -> float:
     """The largest of `so_far` and `count` floats."""
-    for start in range(0, count, LANES):
-        if simd.lanes_above(simd.load_all(address + 4 * start), so_far):
-            for index in range(start, min(start + LANES, count)):
-                so_far = max(so_far, simd.floats(address)[index])
+    whole = count & -LANES
+    if whole:
+        best = simd.splat(so_far)
+        for start in range(0, whole, LANES):
+            values = simd.load_all(address + 4 * start)
+            best = simd.if_less(best, values, values, best)
+        so_far = simd.greatest(best)
+    for index in range(whole, count):
+        so_far = max(so_far, simd.floats(address)[index])
     return so_far
 
 

@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,8 +22,8 @@ from ..contract import (
 from . import fused, ranking, sampling, slots, updates
 from .fused import Inputs, Outputs, raw_table
 from .losses import SCORES, RawObjective, raw_objective
-from .matrix import Arena, address_of, matrix_of, padded
-from .rows import Sink
+from .matrix import address_of, matrix_of, padded
+from .rows import RawTable, Sink
 from .threads import run_tasks, share, threads_for
 from .workspace import workspace_for
 
@@ -33,45 +32,53 @@ ROW_FLOAT_FLOPS, DRAW_FLOPS = 40, 2000
 TASK_FLOPS = 1e10  # about 0.2 s, the longest that Ctrl-C should wait
 TASK_USERS = 1024  # whose heaps and halves fit in L2
 TASK_SEEN_BITS = 1 << 27
+_CPU = torch.device("cpu")  # whatever torch's default device is
 
 
-def flops_per_pair(architecture: Architecture) -> int:
+def flops_per_positive(shape: Architecture, columns: int, shared: int) -> int:
     """Of a forward and a backward pass."""
-    return 4 * architecture.head_size + ROW_FLOAT_FLOPS * architecture.width
+    per_pair = 4 * shape.head_size + ROW_FLOAT_FLOPS * shape.width
+    return columns * per_pair + 6 * shared * shape.factors
 
 
-def check_batch(model: Model, batch: Batch) -> None:
-    check_indices(batch.users, model.user.rows, "user")
-    for items in (batch.items, batch.shared):
-        check_indices(items, model.item.rows, "item")
+def check_batch(batch: Batch, user_rows: int, item_rows: int) -> None:
+    check_indices(batch.users, user_rows, "user")
+    check_indices(batch.items, item_rows, "item")
+    if batch.shared is not None:
+        check_indices(batch.shared, item_rows, "item")
 
 
-def check_indices(indices: Tensor | None, rows: int, name: str) -> None:
-    # In NumPy, because torch would wake its own threads, which then spin beside ours.
-    if indices is not None and indices.numpy().view(np.uint64).max(initial=0) >= rows:
+def check_indices(indices: Tensor, rows: int, name: str) -> None:
+    # Not in torch, which would wake its own threads, and they then spin beside ours.
+    if not slots.are_below(indices.data_ptr(), indices.numel(), rows):
         contract.check_indices(indices, rows, name)
 
 
-def inputs_of(model: Model, batch: Batch) -> Inputs:
+def raw_inputs(user_table: RawTable, item_table: RawTable, head: Tensor, batch: Batch) -> Inputs:
     return Inputs(
-        user_table=raw_table(model.user),
-        item_table=raw_table(model.item),
-        head=address_of(model.head),
-        users=address_of(batch.users),
-        items=address_of(batch.items),
+        user_table=user_table,
+        item_table=item_table,
+        head=head.data_ptr(),
+        users=batch.users.data_ptr(),
+        items=batch.items.data_ptr(),
         columns=batch.items.shape[1],
         shared=address_of(batch.shared),
-        shared_count=0 if batch.shared is None else len(batch.shared),
+        shared_count=0 if batch.shared is None else batch.shared.shape[-1],
         seed=0 if batch.seed is None else int(batch.seed),
     )
 
 
-def _threads_for_pass(shape: Architecture, inputs: Inputs, users: int) -> int:
-    shared_flops = 6 * inputs.shared_count * shape.factors
-    return threads_for(users * (inputs.columns * flops_per_pair(shape) + shared_flops))
+def inputs_of(model: Model, batch: Batch) -> Inputs:
+    return raw_inputs(raw_table(model.user), raw_table(model.item), model.head, batch)
 
 
-def _run_pass(
+def threads_for_pass(shape: Architecture, inputs: Inputs, users: int) -> int:
+    if shape.batch_norm:  # threads would have to meet at every layer
+        return 1
+    return threads_for(users * flops_per_positive(shape, inputs.columns, inputs.shared_count))
+
+
+def run_pass(
     shape: Architecture, inputs: Inputs, objective: RawObjective, users: int, outputs: list[Outputs]
 ) -> float:
     """The loss of the fused pass, divided among as many threads as there are `outputs`."""
@@ -79,7 +86,7 @@ def _run_pass(
     losses = [0.0] * threads
 
     def task(thread: int) -> None:
-        ws = workspace_for(shape, inputs.columns, inputs.shared_count)
+        ws = workspace_for(shape, inputs.columns, inputs.shared_count, users)
         rows = share(users, thread, threads)
         losses[thread] = fused.run(ws, inputs, objective, outputs[thread], rows.start, rows.stop)
 
@@ -87,8 +94,13 @@ def _run_pass(
     return sum(losses)
 
 
-def _empty(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, device="cpu")
+def empty(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device=_CPU)
+
+
+def new_statistics(shape: Architecture, *steps: int) -> Tensor | None:
+    """Room for `Result.statistics`, or for those of some steps."""
+    return empty(*steps, 2, sum(shape.hidden)).zero_() if shape.batch_norm else None
 
 
 def _add_into_first(tensors: list[Tensor]) -> None:
@@ -98,57 +110,65 @@ def _add_into_first(tensors: list[Tensor]) -> None:
 
 
 def score(model: Model, batch: Batch) -> Result:
-    check_batch(model, batch)
-    shape, users = model.architecture, len(batch.users)
+    check_batch(batch, model.user.rows, model.item.rows)
+    shape, users = model.architecture, batch.users.shape[0]
     inputs = inputs_of(model, batch)
-    scores = _empty(*batch.items.shape)
-    outputs = [Outputs(scores=scores.data_ptr())] * _threads_for_pass(shape, inputs, users)
-    _run_pass(shape, inputs, RawObjective(SCORES), users, outputs)
-    return Result(scores)
+    scores, statistics = empty(*batch.items.shape), new_statistics(shape)
+    outputs = Outputs(scores=scores.data_ptr(), statistics=address_of(statistics))
+    threads = threads_for_pass(shape, inputs, users)
+    run_pass(shape, inputs, RawObjective(SCORES), users, [outputs] * threads)
+    return Result(scores, statistics)
 
 
 def loss(model: Model, batch: Batch, objective: Objective, gradients: bool) -> Result:
-    check_batch(model, batch)
-    shape, users = model.architecture, len(batch.users)
+    check_batch(batch, model.user.rows, model.item.rows)
+    shape, users = model.architecture, batch.users.shape[0]
     inputs = inputs_of(model, batch)
     raw = raw_objective(objective, inputs.columns)
-    threads = _threads_for_pass(shape, inputs, users)
+    threads = threads_for_pass(shape, inputs, users)
+    statistics = new_statistics(shape)
     if not gradients:
-        return Result(_empty().fill_(_run_pass(shape, inputs, raw, users, [Outputs()] * threads)))
+        outputs = [Outputs(statistics=address_of(statistics))] * threads
+        return Result(empty().fill_(run_pass(shape, inputs, raw, users, outputs)), statistics)
 
     pairs = batch.items.numel()
-    user_rows = _empty(users, shape.width)
-    item_rows = _empty(pairs + inputs.shared_count, shape.width)
+    user_rows = empty(users, shape.width)
+    item_rows = empty(pairs + inputs.shared_count, shape.width)
     # All users add to the shared negatives' rows and to the head, so each thread has its own.
-    shared_rows = [item_rows[pairs:]]
-    shared_rows += [_empty(inputs.shared_count, shape.width) for _ in range(threads - 1)]
-    heads = [_empty(shape.head_size) for _ in range(threads)]
+    shared_rows = [item_rows[pairs:] if inputs.shared_count else item_rows]
+    heads = [empty(shape.head_size)]
+    for _ in range(threads - 1):
+        shared_rows.append(empty(inputs.shared_count, shape.width))
+        heads.append(empty(shape.head_size))
     outputs = [
         Outputs(
             user_rows=Sink(matrix_of(user_rows)),
             item_rows=Sink(matrix_of(item_rows)),
             shared_rows=Sink(matrix_of(shared_rows[thread])),
-            head=address_of(heads[thread]),
+            head=heads[thread].data_ptr(),
+            statistics=address_of(statistics),
             gradients=True,
         )
         for thread in range(threads)
     ]
-    value = _run_pass(shape, inputs, raw, users, outputs)
+    value = run_pass(shape, inputs, raw, users, outputs)
     if threads > 1:
-        _add_into_first(shared_rows)
         _add_into_first(heads)
-    return Result(_empty().fill_(value), gradients=Gradients(user_rows, item_rows, heads[0]))
+        if inputs.shared_count:
+            _add_into_first(shared_rows)
+    return Result(empty().fill_(value), statistics, Gradients(user_rows, item_rows, heads[0]))
 
 
 def update_rows(
     table: Tensor, state: RowState, ids: Tensor | None, gradients: Tensor, rule: Rule
 ) -> None:
-    check_indices(ids, len(table), "row")
+    if ids is not None:
+        check_indices(ids, table.shape[0], "row")
     if not gradients.numel():
         return
-    if table.dim() == 1 and ids is None:  # a whole vector goes as one row
+    if table.ndim == 1 and ids is None:  # a whole vector goes as one row
         gradients = gradients[None]
-    elif table.dim() == 1:
+    elif table.ndim == 1:
         table = table[:, None]
         gradients = gradients[:, None]
     count, width = gradients.shape
@@ -156,8 +176,8 @@ def update_rows(
     raw, step = updates.raw_rule(rule), int(rule.step)
 
     def task(thread: int) -> None:
-        scratch = None if ids is None else _empty(slots.scratch_size(count, width))
-        staging = _empty(padded(width)) if table.dtype == torch.bfloat16 else None
+        scratch = None if ids is None else empty(slots.scratch_size(count, width))
+        staging = empty(padded(width)) if table.dtype == torch.bfloat16 else None
         updates.update(
             updates.target_of(table, state, address_of(staging)),
             raw,
@@ -173,9 +193,8 @@ def update_rows(
     run_tasks(task, threads)
 
 
-def sample(pairs: Pairs, positions: Tensor, negatives: int, seed: Tensor) -> Batch:
-    check_indices(positions, len(pairs.users), "pair")
-    raw = sampling.RawPairs(
+def _raw_pairs(pairs: Pairs) -> sampling.RawPairs:
+    return sampling.RawPairs(
         users=address_of(pairs.users),
         items=address_of(pairs.items),
         offsets=address_of(pairs.offsets),
@@ -183,6 +202,18 @@ def sample(pairs: Pairs, positions: Tensor, negatives: int, seed: Tensor) -> Bat
         item_mass=address_of(pairs.item_mass),
         seen_mass=address_of(pairs.seen_mass),
     )
+
+
+def sample_shared(pairs: Pairs, negatives: int, first_seed: int, count: int) -> Tensor:
+    """[count, negatives]: what `reference.sampling.sample_shared` gives for successive seeds."""
+    items = pairs.offsets.new_empty(count, negatives)
+    sampling.draw_shared(_raw_pairs(pairs), first_seed, items.numpy())
+    return items
+
+
+def sample(pairs: Pairs, positions: Tensor, negatives: int, seed: Tensor) -> Batch:
+    check_indices(positions, len(pairs.users), "pair")
+    raw = _raw_pairs(pairs)
     users = positions.new_empty(len(positions))
     items = positions.new_empty(len(positions), 1 + negatives)
     threads = threads_for(DRAW_FLOPS * items.numel())
@@ -218,15 +249,14 @@ def _raw_seen(seen: Seen) -> ranking.RawSeen:
 def top_k(
     model: Model, users: Halves, items: Halves, seen: Seen | None, k: int
 ) -> tuple[Tensor, Tensor]:
-    scores = _empty(users.rows, k)
+    scores = empty(users.rows, k)
     positions = torch.empty_like(scores, dtype=torch.int64)
     tasks = _ranking_tasks(model.architecture, users.rows, items.rows)
 
     def task(number: int) -> None:
         rows = share(users.rows, number, tasks)
-        arena = Arena(1 << 16)
         ranking.rank(
-            ranking.scratch_for(model.architecture, rows.stop - rows.start, arena),
+            ranking.scratch_for(model.architecture, rows.stop - rows.start),
             address_of(model.head),
             _raw_halves(users.sliced(rows)),
             _raw_halves(items),

@@ -20,6 +20,7 @@ from .network import (
     weight_in,
 )
 from .simd import BLOCK_ROWS, LANES
+from .workspace import per_thread
 
 TILE = 64  # items: one word of a user's seen bits
 EMPTY = np.iinfo(np.int64).min
@@ -54,9 +55,11 @@ class RawSeen(NamedTuple):
     first: int = 0
 
 
-def scratch_for(architecture: Architecture, users: int, arena: Arena) -> Scratch:
+@per_thread
+def scratch_for(architecture: Architecture, users: int) -> tuple[Scratch, Arena]:
+    arena = Arena(1 << 16)
     net, widest = describe(architecture, arena), max(architecture.hidden, default=0)
-    return Scratch(
+    scratch = Scratch(
         net,
         packed=arena.floats(net.packed_size),
         item_mlp=arena.matrix(widest, TILE),
@@ -68,6 +71,7 @@ def scratch_for(architecture: Architecture, users: int, arena: Arena) -> Scratch
         biases=Matrix(arena.floats(TILE), 0),
         zeros=Matrix(arena.floats(TILE), 0),
     )
+    return scratch, arena
 
 
 @inlined

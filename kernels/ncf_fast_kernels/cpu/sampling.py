@@ -83,3 +83,14 @@ def draw(
                 point = points[search] + mass_at(seen_mass, lows[search])
                 items[row, column] = item_at(pairs, point) if item_mass else point
                 search += 1
+
+
+@kernel
+def draw_shared(pairs: RawPairs, first_seed: int, items: np.ndarray) -> None:
+    """A row of `items` for each seed from `first_seed` on."""
+    everything = mass_at(pairs.item_mass, pairs.num_items)
+    for step in range(items.shape[0]):
+        key = row_key(first_seed + step, first_seed + step)
+        for column in range(items.shape[1]):
+            point = random_bits(key, column) * everything >> 32
+            items[step, column] = item_at(pairs, point) if pairs.item_mass else point

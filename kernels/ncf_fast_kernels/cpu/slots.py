@@ -2,9 +2,21 @@
 
 from ..counter import GOLDEN
 from . import simd
-from .jit import helper, inlined
+from .jit import helper, inlined, kernel
 from .matrix import Matrix, at, clear, load_part, store_part
 from .simd import LANES
+
+MOST_PLACES = 1 << 30  # that an int32 slot can name
+
+
+@kernel
+def are_below(ids: int, count: int, rows: int) -> bool:
+    """Whether every id names one of this many rows."""
+    signs = 0
+    for position in range(count):
+        index = simd.int64s(ids)[position]
+        signs |= index | (rows - 1 - index)
+    return signs >= 0
 
 
 def table_size(count: int) -> int:
@@ -34,7 +46,10 @@ def probe(table: int, bits: int, ids: int, index: int) -> int:
 
 @helper
 def assign(ids: int, count: int, table: int, slots: int, distinct_ids: int) -> int:
-    """List and count the distinct ids. A position's slot is 2 * its id's place, + 1 on a repeat."""
+    """List and count the distinct ids. A position's slot is 2 * its id's place, + 1 on a repeat.
+
+    `distinct_ids` may be `ids` itself.
+    """
     bits = empty_table(table, count)
     cells = simd.int32s(table)
     distinct = 0

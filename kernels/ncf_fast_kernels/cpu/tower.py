@@ -7,10 +7,12 @@ A layer is y = dropout(relu(z)) with z = x W^T + b, and its delta is d loss / d 
 
 For the last layer d y = d_score h, and d h is the sum of d_score y. The first layer's z is the
 user's half plus the item's half, so the user's delta is the sum of the deltas of the user's pairs.
+Any BatchNorm comes between the ReLU and the dropout, and `norms` has its formulas.
 """
 
 import numpy as np
 
+from . import norms as batch_norm
 from . import simd
 from .elementary import random_bits, relu, row_key
 from .jit import helper
@@ -25,8 +27,9 @@ from .network import (
     transposed_weight,
     weight_in,
 )
+from .norms import Extras
 from .simd import LANES
-from .workspace import Workspace, outputs_in
+from .workspace import Norms, Workspace, outputs_in
 
 
 @helper
@@ -48,7 +51,9 @@ def drop(ws: Workspace, layer: Projection, x: Matrix, pairs: int, first: int, se
 
 
 @helper
-def forward(ws: Workspace, users: int, columns: int, first_pair: int, seed: int) -> None:
+def forward(
+    ws: Workspace, norms: Norms | None, users: int, columns: int, first_pair: int, extras: Extras
+) -> None:
     """scores += h . tower([p; q])."""
     net, pairs = ws.net, users * columns
     layer = projection(net, ITEM_HALF)
@@ -65,8 +70,10 @@ def forward(ws: Workspace, users: int, columns: int, first_pair: int, seed: int)
             x = project(ws, layer, x, pairs)
             for address in range(x.address, at(x, pairs, 0), 4 * LANES):
                 simd.store_all(address, relu(simd.load_all(address)))
+        if norms is not None:
+            batch_norm.forward(ws, norms, index, pairs, extras)
         if net.drop_threshold:
-            drop(ws, layer, x, pairs, first_pair, seed)
+            drop(ws, layer, x, pairs, first_pair, extras.seed)
     h, scores = output_in(ws.weights.packed, net).tower, simd.floats(ws.scores)
     for pair in range(pairs):
         scores[pair] += dot(x, pair, h, 0, net.last_width)
@@ -89,29 +96,38 @@ def project_back(ws: Workspace, layer: Projection, inputs: Matrix, out: Matrix, 
 
 
 @helper
-def backward(ws: Workspace, users: int, columns: int) -> None:
-    """A unit passes gradient if it is positive, because ReLU and dropout both zero it."""
+def backward(
+    ws: Workspace, norms: Norms | None, users: int, columns: int, first_pair: int, extras: Extras
+) -> None:
+    """From `ws.d_scores` to the gradients of the MLP parts and of the tower's weights."""
     net = ws.net
     pairs = users * columns
     d_scores = simd.floats(ws.d_scores)
     layer = projection(net, net.num_projections - 1)
     x, delta = outputs_in(ws.activations, ws, layer), outputs_in(ws.deltas, ws, layer)
     for unit in range(0, net.last_width, LANES):
-        h = load(output_in(ws.weights.packed, net).tower, 0, unit) * net.keep_scale
+        h = load(output_in(ws.weights.packed, net).tower, 0, unit)
         d_h = simd.splat(0)
         for pair in range(pairs):
-            value = load(x, pair, unit)
-            d_h += value * d_scores[pair]
-            store(delta, pair, unit, simd.if_less(0, value, h * d_scores[pair], 0))
+            d_h += load(x, pair, unit) * d_scores[pair]
+            store(delta, pair, unit, h * d_scores[pair])
         add(output_in(ws.head_gradient, net).tower, 0, unit, d_h)
 
-    for index in range(net.num_projections - 1, ITEM_HALF, -1):
-        below = projection(net, index - 1)
-        x, delta = outputs_in(ws.activations, ws, below), outputs_in(ws.deltas, ws, below)
-        project_back(ws, projection(net, index), x, delta, pairs)
-        for offset in range(0, pairs * x.stride // 4, LANES):
-            passed = load(delta, 0, offset) * net.keep_scale
-            store(delta, 0, offset, simd.if_less(0, load(x, 0, offset), passed, 0))
+    for index in range(net.num_projections - 1, USER_HALF, -1):
+        layer = projection(net, index)
+        # `delta` holds the layer's d y so far.
+        if norms is None:  # a unit passes gradient if it is positive: ReLU and dropout both zero it
+            for offset in range(0, pairs * x.stride // 4, LANES):
+                passed = load(delta, 0, offset) * net.keep_scale
+                store(delta, 0, offset, simd.if_less(0, load(x, 0, offset), passed, 0))
+        else:
+            if net.drop_threshold:
+                drop(ws, layer, delta, pairs, first_pair, extras.seed)
+            batch_norm.backward(ws, norms, index, pairs, extras)
+        if index > ITEM_HALF:
+            below = projection(net, index - 1)
+            x, delta = outputs_in(ws.activations, ws, below), outputs_in(ws.deltas, ws, below)
+            project_back(ws, layer, x, delta, pairs)
 
     user_half = projection(net, USER_HALF)
     user_delta = outputs_in(ws.deltas, ws, user_half)

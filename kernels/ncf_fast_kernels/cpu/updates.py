@@ -28,7 +28,7 @@ from .slots import sum_duplicates
 
 SGD, ADAM, ADAGRAD = range(3)
 KINDS = {"sgd": SGD, "adam": ADAM, "adagrad": ADAGRAD}
-PREFETCH_DISTANCE = 6
+PREFETCH_BYTES = 6144  # of rows and their state that are on their way, which L1 can hold
 
 
 class RawRule(NamedTuple):
@@ -64,8 +64,11 @@ def raw_rule(rule: Rule) -> RawRule:
 
 
 def target_of(table: Tensor, state: RowState, staging: int) -> Target:
-    elementwise = table.dim() == 1
-    rows = rows_of(table[None] if elementwise else table)
+    elementwise = table.ndim == 1
+    if elementwise:
+        rows = Rows(table.data_ptr(), 0, table.shape[0], table.itemsize)
+    else:
+        rows = rows_of(table)
     mean, square = address_of(state.mean), address_of(state.square)
     return Target(rows, mean, square, elementwise, staging)
 
@@ -193,8 +196,10 @@ def update_owned(
     kind = raw.kind
     rule = step_of(raw, step, ids != 0)
     is_bf16 = table.element_size == 2
-    for turn in range(-PREFETCH_DISTANCE, count):
-        ahead = turn + PREFETCH_DISTANCE
+    row_bytes = max(table.width, 1) * (12 if kind == ADAM else 4)
+    distance = min(max(PREFETCH_BYTES // row_bytes, 2), 16)
+    for turn in range(-distance, count):
+        ahead = turn + distance
         if ids and ahead < count:
             prefetch(target, kind, simd.int64s(ids)[ahead])
         if turn < 0:

@@ -25,6 +25,14 @@ class Side(NamedTuple):
     l2_weights: int  # the summed weight of the terms that read the row, for l2
 
 
+class Norms(NamedTuple):
+    """What BatchNorm keeps from the forward pass for the backward."""
+
+    inputs: int  # laid out as the activations
+    moments: Matrix  # a few rows, with a column for each of the projections' padded outputs
+    units: int  # in the whole tower
+
+
 class Workspace(NamedTuple):
     net: Network
     weights: Weights
@@ -45,6 +53,8 @@ class Workspace(NamedTuple):
     margins: int  # per term: its argument, then its derivative
     term_weights: int
     zeros: Matrix
+    # Numba compiles for the type of this, and drops the branches that None rules out.
+    norms: Norms | None
 
 
 def tile_pairs(architecture: Architecture, shared: int) -> int:
@@ -52,10 +62,12 @@ def tile_pairs(architecture: Architecture, shared: int) -> int:
     return 128 if shared or architecture.head_size > 8192 else 32
 
 
-def _build(architecture: Architecture, columns: int, shared: int) -> tuple[Workspace, Arena]:
+def _build(
+    architecture: Architecture, columns: int, shared: int, fewest_users: int
+) -> tuple[Workspace, Arena]:
     arena = Arena()
     net = describe(architecture, arena)
-    users = max(1, tile_pairs(architecture, shared) // max(columns, 1))
+    users = max(fewest_users, tile_pairs(architecture, shared) // max(columns, 1))
     if columns <= 32:
         users = round_up(users, BLOCK_ROWS)
     pairs = round_up(users * columns, BLOCK_ROWS)
@@ -66,6 +78,10 @@ def _build(architecture: Architecture, columns: int, shared: int) -> tuple[Works
         )
         return Side(mlp, gmf, mlp_gradient, gmf_gradient, arena.floats(rows), arena.floats(rows))
 
+    norms = None
+    if architecture.batch_norm:
+        moments = arena.matrix(4, net.columns)
+        norms = Norms(arena.floats(pairs * net.columns), moments, sum(architecture.hidden))
     widest = max(net.mlp_dim, net.factors, shared, *architecture.hidden)
     workspace = Workspace(
         net=net,
@@ -87,6 +103,7 @@ def _build(architecture: Architecture, columns: int, shared: int) -> tuple[Works
         margins=arena.floats(pairs),
         term_weights=arena.floats(pairs),
         zeros=Matrix(arena.floats(padded(widest)), 0),
+        norms=norms,
     )
     return workspace, arena
 
@@ -103,7 +120,13 @@ def per_thread(build: Callable[..., tuple[T, Arena]]) -> Callable[..., T]:
     return get
 
 
-workspace_for = per_thread(_build)
+_built = per_thread(_build)
+
+
+def workspace_for(architecture: Architecture, columns: int, shared: int, users: int) -> Workspace:
+    """For a batch of this many users, who under BatchNorm must all be in one tile."""
+    fewest_users = round_up(users, 64) if architecture.batch_norm else 0
+    return _built(architecture, columns, shared, max(fewest_users, 1))
 
 
 @inlined

@@ -1,0 +1,173 @@
+"""The compiled halves of a training step: its gradients, and then its updates.
+
+Unlike `loss`, a step sums the gradients of equal ids as it makes them, so what it writes follows
+the distinct rows and stays in the cache however many negatives there are.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from . import fused, simd, slots, updates
+from .fused import Inputs, Outputs
+from .jit import helper, kernel
+from .losses import RawObjective
+from .matrix import Matrix, at
+from .rows import Sink
+from .updates import RawRule, Target
+from .workspace import Workspace
+
+
+class Summed(NamedTuple):
+    """A step's gradients for one table. Each thread fills the start of its own range of rows."""
+
+    ids: int
+    rows: Matrix
+    slots: int
+
+
+class Buffers(NamedTuple):
+    """What one step writes, and the next writes over."""
+
+    users: Summed
+    items: Summed  # a thread's range ends with its own copy of the shared negatives
+    head_gradients: Matrix  # a row for each thread, like the two below
+    scratch: Matrix
+    staging: Matrix
+
+
+class Targets(NamedTuple):
+    """What one thread updates."""
+
+    user: Target
+    item: Target
+    head: Target  # its share of the head,
+    head_start: int  # which starts at this weight
+
+
+class Steps(NamedTuple):
+    inputs: Inputs
+    shared_stride: int  # bytes from one step's shared negatives to the next's
+    statistics: Matrix  # a row for each step
+    objective: RawObjective
+    positives: int
+    batch_size: int
+    first_step: int
+    threads: int
+    rule: RawRule
+    head_rule: RawRule
+    buffers: Buffers
+
+
+@helper
+def _list_ids(summed: Summed, place: int, ids: int, count: int) -> None:
+    for position in range(count):
+        simd.int64s(summed.ids)[place + position] = simd.int64s(ids)[position]
+
+
+@helper
+def _sum_by_id(summed: Summed, start: int, stop: int, scratch: int) -> tuple[Matrix, int]:
+    """Give a slot to each id listed from `start` up to `stop`. Return their rows, and how many."""
+    ids = summed.ids + 8 * start
+    distinct = slots.assign(ids, stop - start, scratch, summed.slots + 4 * start, ids)
+    for unused in range(distinct, stop - start):
+        simd.int64s(ids)[unused] = -1
+    return Matrix(at(summed.rows, start, 0), summed.rows.stride), distinct
+
+
+@helper
+def _mean_objective(whole: RawObjective, first: int, positives: int) -> RawObjective:
+    """The objective of the step whose positives start at row `first`."""
+    offset = 4 * first * whole.terms_per_user
+    return RawObjective(
+        kind=whole.kind,
+        terms_per_user=whole.terms_per_user,
+        is_ranking=whole.is_ranking,
+        target=whole.target + offset if whole.target else 0,
+        weight=whole.weight + offset if whole.weight else 0,
+        l2=whole.l2,
+        temperature=whole.temperature,
+        scale=whole.scale / (positives * whole.terms_per_user),
+        log_probability=whole.log_probability,
+    )
+
+
+@kernel
+def differentiate(ws: Workspace, steps: Steps, number: int, thread: int) -> tuple[float, int, int]:
+    """One thread's share of a step: its loss x positives, and its distinct users and items."""
+    whole, buffers = steps.inputs, steps.buffers
+    first = number * steps.batch_size
+    positives = min(steps.batch_size, steps.positives - first)
+    columns, shared = whole.columns, whole.shared_count
+    inputs = Inputs(
+        user_table=whole.user_table,
+        item_table=whole.item_table,
+        head=whole.head,
+        users=whole.users + 8 * first,
+        items=whole.items + 8 * first * columns,
+        columns=columns,
+        shared=whole.shared + number * steps.shared_stride,
+        shared_count=shared,
+        seed=whole.seed + steps.first_step + number,
+    )
+
+    start = positives * thread // steps.threads
+    stop = positives * (thread + 1) // steps.threads
+    skipped = thread * shared  # the copies of the threads before this one
+    first_item, first_shared = start * columns + skipped, stop * columns + skipped
+    _list_ids(buffers.users, start, inputs.users + 8 * start, stop - start)
+    own_items = inputs.items + 8 * start * columns
+    _list_ids(buffers.items, first_item, own_items, first_shared - first_item)
+    _list_ids(buffers.items, first_shared, inputs.shared, shared)
+    scratch = at(buffers.scratch, thread, 0)
+    user_rows, users = _sum_by_id(buffers.users, start, stop, scratch)
+    item_rows, items = _sum_by_id(buffers.items, first_item, first_shared + shared, scratch)
+
+    outputs = Outputs(
+        scores=0,
+        user_rows=Sink(user_rows, buffers.users.slots),
+        item_rows=Sink(item_rows, buffers.items.slots + 4 * skipped),
+        shared_rows=Sink(item_rows, buffers.items.slots + 4 * first_shared),
+        head=at(buffers.head_gradients, thread, 0),
+        statistics=at(steps.statistics, number, 0),
+        gradients=True,
+    )
+    objective = _mean_objective(steps.objective, first, positives)
+    return positives * fused.run(ws, inputs, objective, outputs, start, stop), users, items
+
+
+@kernel
+def update(
+    steps: Steps, targets: Targets, number: int, thread: int, users: int, items: int
+) -> None:
+    """One thread's share of a step's updates, from this many rows of summed gradients."""
+    buffers, threads = steps.buffers, steps.threads
+    step = steps.first_step + number
+    gradients = Matrix(at(buffers.head_gradients, 0, targets.head_start), 0)
+    for other in range(1, threads):
+        theirs = simd.floats(at(buffers.head_gradients, other, targets.head_start))
+        for index in range(targets.head.table.width):
+            simd.floats(gradients.address)[index] += theirs[index]
+
+    # One thread has summed all equal ids already. Several have each summed only their own.
+    scratch = at(buffers.scratch, thread, 0) if threads > 1 else np.int64(0)
+    null, one_row = np.int64(0), np.int64(1)  # as literals, they would give the tuple two types
+    parts = (
+        (targets.user, steps.rule, buffers.users.ids, users, buffers.users.rows, scratch),
+        (targets.item, steps.rule, buffers.items.ids, items, buffers.items.rows, scratch),
+        (targets.head, steps.head_rule, null, one_row, gradients, null),
+    )
+    for target, rule, ids, count, rows, space in parts:
+        updates.update(target, rule, step, ids, count, rows, space, thread, threads)
+
+
+@kernel
+def on_one_thread(ws: Workspace, steps: Steps, targets: Targets) -> float:
+    """Take every step, and return the sum of loss x positives."""
+    thread = np.int64(0)
+    loss_sum = 0.0
+    for number in range(-(-steps.positives // steps.batch_size)):
+        loss, users, items = differentiate(ws, steps, number, thread)
+        update(steps, targets, number, thread, users, items)
+        loss_sum += loss
+    return loss_sum
