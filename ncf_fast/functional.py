@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ncf_fast_kernels.contract import Objective
 
-from .ops import arguments, dispatch
+from .ops import batches, dispatch
 from .ops.arguments import TableLike
 from .ops.head import Head
-from .ops.operands import Operands, is_fusable
+from .ops.operands import Operands
 
 __all__ = ["bce_with_logits_loss", "bpr_loss", "check_indices", "score", "softmax_loss"]
 
@@ -39,8 +39,8 @@ def score(
         sparse: Whether the tables get sparse gradients.
         backend: "auto", "triton", "numba" or "reference".
     """
-    operands = Operands(user_table, item_table, head, users, sparse=sparse, backend=backend)
-    return operands.scores(arguments.columns("items", items, operands.users)).view(items.shape)
+    operands = Operands(user_table, item_table, head, sparse=sparse, backend=backend)
+    return operands.scores(batches.paired(users, items)).view(items.shape)
 
 
 def bpr_loss(
@@ -72,9 +72,10 @@ def bpr_loss(
         sparse: Whether the tables get sparse gradients.
         backend: "auto", "triton", "numba" or "reference".
     """
-    operands = Operands(user_table, item_table, head, users, sparse=sparse, backend=backend)
-    items = operands.positive_first(positives, negatives)
-    loss = operands.loss(items, Objective("bpr", weight=weight, l2=l2), reduction)
+    operands = Operands(user_table, item_table, head, sparse=sparse, backend=backend)
+    objective = Objective("bpr", weight=weight, l2=l2)
+    batch, objective = batches.ranked(objective, users, positives, negatives, may_share=False)
+    loss = operands.loss(batch, objective, reduction)
     return loss[:, 0] if reduction == "none" and negatives.dim() == 1 else loss
 
 
@@ -107,13 +108,11 @@ def bce_with_logits_loss(
         sparse: Whether the tables get sparse gradients.
         backend: "auto", "triton", "numba" or "reference".
     """
-    operands = Operands(user_table, item_table, head, users, sparse=sparse, backend=backend)
-    pairs = arguments.columns("items", items, operands.users)
-    arguments.check_tensor("labels", labels)
-    if labels.shape != items.shape:
-        raise ValueError(f"labels is {list(labels.shape)}, but items is {list(items.shape)}")
-    objective = Objective("bce", target=labels.reshape(pairs.shape), weight=weight, l2=l2)
-    loss = operands.loss(pairs, objective, reduction)
+    operands = Operands(user_table, item_table, head, sparse=sparse, backend=backend)
+    batch, objective = batches.labelled(
+        Objective("bce", weight=weight, l2=l2), users, items, labels
+    )
+    loss = operands.loss(batch, objective, reduction)
     return loss.view(items.shape) if reduction == "none" else loss
 
 
@@ -148,15 +147,11 @@ def softmax_loss(
         sparse: Whether the tables get sparse gradients.
         backend: "auto", "triton", "numba" or "reference".
     """
-    if not temperature > 0:
-        raise ValueError(f"temperature must be above 0, not {temperature}")
-    operands = Operands(user_table, item_table, head, users, sparse=sparse, backend=backend)
+    operands = Operands(user_table, item_table, head, sparse=sparse, backend=backend)
     objective = Objective("softmax", weight=weight, l2=l2, temperature=temperature)
-    shared = operands.are_shared(negatives) and head.architecture.shares_negatives
-    if shared and is_fusable(objective, reduction):
-        items = arguments.columns("positives", positives, operands.users, (1,))
-        return operands.loss(items, objective, reduction, shared=negatives[0].long())
-    loss = operands.loss(operands.positive_first(positives, negatives), objective, reduction)
+    may_share = head.architecture.shares_negatives and batches.is_fusable(objective, reduction)
+    batch, objective = batches.ranked(objective, users, positives, negatives, may_share=may_share)
+    loss = operands.loss(batch, objective, reduction)
     return loss[:, 0] if reduction == "none" else loss
 
 

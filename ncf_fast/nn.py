@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ncf_fast_kernels.contract import Model, Precision
+from ncf_fast_kernels.contract import Model, Objective, Precision
+from ncf_fast_kernels.traits import LossKind
 
 from . import functional
 from .common.limits import BACKENDS, MAX_K, REDUCTIONS, check_choice, checked_count
@@ -143,6 +144,8 @@ class NCF(nn.Module):
             exclude = arguments.rows_below("exclude", exclude, self.num_items, device)
         candidates = ranking.candidates_of(model, allowed=items, denied=exclude)
         scores, best = ranking.top_k(model, users, k, self.backend, lists, candidates)
+        if scores.shape[1] == k:
+            return scores, best
         padding = (0, k - scores.shape[1])
         return F.pad(scores, padding, value=-torch.inf), F.pad(best, padding, value=-1)
 
@@ -190,12 +193,13 @@ class NCF(nn.Module):
 
 def _apply(function: Any, module: NCF, *batch: Tensor, **options: Any) -> Tensor:
     """Call one of `functional`'s functions on the module's weights."""
+    user_embedding = module.user_embedding
     return function(
-        module.user_embedding.weight,
+        user_embedding.weight,
         module.item_embedding.weight,
         module.head,
         *batch,
-        sparse=module.user_embedding.sparse,
+        sparse=user_embedding.sparse,
         backend=module.backend,
         **options,
     )
@@ -209,13 +213,13 @@ def as_model(module: NCF, *, training: bool = False, precision: Precision | None
     (item,) = arguments.table_parts("item_table", module.item_embedding.weight.detach(), shape)
     head = flat_head.flatten(module.head, user, training)
     arguments.check_one_device([user, item, head])
-    precision = precision or dispatch.autocast_precision(user.device)
+    precision = precision or dispatch.autocast_precision(user)
     return Model(
         shape,
         user=arguments.table_of(user, None, shape),
         item=arguments.table_of(item, None, shape),
         head=head,
-        precision=precision or dispatch.matmul_precision(user.device),
+        precision=precision or dispatch.matmul_precision(user),
     )
 
 
@@ -240,6 +244,8 @@ def module_holding(
 class _Loss(nn.Module):
     """Wraps the model, because DistributedDataParallel synchronises only through `forward`."""
 
+    _kind: LossKind
+
     def __init__(self, model: NCF, *, l2: float = 0.0, reduction: str = "mean") -> None:
         super().__init__()
         if not isinstance(model, NCF):
@@ -263,6 +269,8 @@ class BPRLoss(_Loss):
         reduction: "mean", "sum", or "none" for the terms themselves.
     """
 
+    _kind = "bpr"
+
     def forward(
         self, users: Tensor, positives: Tensor, negatives: Tensor, *, weight: Tensor | None = None
     ) -> Tensor:
@@ -285,6 +293,8 @@ class BCEWithLogitsLoss(_Loss):
         l2: Penalty on the squared norms of the rows that a term reads.
         reduction: "mean", "sum", or "none" for the terms themselves.
     """
+
+    _kind = "bce"
 
     def forward(
         self, users: Tensor, items: Tensor, labels: Tensor, *, weight: Tensor | None = None
@@ -310,6 +320,8 @@ class SoftmaxLoss(_Loss):
         reduction: "mean", "sum", or "none" for the terms themselves.
     """
 
+    _kind = "softmax"
+
     def __init__(
         self, model: NCF, *, temperature: float = 1.0, l2: float = 0.0, reduction: str = "mean"
     ) -> None:
@@ -331,3 +343,16 @@ class SoftmaxLoss(_Loss):
         return self._compute(
             functional.softmax_loss, *batch, weight=weight, temperature=self.temperature
         )
+
+
+def check_is_plain_loss(criterion: nn.Module) -> None:
+    """A kernel can stand in only for the `forward` of one of the losses above."""
+    forward = getattr(type(criterion), "forward", None)
+    if not any(forward is loss.forward for loss in _Loss.__subclasses__()):
+        found = type(criterion).__name__
+        raise TypeError(f"the criterion must be a loss of ncf_fast.nn, as it is, not {found}")
+
+
+def objective_of(criterion: _Loss, weight: Tensor | None) -> Objective:
+    temperature = criterion.temperature if isinstance(criterion, SoftmaxLoss) else 1.0
+    return Objective(criterion._kind, None, weight, criterion.l2, temperature)

@@ -1,211 +1,22 @@
 """Optimizers whose cost follows the batch, not the table. Each takes sparse and dense gradients."""
 
-from collections.abc import Callable
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 
-from ncf_fast_kernels.contract import RowState, Rule
-from ncf_fast_kernels.traits import RuleKind
+from . import nn
+from .common.limits import checked_number
+from .ops import small_adam
+from .ops.binding import keeps_head_by_rows, refusal
+from .ops.fused_step import BoundStep
+from .ops.row_optimizer import RowOptimizer, scratch_of, state_of
 
-from .common.limits import BACKENDS, check_choice, checked_number
-from .ops import allocation, checks
-from .ops.door import Door
-
-__all__ = ["LazyAdam", "RowWiseAdagrad"]
-
-SMALL_PARAMETER = 1 << 16  # elements; below this, a call costs more than its arithmetic
-# Options of torch's optimizers that change the rule, and that these optimizers lack.
-_FOREIGN_OPTIONS = ("maximize", "amsgrad", "lr_decay", "momentum_decay")
+__all__ = ["FusedStep", "LazyAdam", "RowWiseAdagrad"]
 
 
-def _as_table(values: Tensor) -> Tensor:
-    """Any parameter as [rows, width] or as [rows], which is how its state is shaped too."""
-    if values.dim() in (1, 2):
-        return values
-    return values.flatten(1) if values.dim() else values.reshape(1)
-
-
-def _gradient_rows(gradient: Tensor, table: Tensor) -> tuple[Tensor | None, Tensor]:
-    """The rows that a gradient touches, or None for all of them, and its values there."""
-    ids = None
-    if gradient.is_sparse and gradient.sparse_dim() == 1:
-        # Not coalesced, which would wait for the host.
-        ids = gradient._indices()[0].contiguous()
-        gradient = gradient._values()
-    rows = gradient.to_dense().to(allocation.compute_dtype(table))
-    return ids, rows.reshape(-1, *table.shape[1:]).contiguous()
-
-
-def _learning_rate(lr: float | Tensor, table: Tensor) -> Tensor:
-    dtype = allocation.compute_dtype(table)
-    if isinstance(lr, Tensor):
-        return lr.to(table.device, dtype).reshape(())
-    return torch.full((), lr, dtype=dtype, device=table.device)
-
-
-def _check_rule(group: dict[str, Any]) -> None:
-    foreign = [name for name in _FOREIGN_OPTIONS if group.get(name)]
-    if group.get("decoupled_weight_decay") and group.get("weight_decay"):
-        foreign.append("decoupled_weight_decay (AdamW)")
-    if foreign:
-        raise ValueError(f"this optimizer cannot follow a parameter group with {foreign[0]}")
-
-
-class _RowOptimizer(torch.optim.Optimizer):
-    _kind: RuleKind
-    # The state dict's names for `RowState.mean` and `RowState.square`.
-    _mean_name: str | None
-    _square_name: str
-
-    def __init__(self, params: ParamsT, backend: str, **defaults: Any) -> None:
-        check_choice("backend", backend, BACKENDS)
-        checked_number("lr", float(defaults["lr"]))
-        checked_number("eps", defaults["eps"])
-        checked_number("weight_decay", defaults["weight_decay"])
-        super().__init__(params, {**defaults, "backend": backend})
-
-    @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update every parameter that has a gradient.
-
-        Args:
-            closure: Computes the loss and its gradients first. Its result is returned.
-        """
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        for group in self.param_groups:
-            _check_rule(group)
-            parameters = [p for p in group["params"] if p.grad is not None and p.numel()]
-            self._update_all(parameters, group)
-        return loss
-
-    def _update_all(self, parameters: list[Any], group: dict[str, Any]) -> None:
-        for parameter in parameters:
-            self._update(parameter, group)
-
-    def _state_of(self, parameter: Tensor) -> dict[str, Tensor]:
-        state = self.state[parameter]
-        if not state:
-            state.update(self._initial_state(_as_table(parameter.detach())))
-        step, device = state["step"], parameter.device
-        is_ours = isinstance(step, Tensor) and step.dtype == torch.int64 and not step.dim()
-        if not is_ours or step.device != device:  # torch's optimizers count in other types
-            state["step"] = torch.as_tensor(step).to(device, torch.int64).reshape(())
-        return state
-
-    def _row_state(self, parameter: Tensor, table: Tensor, state: dict[str, Tensor]) -> RowState:
-        # A back end's scratch stays out of `self.state`, and so out of checkpoints.
-        rows = self.__dict__.setdefault("_rows", {}).setdefault(parameter, RowState())
-        rows.mean = None if self._mean_name is None else state.get(self._mean_name)
-        rows.square = state.get(self._square_name)
-        owners = rows.owners
-        if owners is not None and (len(owners), owners.device) != (len(table), table.device):
-            rows.owners = None  # the user has grown or moved the table, and perhaps its state too
-        return rows
-
-    def _update(self, parameter: Any, group: dict[str, Any]) -> None:
-        if parameter.grad.shape != parameter.shape:
-            shapes = f"{list(parameter.grad.shape)} for a parameter of {list(parameter.shape)}"
-            raise ValueError(f"a gradient does not fit its parameter: it is {shapes}")
-        values = parameter.detach().contiguous()
-        table = _as_table(values)
-        ids, gradients = _gradient_rows(parameter.grad, table)
-        state = self._state_of(parameter)
-        rows = self._row_state(parameter, table, state)
-        rule = Rule(
-            self._kind,
-            step=state["step"],
-            lr=_learning_rate(group["lr"], table),
-            betas=tuple(group.get("betas", (0.0, 0.0))),
-            eps=group["eps"],
-            weight_decay=group["weight_decay"],
-        )
-        rule.step.add_(1)
-        try:
-            Door(group["backend"]).update_rows(
-                table, rows, ids, gradients, rule, keep_gradients=True
-            )
-        except Exception:
-            rule.step.sub_(1)  # a step that was refused does not count
-            raise
-        if not parameter.is_contiguous():
-            parameter.copy_(values)
-        torch.autograd.graph.increment_version(parameter)
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take saved state whole, or raise ValueError and change nothing.
-
-        Args:
-            state_dict: That of this class or, for LazyAdam, of torch's Adam or SparseAdam.
-        """
-        saved_groups = state_dict["param_groups"]
-        for group in saved_groups:
-            _check_rule(group)
-            for name in ("lr", "eps", "betas"):
-                if name in self.defaults and name not in group:
-                    raise ValueError(f"the saved optimizer state does not fit: it has no {name}")
-        indices = chain.from_iterable(group["params"] for group in saved_groups)
-        parameters = chain.from_iterable(group["params"] for group in self.param_groups)
-        states = {
-            parameter: self._restored(parameter, state_dict["state"][index])
-            for index, parameter in zip(indices, parameters, strict=False)  # torch compares lengths
-            if state_dict["state"].get(index)
-        }
-        groups = self.param_groups
-        # torch would cast the state to each parameter's dtype, but a bf16 table's must stay fp32.
-        super().load_state_dict({**state_dict, "state": {}})
-        self.state.update(states)
-        self.__dict__.pop("_rows", None)
-        for before, group in zip(groups, self.param_groups, strict=True):
-            group.setdefault("weight_decay", 0.0)
-            group["backend"] = before["backend"]  # a matter of the machine, not of the run
-
-    def _initial_state(self, table: Tensor) -> dict[str, Tensor]:
-        fresh = allocation.new_state(self._kind, table)
-        state = {}
-        for name, tensor in ((self._mean_name, fresh.mean), (self._square_name, fresh.square)):
-            if name is not None and tensor is not None:
-                state[name] = tensor
-        state["step"] = torch.zeros((), dtype=torch.int64, device=table.device)
-        return state
-
-    def _restored(self, parameter: Tensor, saved: dict[str, Any]) -> dict[str, Tensor]:
-        state = self._initial_state(_as_table(parameter.detach()))
-        for name, tensor in state.items():
-            value = torch.as_tensor(saved.get(name, ()))
-            # torch shapes its moments as the parameter, and we shape ours as its table.
-            has_layout = name == "step" or value.shape in (tensor.shape, parameter.shape)
-            if value.numel() != tensor.numel() or not has_layout:
-                found = list(value.shape) if name in saved else "missing"
-                shapes = f"{name} is {found} for a parameter of {list(parameter.shape)}"
-                raise ValueError(f"the saved optimizer state does not fit: {shapes}")
-            tensor.copy_(value.reshape(tensor.shape))
-        return state
-
-
-def _suits_fused_adam(parameter: Any, device: torch.device) -> bool:
-    """Whether it is small, and it and its gradient are plain dense float32 on this device."""
-    gradient = parameter.grad
-    return (
-        gradient.layout == torch.strided
-        and parameter.numel() < SMALL_PARAMETER
-        and parameter.dtype == gradient.dtype == torch.float32
-        and parameter.shape == gradient.shape
-        and parameter.device == gradient.device == device
-        and device.type in ("cpu", "cuda")
-        and parameter.is_contiguous()
-        and gradient.is_contiguous()
-    )
-
-
-class LazyAdam(_RowOptimizer):
+class LazyAdam(RowOptimizer):
     """torch's SparseAdam on sparse gradients and its Adam on dense ones.
 
     Args:
@@ -237,50 +48,25 @@ class LazyAdam(_RowOptimizer):
             checked_number("each of betas", beta, below=1)
         super().__init__(params, backend, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
 
-    def _update_all(self, parameters: list[Any], group: dict[str, Any]) -> None:
-        """A head's many small tensors take one call to torch's fused Adam between them."""
-        small = []
+    def _update_together(self, parameters: list[Any], group: dict[str, Any]) -> list[Any]:
+        if group["backend"] != "auto" or not parameters:
+            return parameters
+        small: list[Any] = []
+        others: list[Any] = []
+        device = parameters[0].device
         for parameter in parameters:
-            if group["backend"] == "auto" and _suits_fused_adam(parameter, parameters[0].device):
-                small.append(parameter)
-            else:
-                self._update(parameter, group)
+            (small if small_adam.suits(parameter, device) else others).append(parameter)
         if small:
-            self._fused_adam(small, group)
-
-    def _fused_adam(self, parameters: list[Any], group: dict[str, Any]) -> None:
-        tables, gradients, means, squares, steps = [], [], [], [], []
-        for parameter in parameters:
-            table = _as_table(parameter)
-            state = self._state_of(parameter)
-            rows = RowState(state.get("exp_avg"), state.get("exp_avg_sq"))
-            checks.check_state(table, rows, self._kind)  # torch's kernel takes addresses too
-            tables.append(table)
-            gradients.append(_as_table(parameter.grad))
-            means.append(state["exp_avg"])
-            squares.append(state["exp_avg_sq"])
-            steps.append(state["step"])
-        adam(
-            tables,
-            gradients,
-            means,
-            squares,
-            max_exp_avg_sqs=[],
-            state_steps=list(torch.stack(steps).float().unbind()),
-            fused=True,
-            amsgrad=False,
-            maximize=False,
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            lr=group["lr"],
-            eps=group["eps"],
-            weight_decay=group["weight_decay"],
-        )
-        torch._foreach_add_(steps, 1)
-        torch.autograd.graph.increment_version(parameters)
+            scratch, states = scratch_of(self), [self.state[parameter] for parameter in small]
+            adam = scratch.get(id(group))
+            if adam is None or not adam.serves(small, states):
+                states = [state_of(self, parameter) for parameter in small]
+                adam = scratch[id(group)] = small_adam.SmallAdam(small, states)
+            adam.step([parameter.grad for parameter in small], group)
+        return others
 
 
-class RowWiseAdagrad(_RowOptimizer):
+class RowWiseAdagrad(RowOptimizer):
     """Adagrad with one accumulator per row, of its mean squared gradient: almost no memory.
 
     Args:
@@ -305,3 +91,67 @@ class RowWiseAdagrad(_RowOptimizer):
         backend: str = "auto",
     ) -> None:
         super().__init__(params, backend, lr=lr, eps=eps, weight_decay=weight_decay)
+
+
+class FusedStep:
+    """`zero_grad`, `backward` and `step` in one call, by the kernels that `Recommender.fit` runs.
+
+    Call it as you would the criterion. It returns the loss from before the update, and leaves no
+    gradients. Its state is the optimizer's, so schedulers, `state_dict` and ordinary steps between
+    its own all work. What it cannot do raises ValueError, before any weight has changed.
+
+    Args:
+        criterion: One of `nn`'s losses, with the reduction "mean" or "sum".
+        optimizer: A `LazyAdam` or a `RowWiseAdagrad` that has all of the model's parameters.
+    """
+
+    def __init__(self, criterion: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        if not isinstance(optimizer, RowOptimizer):
+            found = type(optimizer).__name__
+            raise TypeError(f"FusedStep takes a LazyAdam or a RowWiseAdagrad, not {found}")
+        nn.check_is_plain_loss(criterion)
+        self.criterion: Any = criterion
+        self.optimizer = optimizer
+        self._bound: BoundStep | None = None
+        self._check_reduction()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_bound": None}
+
+    def __call__(self, *batch: Tensor, weight: Tensor | None = None, **named: Tensor) -> Tensor:
+        """Take one step.
+
+        Args:
+            *batch: The criterion's arguments.
+            weight: The criterion's `weight`.
+            **named: Any of its arguments that are given by name.
+        """
+        criterion, optimizer = self.criterion, self.optimizer
+        self._check_reduction()
+        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+            raise refusal("an optimizer with step hooks")
+        bound = self._bound
+        if bound is None or not bound.serves(criterion, optimizer):
+            self._bound = None  # which frees its scratch first
+            if keeps_head_by_rows(optimizer, criterion.model.head):
+                return self._ordinary_step(*batch, weight=weight, **named)
+            bound = self._bound = BoundStep(criterion, optimizer)
+        examples, objective = bound.parsed(nn.objective_of(criterion, weight), *batch, **named)
+        if not examples.items.numel():  # `train_steps` wants at least one term
+            return self._ordinary_step(*batch, weight=weight, **named)
+        loss = bound.step(examples, objective)
+        optimizer._opt_called = True  # type: ignore[attr-defined]  # a scheduler looks for this
+        return loss
+
+    def _check_reduction(self) -> None:
+        if self.criterion.reduction not in ("mean", "sum"):
+            raise refusal(f"the reduction {self.criterion.reduction!r}")
+
+    @torch.enable_grad()
+    def _ordinary_step(self, *batch: Tensor, **named: Tensor | None) -> Tensor:
+        self.optimizer.zero_grad()
+        loss = self.criterion(*batch, **named)
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.detach()

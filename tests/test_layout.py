@@ -18,7 +18,8 @@ LAYERS = [
     {"training"},
     {"fitted"},
     {"convert"},
-    {"nn", "optim"},
+    {"optim"},
+    {"nn"},
     {"functional"},
     {"ops"},
     {"data", "options"},
@@ -27,7 +28,9 @@ LAYERS = [
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 # The underscores in these belong to NamedTuple and to torch.
 FOREIGN = {"_replace", "_asdict", "_fields", "_make", "_indices", "_values", "_foreach_add_"}
-FOREIGN |= {"_init_from_local_shards"}
+FOREIGN |= {"_init_from_local_shards", "_foreach_copy_", "_fused_adam_", "_version"}
+FOREIGN |= {"_modules", "_parameters", "_buffers"}
+FOREIGN |= {"_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"}
 
 
 def modules_under(folder):

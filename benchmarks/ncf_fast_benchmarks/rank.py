@@ -83,7 +83,7 @@ class Ranking:
             user_half = F.linear(p[:, :split], first.weight[:, :split], first.bias)
             x = (user_half[:, None] + item_half[chunk]).relu_()
             for layer in layers:
-                x = layer(x).relu_()
+                x = F.linear(x, layer.weight, layer.bias).relu_()
             return x @ h_tower + (p[:, split:] * h_gmf) @ items[chunk, split:].T + output.bias
 
         return self._by_blocks(count, scores_of, 2 * shape.hidden[0])

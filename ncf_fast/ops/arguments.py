@@ -12,36 +12,45 @@ from ncf_fast_kernels.contract import Seen, Table, check_indices
 TableLike = Tensor | Sequence[Tensor | None]
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided
+def _checked_part(name: str, part: Any, width: int) -> Tensor:
+    is_dense = isinstance(part, Tensor) and part.layout == torch.strided
+    if not is_dense or not part.dtype.is_floating_point:
+        raise TypeError(f"{name} must be a dense floating-point tensor")
+    if part.ndim != 2 or part.shape[1] != width:
+        raise ValueError(f"{name} must be [rows, {width}], not {list(part.shape)}")
+    return part
 
 
 def table_parts(name: str, table: TableLike, shape: Architecture) -> list[Tensor]:
     """A list of one packed tensor, or of the MLP tensor and the GMF tensor."""
-    given: list[tuple[str, Any, int]]
     if isinstance(table, Tensor):
-        given = [(name, table, shape.width)]
-    elif isinstance(table, (tuple, list)) and len(table) == 2:
-        named = zip(("MLP", "GMF"), table, (shape.mlp_dim, shape.factors), strict=True)
-        given = [(f"{name}'s {label} part", part, width) for label, part, width in named if width]
-    else:
+        return [_checked_part(name, table, shape.width)]
+    if not isinstance(table, (tuple, list)) or len(table) != 2:
         found = type(table).__name__
         raise TypeError(f"{name} must be a tensor or an (mlp, gmf) pair of tensors, not {found}")
-    for label, part, width in given:
-        if not isinstance(part, Tensor) or not part.is_floating_point() or not _is_dense(part):
-            raise TypeError(f"{label} must be a dense floating-point tensor")
-        if part.dim() != 2 or part.shape[1] != width:
-            raise ValueError(f"{label} must be [rows, {width}], not {list(part.shape)}")
-        if part.shape[0] != given[0][1].shape[0]:
-            raise ValueError(f"the two parts of {name} differ in their number of rows")
-    return [part for _, part, _ in given]
+    named = zip(("MLP", "GMF"), table, (shape.mlp_dim, shape.factors), strict=True)
+    parts = [
+        _checked_part(f"{name}'s {label} part", part, width)
+        for label, part, width in named
+        if width
+    ]
+    if parts[0].shape[0] != parts[-1].shape[0]:
+        raise ValueError(f"the two parts of {name} differ in their number of rows")
+    return parts
 
 
 def table_of(first: Tensor, second: Tensor | None, shape: Architecture) -> Table:
     """What `table_parts` gave, for reading. It is copied only if its columns are not adjacent."""
-    if second is None:
-        return Table.from_packed(_with_adjacent_columns(first), shape)
-    return Table(_with_adjacent_columns(first), _with_adjacent_columns(second))
+    first = _with_adjacent_columns(first)
+    if second is not None:
+        return Table(first, _with_adjacent_columns(second))
+    if shape.mlp_dim and shape.factors and first.shape[1] == shape.width:
+        return Table(*first.split_with_sizes((shape.mlp_dim, shape.factors), 1))  # in one operation
+    return Table.from_packed(first, shape)
+
+
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
 
 
 def _with_adjacent_columns(rows: Tensor) -> Tensor:
@@ -53,23 +62,31 @@ def check_tensor(name: str, values: Tensor) -> None:
         raise TypeError(f"{name} must be a tensor, not {type(values).__name__}")
 
 
-def indices(name: str, values: Tensor, dims: tuple[int, ...]) -> Tensor:
+def _check_integers(name: str, values: Tensor, dims: tuple[int, ...]) -> None:
     check_tensor(name, values)
-    if values.is_floating_point() or values.is_complex() or values.dtype == torch.bool:
-        raise TypeError(f"{name} must hold integer indices, not {values.dtype}")
-    if values.dim() not in dims:
+    dtype = values.dtype
+    if dtype.is_floating_point or dtype.is_complex or dtype == torch.bool:
+        raise TypeError(f"{name} must hold integer indices, not {dtype}")
+    if values.ndim not in dims:
         wanted = " or ".join(str(dim) for dim in dims)
         raise ValueError(f"{name} must have {wanted} dimensions, not shape {list(values.shape)}")
-    return values
+
+
+def indices(name: str, values: Tensor, dims: tuple[int, ...]) -> Tensor:
+    """Return integers with one of these numbers of dimensions as int64."""
+    if isinstance(values, Tensor) and values.dtype == torch.int64 and values.ndim in dims:
+        return values
+    _check_integers(name, values, dims)
+    return values.long()
 
 
 def columns(name: str, values: Tensor, users: Tensor, dims: tuple[int, ...] = (1, 2)) -> Tensor:
     """Return [B] or [B, C] indices as int64 [B, C]."""
-    values = indices(name, values, dims).long()
+    values = indices(name, values, dims)
     check_one_device([users, values])
     if values.shape[0] != users.shape[0]:
         raise ValueError(f"{name} has {values.shape[0]} rows, but users has {users.shape[0]}")
-    return values if values.dim() == 2 else values[:, None]
+    return values if values.ndim == 2 else values.unsqueeze(1)
 
 
 def per_term(name: str, values: Tensor, rows: int, terms: int) -> Tensor:
@@ -82,7 +99,7 @@ def per_term(name: str, values: Tensor, rows: int, terms: int) -> Tensor:
 
 
 def check_one_device(tensors: Sequence[Tensor | None]) -> None:
-    first, *others = (tensor.device for tensor in tensors if tensor is not None)
+    first, *others = [tensor.device for tensor in tensors if tensor is not None]
     for device in others:
         if device != first:
             raise ValueError(
@@ -92,7 +109,9 @@ def check_one_device(tensors: Sequence[Tensor | None]) -> None:
 
 def _index_vector(name: str, values: Any, device: torch.device) -> Tensor:
     tensor = torch.as_tensor(values, device=device)
-    return indices(name, tensor if tensor.numel() else tensor.long(), (1,))  # [] would be floats
+    tensor = tensor if tensor.numel() else tensor.long()  # [] would be floats
+    _check_integers(name, tensor, (1,))
+    return tensor
 
 
 def rows_below(name: str, values: Any, limit: int, device: torch.device) -> Tensor:

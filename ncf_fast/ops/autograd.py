@@ -1,77 +1,25 @@
-"""One forward and one backward, behind both an autograd Function and a custom op.
+"""The fused pass behind both an autograd Function and a custom op.
 
 Eager code takes the Function, which costs less per call. torch.compile takes the op, because it
 cannot trace a Function that returns sparse gradients.
 
-The forward of a loss also computes its gradients, one row per index, while the rows are still in
-registers; its backward only scales and scatters them. The backward of `score` runs the fused pass
-again, with the incoming gradient as the objective.
+The forward of a loss also computes its gradients, while the rows are still in registers, and its
+backward hands them on. The backward of `score` runs the fused pass again, with the incoming
+gradient as the objective.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ncf_fast_kernels.architecture import Architecture
-from ncf_fast_kernels.contract import Batch, Gradients, Model, Objective, Precision
-from ncf_fast_kernels.traits import LossKind, terms_per_user
+from ncf_fast_kernels.contract import Gradients
+from ncf_fast_kernels.summing import TableGradient
 
-from . import dispatch
-from .arguments import table_of
-from .door import Door
+from .call import DIFFERENTIABLE, SCORES, Call, Tensors, batch_of, differentiate, run
 
-SCORES = "scores"  # as a `Call.kind`: no loss, only the logits
-
-
-class Tensors(NamedTuple):
-    """A packed table comes as its first tensor, and separate ones as (mlp, gmf)."""
-
-    user_first: Tensor
-    user_second: Tensor | None
-    item_first: Tensor
-    item_second: Tensor | None
-    head: Tensor  # the last of the tensors that can have a gradient
-    users: Tensor
-    items: Tensor
-    shared: Tensor | None
-    seed: Tensor | None
-    target: Tensor | None
-    weight: Tensor | None
-
-
-class Call(NamedTuple):
-    """The other arguments, in types that an op's schema allows. The op takes them as keywords."""
-
-    factors: int
-    mlp_dim: int
-    hidden: list[int]
-    has_output: bool
-    cosine: bool
-    batch_norm: bool
-    dropout: float
-    kind: str  # a loss, or SCORES
-    l2: float
-    temperature: float
-    mean: bool
-    gradients: bool
-    sparse: bool
-    backend: str
-    precision: str | None  # None follows torch's matmul setting
-
-
-class Outputs(NamedTuple):
-    """A `Result`, with an empty tensor for each part that it lacks."""
-
-    value: Tensor
-    statistics: Tensor
-    user_rows: Tensor
-    item_rows: Tensor
-    head: Tensor
-
-
-Forward = Callable[[Tensors, Call], Outputs]
+_INPUTS = len(Tensors._fields)
 _SCHEMA = (
     "(Tensor user_first, Tensor? user_second, Tensor item_first, Tensor? item_second, Tensor head,"
     " Tensor users, Tensor items, Tensor? shared, Tensor? seed, Tensor? target, Tensor? weight, *,"
@@ -79,77 +27,27 @@ _SCHEMA = (
     " float dropout, str kind, float l2, float temperature, bool mean, bool gradients, bool sparse,"
     " str backend, str? precision) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
-_DIFFERENTIABLE = Tensors._fields.index("head") + 1
 
 
-def _contiguous(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
+class Derivatives(NamedTuple):
+    user: TableGradient
+    item: TableGradient
+    head: Tensor
 
 
-def _model(tensors: Tensors, call: Call) -> Model:
-    shape = Architecture(
-        factors=call.factors,
-        mlp_dim=call.mlp_dim,
-        hidden=tuple(call.hidden),
-        has_output=call.has_output,
-        cosine=call.cosine,
-        batch_norm=call.batch_norm,
-        dropout=call.dropout,
-    )
-    return Model(
-        shape,
-        user=table_of(tensors.user_first, tensors.user_second, shape),
-        item=table_of(tensors.item_first, tensors.item_second, shape),
-        head=tensors.head.contiguous(),
-        precision=cast(Precision, call.precision or dispatch.matmul_precision(tensors.head.device)),
-    )
+# From the context, the call's tensors, the other saved tensors and the incoming gradient.
+Derive = Callable[[Any, Tensors, tuple[Tensor, ...], Tensor], Derivatives]
 
 
-def _objective(tensors: Tensors, call: Call) -> Objective:
-    users, columns = tensors.items.shape
-    terms = users * terms_per_user(call.kind, columns)
-    return Objective(
-        cast(LossKind, call.kind),
-        target=_contiguous(tensors.target),
-        weight=_contiguous(tensors.weight),
-        l2=call.l2,
-        temperature=call.temperature,
-        scale=1 / max(terms, 1) if call.mean else 1.0,
-    )
+def _of_scores(tensors: Tensors, call: Call, incoming: Tensor) -> tuple[Tensors, Call]:
+    """The loss whose gradient is that of the scores, times `incoming`."""
+    return tensors._replace(target=incoming), call._replace(kind="given", gradients=True)
 
 
-def _forward(tensors: Tensors, call: Call) -> Outputs:
-    model = _model(tensors, call)
-    batch = Batch(
-        users=tensors.users.contiguous(),
-        items=tensors.items.contiguous(),
-        shared=_contiguous(tensors.shared),
-        seed=tensors.seed,
-    )
-    door = Door(call.backend)
-    if call.kind == SCORES:
-        result = door.score(model, batch)
-    else:
-        result = door.loss(model, batch, _objective(tensors, call), call.gradients)
-
-    def empty() -> Tensor:  # an op's outputs may not share memory
-        return model.head.new_empty(0)
-
-    statistics = empty() if result.statistics is None else result.statistics
-    gradients = result.gradients or Gradients(empty(), empty(), empty())
-    return Outputs(result.value, statistics, *gradients)
-
-
-def _remember(ctx: Any, tensors: Tensors, call: Call, outputs: Outputs) -> None:
-    gradients = outputs.user_rows, outputs.item_rows, outputs.head
-    ctx.call = call
-    ctx.save_for_backward(*tensors, *gradients)
-    ctx.mark_non_differentiable(outputs.statistics, *gradients)
-    ctx.set_materialize_grads(False)
-
-
-def _scatter(table: Tensor, ids: Tensor, rows: Tensor, sparse: bool) -> Tensor:
+def _scatter(table: Tensor, ids: Tensor | None, rows: Tensor, sparse: bool) -> Tensor:
     """The table's gradient, from a row for each of `ids`."""
+    if ids is None:
+        return rows.to(table.dtype)
     # A GPU reports a bad index later. Until then its row of zeros must land inside the table.
     ids = ids.clamp(0, table.shape[0] - 1)
     if sparse:
@@ -161,11 +59,11 @@ def _scatter(table: Tensor, ids: Tensor, rows: Tensor, sparse: bool) -> Tensor:
 def _table_gradients(
     first: Tensor,
     second: Tensor | None,
-    ids: Tensor,
-    rows: Tensor,
+    gradient: TableGradient,
     call: Call,
     needed: tuple[bool, bool],
 ) -> list[Tensor | None]:
+    ids, rows = gradient
     if second is None:
         return [_scatter(first, ids, rows, call.sparse) if needed[0] else None, None]
     mlp_rows, gmf_rows = rows.split([call.mlp_dim, call.factors], 1)
@@ -173,27 +71,6 @@ def _table_gradients(
         _scatter(first, ids, mlp_rows, call.sparse) if needed[0] else None,
         _scatter(second, ids, gmf_rows, call.sparse) if needed[1] else None,
     ]
-
-
-def _first_derivatives(
-    ctx: Any, tensors: Tensors, saved: Gradients, incoming: Tensor, forward: Forward
-) -> list[Tensor | None]:
-    call, needed = ctx.call, ctx.needs_input_grad
-    if call.kind == SCORES:
-        again = forward(
-            tensors._replace(target=incoming), call._replace(kind="given", gradients=True)
-        )
-        rows = Gradients(again.user_rows, again.item_rows, again.head)
-    else:
-        rows = Gradients(*(gradient * incoming for gradient in saved))
-    item_ids = Batch(tensors.users, tensors.items, tensors.shared).item_ids
-    user = _table_gradients(
-        tensors.user_first, tensors.user_second, tensors.users, rows.user_rows, call, needed[:2]
-    )
-    item = _table_gradients(
-        tensors.item_first, tensors.item_second, item_ids, rows.item_rows, call, needed[2:4]
-    )
-    return [*user, *item, rows.head if needed[4] else None]
 
 
 class _NoSecondDerivative(torch.autograd.Function):
@@ -208,42 +85,85 @@ class _NoSecondDerivative(torch.autograd.Function):
         raise RuntimeError("ncf_fast does not support double backward (second derivatives)")
 
 
-def _backward(ctx: Any, incoming: Tensor | None, forward: Forward) -> tuple[Tensor | None, ...]:
-    """A gradient or None for each of the `Tensors`."""
+def _first_derivatives(
+    ctx: Any, saved: tuple[Tensor, ...], incoming: Tensor, derive: Derive
+) -> list[Tensor | None]:
+    tensors, call, needed = Tensors(*saved[:_INPUTS]), ctx.call, ctx.needs_input_grad
+    user, item, head = derive(ctx, tensors, saved[_INPUTS:], incoming)
+    return [
+        *_table_gradients(tensors.user_first, tensors.user_second, user, call, needed[:2]),
+        *_table_gradients(tensors.item_first, tensors.item_second, item, call, needed[2:4]),
+        head if needed[4] else None,
+    ]
+
+
+def _backward(ctx: Any, incoming: Tensor | None, derive: Derive) -> list[Tensor | None]:
+    """A gradient or None for each of the differentiable `Tensors`."""
     if incoming is None:
-        return (None,) * len(Tensors._fields)
-    *inputs, user_rows, item_rows, head = ctx.saved_tensors
-    saved = Gradients(user_rows, item_rows, head)
+        return [None] * DIFFERENTIABLE
+    saved = ctx.saved_tensors
+    if not torch.is_grad_enabled():
+        return _first_derivatives(ctx, saved, incoming, derive)
     with torch.no_grad():
-        gradients = _first_derivatives(ctx, Tensors(*inputs), saved, incoming, forward)
-    if torch.is_grad_enabled():
-        dependencies = incoming, *inputs[:_DIFFERENTIABLE]
-        gradients = [
-            None if gradient is None else _NoSecondDerivative.apply(gradient, *dependencies)
-            for gradient in gradients
-        ]
-    return (*gradients, *[None] * (len(inputs) - _DIFFERENTIABLE))
+        gradients = _first_derivatives(ctx, saved, incoming, derive)
+    dependencies = incoming, *saved[:DIFFERENTIABLE]
+    return [
+        None if gradient is None else _NoSecondDerivative.apply(gradient, *dependencies)
+        for gradient in gradients
+    ]
+
+
+def _hand_over(ctx: Any, tensors: Tensors, kept: tuple[Any, ...], incoming: Tensor) -> Derivatives:
+    """The forward's own memory becomes `.grad`, so a second backward computes it anew."""
+    if ctx.call.kind == SCORES:
+        found = differentiate(*_of_scores(tensors, ctx.call, incoming))
+        return Derivatives(found.user, found.item, found.head)
+    if ctx.has_handed_over:
+        found = differentiate(tensors, ctx.call)
+        user, item, head = found.user, found.item, found.head
+    else:
+        user_ids, user_rows, item_ids, item_rows, head = kept
+        # Through `data`, later writes do not count as changes to what was saved.
+        user = TableGradient(user_ids, user_rows.data)
+        item = TableGradient(item_ids, item_rows.data)
+        head = head.data
+        ctx.has_handed_over = True
+    if not incoming.is_cpu or incoming.item() != 1:  # to look would wait for a GPU
+        for rows in (user.rows, item.rows, head):
+            rows.mul_(incoming)
+    return Derivatives(user, item, head)
 
 
 class FusedNCF(torch.autograd.Function):
-    """Applied to the `Tensors`, one by one so that autograd sees them, and then the `Call`."""
+    """Applied to the differentiable tensors, so that autograd sees them, and then to one record."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        *inputs, call = arguments
-        tensors = Tensors(*inputs)
-        outputs = _forward(tensors, call)
-        _remember(ctx, tensors, call, outputs)
-        return tuple(outputs)
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+        tensors, call = arguments[DIFFERENTIABLE]
+        if call.gradients:
+            value, statistics, user, item, head = differentiate(tensors, call)
+            ctx.save_for_backward(*tensors, *user, *item, head)
+        else:
+            value, statistics, _ = run(tensors, call)
+            ctx.save_for_backward(*tensors)
+        if statistics is not None:
+            ctx.mark_non_differentiable(statistics)
+        ctx.call = call
+        ctx.has_handed_over = False
+        ctx.set_materialize_grads(False)
+        return value, statistics
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        return (*_backward(ctx, incoming[0], _forward), None)
+        return (*_backward(ctx, incoming[0], _hand_over), None)
 
 
 @torch.library.custom_op("ncf_fast::fused", mutates_args=(), schema=_SCHEMA)
 def fused_op(*inputs: Any, **keywords: Any) -> tuple[Tensor, ...]:
-    return tuple(_forward(Tensors(*inputs), Call(**keywords)))
+    """A `Result` and its `Gradients`, with an empty tensor for each part that it lacks."""
+    value, statistics, gradients = run(Tensors(*inputs), Call(**keywords))
+    parts = value, statistics, *(gradients or [None] * len(Gradients._fields))
+    return tuple(value.new_empty(0) if part is None else part for part in parts)
 
 
 @fused_op.register_fake
@@ -260,24 +180,39 @@ def _op_shapes(*inputs: Any, **keywords: Any) -> tuple[Tensor, ...]:
     return tuple(tensors.head.new_empty(shape) for shape in shapes)
 
 
-def _op_forward(tensors: Tensors, call: Call) -> Outputs:
-    keywords = dict(zip(Call._fields, call, strict=True))
-    return Outputs(*fused_op(*tensors, **keywords))
+def _op_forward(tensors: Tensors, call: Call) -> tuple[Tensor, ...]:
+    return fused_op(*tensors, **dict(zip(Call._fields, call, strict=True)))
 
 
 def _op_remember(ctx: Any, inputs: Any, keyword_only_inputs: Any, output: Any) -> None:
-    _remember(ctx, Tensors(*inputs), Call(**keyword_only_inputs), Outputs(*output))
+    _, statistics, *gradients = output
+    ctx.call = Call(**keyword_only_inputs)
+    ctx.save_for_backward(*inputs, *gradients)
+    ctx.mark_non_differentiable(statistics, *gradients)
+    ctx.set_materialize_grads(False)
+
+
+def _op_derive(ctx: Any, tensors: Tensors, kept: tuple[Any, ...], incoming: Tensor) -> Derivatives:
+    """A traced graph may not write to what it saved, nor look at a value."""
+    if ctx.call.kind == SCORES:
+        _, _, *rows = _op_forward(*_of_scores(tensors, ctx.call, incoming))
+    else:
+        rows = [gradient * incoming for gradient in kept]
+    user_rows, item_rows, head = rows
+    item_ids = batch_of(tensors).item_ids
+    user, item = TableGradient(tensors.users, user_rows), TableGradient(item_ids, item_rows)
+    return Derivatives(user, item, head)
 
 
 def _op_backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-    return _backward(ctx, incoming[0], _op_forward)
+    return (*_backward(ctx, incoming[0], _op_derive), *[None] * (_INPUTS - DIFFERENTIABLE))
 
 
 fused_op.register_autograd(_op_backward, setup_context=_op_remember)
 
 
-def apply(tensors: Tensors, call: Call) -> Outputs:
-    """Only the value is differentiable."""
+def apply(tensors: Tensors, call: Call) -> tuple[Tensor, ...]:
+    """The value, which alone is differentiable, and any BatchNorm statistics."""
     if torch.compiler.is_compiling():
-        return _op_forward(tensors, call)
-    return Outputs(*FusedNCF.apply(*tensors, call))
+        return _op_forward(tensors, call)[:2]
+    return FusedNCF.apply(*tensors[:DIFFERENTIABLE], (tensors, call))

@@ -27,6 +27,7 @@ from ncf_fast_kernels.contract import (
 from ncf_fast_kernels.traits import RuleKind, loss_traits, terms_per_user
 
 from .allocation import compute_dtype, state_shapes
+from .pinned import Storages
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _STALE_STATE = (
@@ -77,14 +78,14 @@ def _check_vector(name: str, tensor: Tensor, dtype: torch.dtype, device: torch.d
     check_contiguous(name, tensor, (tensor.numel(),), dtype, device)
 
 
-def _check_rows(name: str, rows: Tensor | None, width: int, device: torch.device) -> None:
+def _check_rows(name: str, rows: Any, width: int, device: torch.device) -> None:
     """A floating-point [any, width] tensor with adjacent columns."""
-    _check_is_dense(name, rows)
-    assert rows is not None
+    if type(rows) not in _PLAIN_TYPES or rows.layout is not torch.strided:
+        _check_is_dense(name, rows)
     shape = rows.shape
-    if len(shape) != 2 or shape[1] != width:
+    if rows.ndim != 2 or shape[1] != width:
         raise ValueError(f"{name} must be [rows, {width}], not {list(shape)}")
-    if not rows.is_floating_point():
+    if not rows.dtype.is_floating_point:
         raise TypeError(f"{name} must be a floating-point tensor, not {rows.dtype}")
     if rows.device != device:
         raise ValueError(f"{name} must be on {device}, not on {rows.device}")
@@ -137,17 +138,26 @@ def _check_log_probability(objective: Objective, model: Model) -> None:
     check_contiguous("log_probability", objective.log_probability, items, head.dtype, head.device)
 
 
-def check_objective(objective: Objective, batch: Batch, model: Model) -> None:
-    _check_log_probability(objective, model)
-    head = model.head
+def _check_terms(name: str, values: Any, objective: Objective, batch: Batch, head: Tensor) -> None:
     users, columns = batch.items.shape
     terms = users, terms_per_user(objective.kind, columns)
-    if objective.target is not None or loss_traits(objective.kind).needs_target:
-        check_contiguous("the targets", objective.target, terms, head.dtype, head.device)
+    check_contiguous(name, values, terms, head.dtype, head.device)
+
+
+def check_objective(objective: Objective, batch: Batch, model: Model) -> None:
+    _check_log_probability(objective, model)
+    if loss_traits(objective.kind).needs_target or objective.target is not None:
+        _check_terms("the targets", objective.target, objective, batch, model.head)
     if objective.weight is not None:
-        check_contiguous("the weights", objective.weight, terms, head.dtype, head.device)
+        _check_terms("the weights", objective.weight, objective, batch, model.head)
     if batch.shared is not None:
         _check_may_share(objective)
+
+
+def check_loss(model: Model, batch: Batch, objective: Objective) -> None:
+    check_model(model)
+    check_batch(model.architecture, batch, model.head.device)
+    check_objective(objective, batch, model)
 
 
 def check_halves(name: str, halves: Halves, model: Model) -> None:
@@ -185,7 +195,7 @@ def check_state(table: Tensor, state: RowState, kind: RuleKind) -> None:
 def check_trained(table: Tensor, state: RowState, rule: Rule) -> None:
     """A table or a vector that will be written, with its state and its rule."""
     device = table.device
-    if table.dim() == 1:
+    if table.ndim == 1:
         if not table.is_floating_point():
             raise TypeError(f"a parameter must be a floating-point tensor, not {table.dtype}")
         _check_vector("a parameter", table, table.dtype, device)
@@ -235,13 +245,32 @@ def check_learner(learner: Learner) -> None:
     check_contiguous("the loss sum", learner.loss_sum, (), sum_dtype, head.device)
 
 
+class CheckedLearner:
+    """A learner that is checked once for many steps.
+
+    Its maker must be the only holder of its tensors, which may be aliases of the user's. Then only
+    the memory behind them can change, and that is looked at for every step.
+    """
+
+    def __init__(self, learner: Learner) -> None:
+        check_learner(learner)
+        self.learner = learner
+        self.model = learner.model
+        moments = [moment for state in learner.states for moment in (state.mean, state.square)]
+        self.storages = Storages(x for x in (*learner.parameters, *moments) if x is not None)
+
+    def check(self) -> None:
+        if not self.storages.are_whole():
+            check_learner(self.learner)
+
+
 def check_examples(
-    learner: Learner, examples: Draws | Batch, objective: Objective, batch_size: int
+    model: Model, examples: Draws | Batch, objective: Objective, batch_size: int
 ) -> None:
-    head = learner.parameters[2]
+    head = model.head
     if isinstance(examples, Batch):
-        check_batch(learner.architecture, examples, head.device)
-        check_objective(objective, examples, learner.model)
+        check_batch(model.architecture, examples, head.device)
+        check_objective(objective, examples, model)
         positives, columns = examples.items.shape
     else:
         _check_vector("the positions", examples.positions, torch.int64, head.device)
@@ -249,7 +278,7 @@ def check_examples(
         if examples.weights is not None:
             pairs = examples.pairs.users.shape
             check_contiguous("the weights", examples.weights, pairs, torch.float32, head.device)
-        _check_log_probability(objective, learner.model)
+        _check_log_probability(objective, model)
         if examples.shared:
             _check_may_share(objective)
         if examples.negatives < 1 or objective.target is not None or objective.weight is not None:

@@ -77,13 +77,15 @@ def raise_pending_index_error(device: torch.device | str | None) -> None:
         kernels.raise_pending_index_error(default if device is None else device)
 
 
-def autocast_precision(device: torch.device) -> Precision | None:
-    if device.type not in _FUSED or not torch.is_autocast_enabled(device.type):
+def autocast_precision(tensor: Tensor) -> Precision | None:
+    """What autocast allows on this tensor's device, if it is on."""
+    kind = "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else None
+    if kind is None or not torch.is_autocast_enabled(kind):
         return None
     # fp16 has tf32's ten bits of mantissa, and tf32 cannot overflow under a scaled loss.
-    return "bf16" if torch.get_autocast_dtype(device.type) == torch.bfloat16 else "tf32"
+    return "bf16" if torch.get_autocast_dtype(kind) == torch.bfloat16 else "tf32"
 
 
-def matmul_precision(device: torch.device) -> Precision:
-    allowed = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+def matmul_precision(tensor: Tensor) -> Precision:
+    allowed = tensor.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return "tf32" if allowed else "fp32"

@@ -1,6 +1,6 @@
 """The one way from tensors to a back end, whose kernels take addresses on trust."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor
 
@@ -8,6 +8,7 @@ from ncf_fast_kernels.contract import (
     Backend,
     Batch,
     Draws,
+    Gradients,
     Halves,
     Learner,
     Model,
@@ -18,6 +19,7 @@ from ncf_fast_kernels.contract import (
     Rule,
     Seen,
 )
+from ncf_fast_kernels.summing import Differentiated, SummedLoss, TableGradient
 
 from . import checks, dispatch
 
@@ -37,14 +39,30 @@ class Door(NamedTuple):
         return dispatch.run(self._for(batch), model, lambda backend: backend.score(model, batch))
 
     def loss(self, model: Model, batch: Batch, objective: Objective, gradients: bool) -> Result:
-        checks.check_model(model)
-        checks.check_batch(model.architecture, batch, model.head.device)
-        checks.check_objective(objective, batch, model)
+        checks.check_loss(model, batch, objective)
 
         def loss(backend: Backend) -> Result:
             return backend.loss(model, batch, objective, gradients)
 
         return dispatch.run(self._for(batch), model, loss)
+
+    def differentiate(
+        self, model: Model, batch: Batch, objective: Objective, dense: bool
+    ) -> Differentiated:
+        """`loss` with its gradients, which are summed by id if the back end prefers that."""
+        checks.check_loss(model, batch, objective)
+
+        def differentiate(backend: Backend) -> Differentiated:
+            summed_loss: SummedLoss | None = getattr(backend, "summed_loss", None)
+            if summed_loss and (summed := summed_loss(model, batch, objective, dense)):
+                return summed
+            value, statistics, gradients = backend.loss(model, batch, objective, True)
+            user_rows, item_rows, head = cast(Gradients, gradients)
+            user = TableGradient(batch.users, user_rows)
+            item = TableGradient(batch.item_ids, item_rows)
+            return Differentiated(value, statistics, user, item, head)
+
+        return dispatch.run(self._for(batch), model, differentiate)
 
     def _for(self, batch: Batch) -> str:
         """Kernels expect at least one item per user, which the reference does not."""
@@ -101,15 +119,23 @@ class Door(NamedTuple):
         return dispatch.run(self.backend, model, sample)
 
     def train_steps(
-        self, learner: Learner, examples: Draws | Batch, objective: Objective, batch_size: int
+        self,
+        learner: Learner | checks.CheckedLearner,
+        examples: Draws | Batch,
+        objective: Objective,
+        batch_size: int,
     ) -> Tensor | None:
-        checks.check_learner(learner)
-        checks.check_examples(learner, examples, objective, batch_size)
+        if isinstance(learner, checks.CheckedLearner):
+            checked = learner
+            checked.check()
+        else:
+            checked = checks.CheckedLearner(learner)
+        checks.check_examples(checked.model, examples, objective, batch_size)
 
         def train_steps(backend: Backend) -> Tensor | None:
-            return backend.train_steps(learner, examples, objective, batch_size)
+            return backend.train_steps(checked.learner, examples, objective, batch_size)
 
-        return dispatch.run(self.backend, learner.model, train_steps)
+        return dispatch.run(self.backend, checked.model, train_steps)
 
     def steps_per_call(self, learner: Learner, batch_size: int, columns: int) -> int:
         backend = dispatch.choose(self.backend, learner.model)

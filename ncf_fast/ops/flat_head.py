@@ -5,7 +5,7 @@ been wrapped, removed or resized is refused here, even if the vector's length wo
 """
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,39 +17,54 @@ from .allocation import compute_dtype
 from .head import Head
 
 
-def linears(head: Head) -> list[nn.Linear]:
+class Weights(NamedTuple):
+    """Those of a Linear layer."""
+
+    weight: Tensor
+    bias: Tensor
+
+
+def linears(head: Head) -> list[Weights]:
     """The tower's layers and then the output layer, each as the head's architecture describes."""
     shape = head.architecture
     layers: list[Any] = list(head.layers)
     if len(layers) != len(shape.hidden):
         raise ValueError(f"head.layers must have {len(shape.hidden)} layers, not {len(layers)}")
+    has_memory = not torch.compiler.is_compiling()  # a tracer's tensors have none
+    checked = []
     inputs = 2 * shape.mlp_dim
     for index, outputs in enumerate(shape.hidden):
-        _check_linear(f"head.layers[{index}]", layers[index], inputs, outputs)
+        name = f"head.layers[{index}]"
+        checked.append(_checked_linear(name, layers[index], (outputs, inputs), has_memory))
         inputs = outputs
     output: Any = head.output
     if shape.has_output:
-        _check_linear("head.output", output, inputs + shape.factors, 1)
-        layers.append(output)
+        sizes = 1, inputs + shape.factors
+        checked.append(_checked_linear("head.output", output, sizes, has_memory))
     elif output is not None:
         raise ValueError("head.output must be None, since MF has no output layer")
-    return layers
+    return checked
 
 
-def _check_linear(name: str, layer: Any, inputs: int, outputs: int) -> None:
+def _checked_linear(name: str, layer: Any, shape: tuple[int, int], has_memory: bool) -> Weights:
     if not isinstance(layer, nn.Linear) or type(layer).forward is not nn.Linear.forward:
         found = type(layer).__name__
         raise ValueError(f"{name} must be a plain Linear, which the kernels replace, not {found}")
-    _check_shape(name, "weight", layer.weight, (outputs, inputs))
-    _check_shape(name, "bias", layer.bias, (outputs,))
+    return Weights(
+        _checked(name, layer, "weight", shape, has_memory),
+        _checked(name, layer, "bias", shape[:1], has_memory),
+    )
 
 
-def _check_shape(layer: str, name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:
+def _checked(label: str, layer: Any, name: str, shape: tuple[int, ...], has_memory: bool) -> Tensor:
+    # A module's attribute is found only after a failed search, which costs more than this check.
+    tensor = layer._parameters[name] if name in layer._parameters else getattr(layer, name)
     if tensor is None or tensor.shape != shape:
         found = None if tensor is None else list(tensor.shape)
-        raise ValueError(f"{layer}.{name} must be {list(shape)} in this model, not {found}")
-    if not torch.compiler.is_compiling():  # a tracer's tensors never have memory
-        checks.check_memory(layer, tensor, span=1)
+        raise ValueError(f"{label}.{name} must be {list(shape)} in this model, not {found}")
+    if has_memory:
+        checks.check_memory(label, tensor, 1)
+    return tensor
 
 
 def _norms(head: Head) -> list[Any]:
@@ -62,8 +77,9 @@ def _norms(head: Head) -> list[Any]:
     for index, norm in enumerate(norms):
         if not isinstance(norm, (nn.BatchNorm1d, nn.SyncBatchNorm)):
             raise ValueError(f"the head's norms must be BatchNorm1d, not {type(norm).__name__}")
+        has_memory = not torch.compiler.is_compiling()
         for name in ("weight", "bias", "running_mean", "running_var"):
-            _check_shape(f"head.norms[{index}]", name, getattr(norm, name), (shape.hidden[index],))
+            _checked(f"head.norms[{index}]", norm, name, (shape.hidden[index],), has_memory)
     return norms
 
 
@@ -82,16 +98,33 @@ def uses_batch_statistics(head: Head) -> bool:
     return norms[0].training
 
 
-def _in_flat_order(layers: list[nn.Linear], norms: list[Any]) -> list[Tensor]:
+def training_modes(head: Head, pairs: int) -> tuple[bool, float]:
+    """For this many pairs: whether BatchNorm uses their statistics, and the share to drop."""
+    shape = head.architecture
+    dropout = shape.dropout if head.training else 0.0
+    batch_norm = uses_batch_statistics(head) and pairs > 0
+    if batch_norm and pairs == 1:
+        raise ValueError("BatchNorm needs more than one pair in a batch when training")
+    if dropout and shape.batch_norm and not head.norms[0].training:
+        raise ValueError("BatchNorm cannot be in eval mode while dropout is in training mode")
+    return batch_norm, dropout
+
+
+def _in_flat_order(layers: list[Weights], norms: list[Any]) -> list[Tensor]:
     tensors: list[Tensor] = []
     for index, layer in enumerate(layers):
-        tensors += [layer.weight, layer.bias]
-        if index < len(norms):
+        tensors += layer
+        if norms and index < len(norms):
             tensors += [norms[index].weight, norms[index].bias]
     return tensors
 
 
-def _folded(layers: list[nn.Linear], norms: list[Any]) -> list[Tensor]:
+def tensors_of(head: Head) -> list[Tensor]:
+    """The pieces of the vector that is flattened for training."""
+    return _in_flat_order(linears(head), _norms(head))
+
+
+def _folded(layers: list[Weights], norms: list[Any]) -> list[Tensor]:
     """Each BatchNorm's running statistics, folded into the Linear layer after it.
 
     In eval mode a norm is x * scale + shift, so the next layer's W and b become W * scale and
@@ -114,19 +147,26 @@ def flatten(head: Head, table: Tensor, training: bool) -> Tensor:
     if not layers:
         return table.new_empty(0, dtype=compute_dtype(table))
     tensors = _folded(layers, norms) if norms and not training else _in_flat_order(layers, norms)
-    return torch.cat([tensor.flatten() for tensor in tensors]).to(compute_dtype(table))
+    pieces = [tensor if tensor.ndim == 1 else tensor.flatten() for tensor in tensors]
+    return torch.cat(pieces).to(compute_dtype(table))
+
+
+def with_modes(shape: Architecture, batch_norm: bool, dropout: float) -> Architecture:
+    if (shape.batch_norm, shape.dropout) == (batch_norm, dropout):
+        return shape
+    return replace(shape, batch_norm=batch_norm, dropout=dropout)
 
 
 def architecture_in_mode(head: Head, training: bool) -> Architecture:
     """The architecture of what `flatten` gives."""
     shape = head.architecture
-    return shape if training else replace(shape, batch_norm=False, dropout=0.0)
+    return shape if training else with_modes(shape, batch_norm=False, dropout=0.0)
 
 
 @torch.no_grad()
 def unflatten(head: Head, flat: Tensor) -> None:
     """Copy a vector that was flattened for training back into the head's parameters."""
-    tensors = _in_flat_order(linears(head), _norms(head))
+    tensors = tensors_of(head)
     pieces = flat.split([tensor.numel() for tensor in tensors])
     for tensor, values in zip(tensors, pieces, strict=True):
         tensor.copy_(values.view_as(tensor))
@@ -137,7 +177,7 @@ def track_statistics(head: Head, statistics: Tensor, pairs: int) -> None:
     """Move the running statistics as BatchNorm1d's forward does on a batch of `pairs` pairs."""
     by_layer = statistics.split(list(head.architecture.hidden), 1)
     for norm, (batch_mean, biased_variance) in zip(_norms(head), by_layer, strict=True):
-        mean, variance, count = norm.buffers()
+        mean, variance, count = norm.running_mean, norm.running_var, norm.num_batches_tracked
         count += 1
         share = 1 / count if norm.momentum is None else norm.momentum
         mean += share * (batch_mean - mean)

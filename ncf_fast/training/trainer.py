@@ -15,8 +15,8 @@ from ..nn import NCF, as_model
 from ..ops import flat_head
 from ..ops.allocation import new_state
 from ..ops.door import Door
+from ..ops.graph import Graphed
 from .examples import Examples
-from .graph import Graphed
 from .seeds import seed_for
 from .settings import Settings
 

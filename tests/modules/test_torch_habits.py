@@ -187,3 +187,17 @@ def test_distributed_data_parallel_finds_every_gradient(build, draw, assert_grad
     finally:
         dist.destroy_process_group()
     assert_gradients(module, oracle, expected_bpr(oracle, users, items))
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("rows", [1, 40], ids=["by_index", "summed"])
+def test_a_second_backward_is_not_misled_by_what_became_of_the_first(
+    build, draw, assert_gradients, sparse, rows
+):
+    (module, oracle), batch = build(sparse=sparse), draw(rows, 2)
+    loss = bpr(module, *batch)
+    (3 * loss).backward(retain_graph=True)
+    for parameter in module.parameters():
+        parameter.grad.mul_(-1 / 6)
+    (1.5 * loss).backward()
+    assert_gradients(module, oracle, expected_bpr(oracle, *batch))

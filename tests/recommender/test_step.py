@@ -10,9 +10,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from ncf_fast import Recommender, nn
 from ncf_fast.data.lists import Lists
 from ncf_fast.ops import dispatch
+from ncf_fast.ops.graph import WARM_UP_STEPS, Graphed
 from ncf_fast.training.defaults import resolve
 from ncf_fast.training.examples import examples_of
-from ncf_fast.training.graph import WARM_UP_STEPS, Graphed
 from ncf_fast.training.trainer import Trainer
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
