@@ -1,6 +1,6 @@
 """What a user may set on a `Recommender`. Free of heavy imports, for the command line."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import partial
 from typing import Any
@@ -52,13 +52,21 @@ class Options:
     hidden: Sequence[int] | None = _option("the tower's widths", list, limits.checked_widths)
     batch_norm: bool = _switch("BatchNorm after each ReLU")
     dropout: float = _number("share of the tower's units to drop", 0.0, below=1)
-    cosine: bool = _switch("scale GMF parts to unit length")
+    cosine: bool | None = _switch("scale GMF parts to unit length", None)
+    initialization: str | None = _choice("how the GMF parts start", limits.INITIALIZATIONS)
+    smoothing: float | None = _number(
+        "weight of the pass over the neighbours; 0 is off", below=limits.SMOOTHING_BELOW
+    )
+    popularity_boost: float | None = _number(
+        "scale an item by its number of users to this power", below=limits.BOOST_BELOW
+    )
     loss: str | None = _choice("training loss", _LOSSES)
     negatives: int | None = _count("negatives for each positive", limits.MAX_NEGATIVES)
     shared_negatives: bool | None = _switch("one set of negatives for a whole batch", None)
     negative_sampling: str | None = _choice("how negatives are drawn", limits.NEGATIVE_SAMPLING)
+    popularity_correction: bool | None = _switch("correct softmax for popularity sampling", None)
     temperature: float | None = _number("temperature of the softmax loss", positive=True)
-    epochs: int | None = _count("default: stop on a validation set", limits.MAX_EPOCHS, 0)
+    epochs: int | None = _count("default: as many as help", limits.MAX_EPOCHS, 0)
     batch_size: int | None = _count("positives in a step", limits.MAX_BATCH_SIZE)
     learning_rate: float | None = _number("step size", positive=True)
     head_learning_rate: float | None = _number("step size of the tower and the output layer")
@@ -93,6 +101,20 @@ def checked_value(name: str, value: Any) -> Any:
 
 def checked_values(options: Options) -> dict[str, Any]:
     return {name: checked_value(name, getattr(options, name)) for name in OPTION_NAMES}
+
+
+def shape_options_of(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that `NCF` takes too. Smoothed or boosted rows score by the plain product."""
+    is_plain = settings["smoothing"] or settings["popularity_boost"]
+    shape = {name: settings[name] for name in SHAPE_OPTIONS}
+    return shape | {"cosine": shape["cosine"] and not is_plain}
+
+
+def check_has_gmf_part(values: Mapping[str, Any]) -> None:
+    asked = [name for name in ("smoothing", "popularity_boost") if values[name]]
+    asked += ["a spectral initialization"] * (values["initialization"] == "spectral")
+    if asked and values["model"] == "mlp":
+        raise ValueError(f'{asked[0]} works on the GMF part, which model="mlp" lacks')
 
 
 def check_shared_negatives(loss: str, shared_negatives: bool) -> None:

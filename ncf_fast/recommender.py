@@ -40,13 +40,20 @@ class Recommender(Options, HoldsFitted):
         hidden: Widths of the tower's layers.
         batch_norm: Whether BatchNorm follows each of the tower's ReLUs.
         dropout: Share of the tower's units that training drops.
-        cosine: Whether GMF parts are scaled to unit length.
+        cosine: Whether GMF parts are scaled to unit length. Smoothed rows are served unscaled.
+        initialization: "spectral" starts the GMF parts from the leading singular vectors of the
+            pairs' matrix, and "random" from noise.
+        smoothing: Weight of a last pass that moves each GMF part towards those of its neighbours:
+            a user's items, an item's users. 0 leaves it out.
+        popularity_boost: After training, each item's GMF part is multiplied by its number of
+            users to this power.
         loss: "bpr", "bce" or "softmax".
         negatives: How many items that the user has not seen are drawn for each positive.
         shared_negatives: Under softmax, draw one set for a whole batch. It may hold seen items.
         negative_sampling: "uniform", or "popularity" to favour items with many users.
+        popularity_correction: Whether softmax allows for the chances of "popularity" sampling.
         temperature: What the softmax loss divides the scores by.
-        epochs: Passes over the data. None stops when a validation score stops rising.
+        epochs: Passes over the data. None takes as many as help.
         batch_size: Positives in a step.
         learning_rate: Step size of the rows.
         head_learning_rate: Step size of the head.
@@ -130,9 +137,9 @@ class Recommender(Options, HoldsFitted):
     ) -> Self:
         """Train a new model. If that fails, an earlier model is kept.
 
-        Without `epochs`, or with `patience`, training stops on `validation` and keeps its best
-        weights. Given no validation set, it finds the number of epochs on a hold-out of its own,
-        then trains that long on all of `data`.
+        Validation chooses the smoothing, says whether a NeuMF's tower is worth keeping and, unless
+        the number of epochs is given or planned, stops training at its best weights. Given neither
+        `epochs` nor `validation`, the fit holds out up to 3% of `data` until its final epoch.
 
         Args:
             data: The pairs to learn from.

@@ -77,7 +77,8 @@ def test_nothing_that_was_released_has_left():
     for name in released.keys() & now.keys():
         parts = set(released[name].split(" | ")) - {"", *now[name].split(" | ")}
         lost += [f"{name}: {part}" for part in parts]
-    assert not lost
+    # False is still taken. Left out, `cosine` is now the library's choice, like the other options.
+    assert lost == ["ncf_fast.Recommender: *:cosine=False"]
 
 
 def test_everything_public_documents_itself_and_its_parameters():

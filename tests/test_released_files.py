@@ -2,6 +2,7 @@
 
 The `format-1-release*` files, the pickles and the sharded checkpoint were written by commit
 2a9c1af, from the pairs in `format-1-release.csv`. The JSON file holds that commit's results.
+So were the `format-1-search` files, from generated pairs.
 """
 
 import json
@@ -17,6 +18,7 @@ import torch
 
 from ncf_fast import Interactions, Recommender, nn, split
 from ncf_fast.cli import main
+from ncf_fast.data import planted_interactions
 
 FIXTURES = Path(__file__).parent / "fixtures"
 EXPECTED = json.loads((FIXTURES / "format-1-release.json").read_text())
@@ -58,6 +60,17 @@ def test_a_checkpoint_resumes_to_the_weights_that_the_release_reached(tmp_path):
     model.fit(unpickled("interactions"), checkpoint=path, resume=True)
     scores = model.predict("u3", model.item_ids_)
     np.testing.assert_allclose(scores, EXPECTED["scores_after_four_epochs"], atol=1e-3)
+
+
+def test_a_checkpoint_that_was_still_searching_ends_as_the_release_ended_it(tmp_path):
+    expected = json.loads((FIXTURES / "format-1-search.json").read_text())
+    path = shutil.copy(FIXTURES / "format-1-search.safetensors", tmp_path)
+    model = Recommender(**expected["options"], device="cpu")
+    for _ in range(2):  # the second time, from the checkpoint that the first has left
+        model.fit(planted_interactions(48, 40, 8), checkpoint=path, resume=True)
+        assert [record["phase"] for record in model.history_] == expected["phases"]
+        scores = model.predict(model.user_ids_[0], model.item_ids_[:8])
+        np.testing.assert_allclose(scores, expected["scores"], atol=1e-3)
 
 
 def test_interactions_keep_their_pairs_weights_and_times():

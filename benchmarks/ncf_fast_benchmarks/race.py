@@ -39,7 +39,7 @@ def _epochs(
         spent += measure.seconds(lambda: stepper.run(work.batches), device)
         if name == "ncf_fast":
             trainer.publish()
-        yield spent, held.measure(fitted)[f"validation_{validation.METRIC}"]
+        yield spent, held.judge(fitted.scorer()).means[validation.SCORE]
 
 
 def run(corpus: str, data: Interactions, device: torch.device, epochs: int) -> list[dict[str, Any]]:

@@ -17,6 +17,7 @@ from ncf_fast.training.defaults import resolve
 from ncf_fast.training.examples import examples_of
 from ncf_fast.training.initial import new_module
 from ncf_fast.training.memory import check_fits
+from ncf_fast.training.recipe import Sizes
 from ncf_fast.training.settings import Settings, device_of
 from ncf_fast.training.trainer import Trainer
 from ncf_fast_kernels.contract import Batch
@@ -54,7 +55,7 @@ class Case:
         plain |= {"learning_rate": LEARNING_RATE, "head_learning_rate": LEARNING_RATE}
         here = {"device": self.device, "precision": self.precision}
         values: dict[str, Any] = options_of(shape_named(self.shape)) | plain | here | options
-        return resolve(Options(**values), self.num_users, self.num_users)
+        return resolve(Options(**values), Sizes(self.num_users, self.num_items, self.num_users))
 
     def seen(self, pairs: int) -> Lists:
         if self.data is None:

@@ -222,6 +222,7 @@ class Backend(Protocol):
 
     NAME: str
     SUMS_IN_PLACE: bool  # whether `update_rows` may overwrite its gradients
+    CHUNK_FACTOR: int  # how many times the usual chunk of items `top_k` is given at once
 
     def unsupported(self, model: Model) -> str | None:
         """Why `score` and `loss` cannot take this model (nor `top_k` its head), or None."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..training.validation import METRIC
 
-PHASES = {"search": "with a hold-out", "train": "all pairs", "partial": "updates"}
+PHASES = {"search": "search", "train": "training", "final": "all pairs", "partial": "updates"}
 
 
 def check_can_draw(path: str) -> None:

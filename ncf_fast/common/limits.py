@@ -6,6 +6,7 @@ from numbers import Integral, Real
 from typing import Any
 
 MODELS = ("mf", "gmf", "mlp", "neumf")
+INITIALIZATIONS = ("spectral", "random")
 NEGATIVE_SAMPLING = ("uniform", "popularity")
 PRECISIONS = ("fp32", "tf32", "bf16")
 TABLE_DTYPES = ("fp32", "bf16")
@@ -19,6 +20,8 @@ MAX_NEGATIVES = 65_536
 MAX_K = 1_000_000
 MAX_BATCH_SIZE = 1 << 24
 MAX_EPOCHS = 1_000_000
+SMOOTHING_BELOW = 100
+BOOST_BELOW = 2
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> str:

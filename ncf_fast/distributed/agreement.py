@@ -7,13 +7,14 @@ from ..options import Options, checked_values
 from ..training import memory
 from ..training.checkpoints import fingerprint
 from ..training.defaults import resolve
+from ..training.recipe import sizes_of
 from ..training.settings import Settings
 from .job import Job
 
 
 def agreed_settings(job: Job, options: Options, data: Interactions) -> Settings:
     """Settings that differ between the ranks only in their device."""
-    settings = resolve(options, len(data), data.num_users)
+    settings = resolve(options, sizes_of(data))
     if settings.architecture.batch_norm:
         raise ValueError(
             "--batch-norm does not work under torchrun: each rank sees only a part of a batch"

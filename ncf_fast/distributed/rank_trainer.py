@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ncf_fast_kernels.contract import Batch, Gradients, Model, Result
+from ncf_fast_kernels.contract import Batch, Gradients, Model, Objective, Result
 from ncf_fast_kernels.reference.steps import averaged, drawn_objective, update_of
 
 from ..nn import NCF
@@ -41,10 +41,12 @@ class RankTrainer(Trainer):
     def own_share(self, positions: Tensor) -> Tensor:
         return positions[self.job.share(len(positions))]
 
-    def differentiate_share(self, model: Model, batch: Batch, positions: Tensor) -> Result:
+    def differentiate_share(
+        self, model: Model, batch: Batch, objective: Objective, positions: Tensor
+    ) -> Result:
         """`batch` is this rank's share of `positions`. The ranks' results sum to the whole's."""
         draws = self.draws(self.own_share(positions))
-        objective = drawn_objective(self.learner, draws, self.objective)
+        objective = drawn_objective(self.learner, draws, objective)
         objective = averaged(objective, len(positions), batch.items.shape[1])
         seed = None
         if model.architecture.dropout:

@@ -1,5 +1,6 @@
 """Data-parallel training: each rank differentiates a part of a batch, and applies all of it."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import cast
 
@@ -15,7 +16,7 @@ from ..nn import NCF
 from ..options import Options
 from ..training.arguments import PathLike
 from ..training.examples import Examples
-from ..training.processes import OneProcess
+from ..training.processes import OneProcess, T
 from ..training.settings import Settings
 from ..training.trainer import Trainer
 from .agreement import agreed_settings, check_memory
@@ -36,7 +37,7 @@ class ReplicatedTrainer(RankTrainer):
     def step(self, positions: Tensor) -> None:
         count = len(positions)
         batch = self.draw(self.own_share(positions))
-        result = self.differentiate_share(self.model, batch, positions)
+        result = self.differentiate_share(self.model, batch, self.objective, positions)
         gradients = cast(Gradients, result.gradients)
 
         ids = self._gathered(torch.cat([batch.users[:, None], batch.items], 1), count)
@@ -68,6 +69,9 @@ class Replicas(OneProcess):
 
     def trainer(self, module: NCF, examples: Examples, settings: Settings) -> Trainer:
         return ReplicatedTrainer(module, examples, settings, self.job)
+
+    def once(self, compute: Callable[[], T]) -> T:
+        return self.job.once(compute)
 
     def check_can_save(self, checkpoint: PathLike) -> None:
         if self.job.is_leader:

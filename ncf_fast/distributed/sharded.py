@@ -18,25 +18,30 @@ from ..fitted import storage
 from ..fitted.record import Fitted
 from ..fitted.storage import Saved, Snapshot
 from ..nn import NCF, as_model
+from ..ops.head import DEFAULT_MLP_DIM
 from ..options import Options, checked_values
 from ..training.arguments import FitArguments
 from ..training.checkpoints import fingerprint, resumed_settings
 from ..training.examples import Examples, examples_of
-from ..training.fit import EPOCHS_WITHOUT_VALIDATION
 from ..training.initial import new_module
 from ..training.loop import Position, Run
 from ..training.progress import Display
+from ..training.schedule import EPOCHS_WITHOUT_VALIDATION
 from ..training.settings import Settings
 from . import checkpoint
 from .agreement import agreed_settings, check_memory
 from .job import Job
 from .rank_trainer import RankTrainer
 
-# What TorchRec's fused optimizers do as ours do. The first of each is the default here.
+# What TorchRec's fused optimizers do as ours do, and what needs no whole table in one place. The
+# first of each is the default here.
 SUPPORTED: dict[str, tuple[Any, ...]] = {
     "optimizer": ("rowwise_adagrad", "sgd"),
     "table_dtype": ("fp32",),
     "weight_decay": (0.0,),
+    "initialization": ("random",),
+    "smoothing": (0.0,),
+    "popularity_boost": (0.0,),
 }
 
 
@@ -89,7 +94,13 @@ class ShardedTrainer(RankTrainer):
             shared=None if batch.shared is None else places[pairs:],
         )
 
-        result = self.differentiate_share(model, local, positions)
+        objective = self.objective
+        if objective.log_probability is not None:
+            objective = objective._replace(
+                log_probability=objective.log_probability[batch.item_ids]
+            )
+
+        result = self.differentiate_share(model, local, objective, positions)
         gradients = cast(Gradients, result.gradients)
         torch.autograd.backward([user_rows, item_rows], [gradients.user_rows, gradients.item_rows])
         self.finish_step(result, len(positions))
@@ -105,6 +116,9 @@ def _settings(job: Job, options: Options, data: Interactions) -> Settings:
     for name, allowed in SUPPORTED.items():
         if values[name] is None:
             values[name] = allowed[0]
+    values["cosine"] = bool(values["cosine"])  # it is no gain without the start and the smoothing
+    if values["model"] == "neumf":  # naming the tower's width has it trained jointly
+        values["mlp_dim"] = values["mlp_dim"] or DEFAULT_MLP_DIM
     settings = agreed_settings(job, Options(**values), data)
     width = settings.architecture.width
     if width % 4:

@@ -3,10 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from ..data import Ids
 from ..data.lists import Lists
 from ..errors import NotFittedError
 from ..nn import NCF, as_model
+from ..ops.ranking import without_silent_tower
 from .saved_settings import checked_settings
 from .scorer import Scorer
 
@@ -19,6 +22,7 @@ class Fitted:
     seen: Lists
     settings: dict[str, Any]  # as trained, with every default filled in
     history: list[dict[str, Any]] = field(default_factory=list)
+    whitening: Tensor | None = None  # what smoothing a newcomer needs, kept from the first one
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle may be older than some of the options."""
@@ -30,7 +34,7 @@ class Fitted:
         return self.settings | {name: self.settings[name] or None for name in widths}
 
     def scorer(self) -> Scorer:
-        return Scorer(as_model(self.module), self.module.backend)
+        return Scorer(without_silent_tower(as_model(self.module)), self.module.backend)
 
 
 class HoldsFitted:

@@ -3,7 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..options import OPTION_NAMES, Options, check_shared_negatives, checked_value, checked_values
+from ..options import (
+    OPTION_NAMES,
+    Options,
+    check_has_gmf_part,
+    check_shared_negatives,
+    checked_value,
+    checked_values,
+)
 
 # What training does when it knows nothing of an option, and so what a file that lacks the setting
 # was trained with. This is not today's default, and an entry never changes. Every option that is
@@ -12,8 +19,12 @@ WITHOUT_THE_OPTION: dict[str, Any] = {
     "batch_norm": False,
     "dropout": 0.0,
     "cosine": False,
+    "initialization": "random",
+    "smoothing": 0.0,
+    "popularity_boost": 0.0,
     "shared_negatives": False,
     "negative_sampling": "uniform",
+    "popularity_correction": False,
     "temperature": 1.0,
     "epochs": None,
     "learning_rate_decay": 0.0,
@@ -65,4 +76,5 @@ def checked_settings(saved: Mapping[str, Any], options: Mapping[str, Any]) -> di
     _check_names(saved)
     settings = {name: _setting(name, saved, options) for name in OPTION_NAMES}
     check_shared_negatives(settings["loss"], settings["shared_negatives"])
+    check_has_gmf_part(settings)
     return settings

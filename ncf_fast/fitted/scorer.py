@@ -21,6 +21,10 @@ class Scorer(NamedTuple):
     model: Model
     backend: str
 
+    @property
+    def has_tower(self) -> bool:
+        return bool(self.model.architecture.hidden)
+
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(array)).to(self.model.head.device)
 

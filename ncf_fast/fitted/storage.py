@@ -16,7 +16,7 @@ from ..common.files import sibling_of
 from ..data import Ids
 from ..data.lists import Lists
 from ..nn import NCF, module_holding
-from ..options import SHAPE_OPTIONS
+from ..options import shape_options_of
 from .record import Fitted
 from .saved_settings import checked_options, checked_settings
 
@@ -128,7 +128,7 @@ def _module(
     rows: tuple[int, int],
     device: torch.device,
 ) -> NCF:
-    shape = {name: settings[name] for name in SHAPE_OPTIONS}
+    shape = shape_options_of(settings)
     dtype = tensors["user_embedding.weight"].dtype
     expected = NCF(*rows, **shape, device="meta", dtype=dtype).state_dict()
     for name, blank in expected.items():

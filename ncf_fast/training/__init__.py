@@ -1,5 +1,6 @@
 """From interactions to a fitted model.
 
-A `Fit` turns `Options` into `Settings`, and makes a `Run` for each of its phases. A `Run` takes a
-`Trainer` through epochs, validates and saves. A `Trainer` takes the steps.
+A `Fit` turns `Options` into `Settings` and a `Schedule`, and makes a `Run` for each of its phases.
+A `Run` takes a `Trainer` through epochs, validates and saves. A `Trainer` takes the steps. Before
+the first run comes the `spectral` start; after it, `trials` choose the `smoothing` and the `tower`.
 """

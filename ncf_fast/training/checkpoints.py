@@ -16,7 +16,7 @@ from ..options import Options, checked_values
 from .arguments import PathLike
 from .settings import Settings
 
-MAY_CHANGE_ON_RESUME = ("epochs", "device", "backend", "precision")
+MAY_CHANGE_ON_RESUME = ("epochs", "device", "backend", "precision", "smoothing", "popularity_boost")
 
 
 def fingerprint(data: Interactions) -> int:

@@ -1,35 +1,47 @@
 """The library's choice for each option that is left at None. docs/models.md explains them."""
 
 import secrets
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ncf_fast_kernels.architecture import Architecture
 from ncf_fast_kernels.traits import look_up, loss_traits, optimizer_traits
 
 from ..ops.head import architecture_of
-from ..options import SHAPE_OPTIONS, Options, check_shared_negatives, checked_values
+from ..options import (
+    SHAPE_OPTIONS,
+    Options,
+    check_has_gmf_part,
+    check_shared_negatives,
+    checked_values,
+)
+from . import recipe
+from .recipe import WIDE_FACTORS, Sizes
 from .settings import Settings, device_of
 
 LEARNING_RATES = {"lazy_adam": 3e-3, "adam": 1e-3, "rowwise_adagrad": 5e-2, "sgd": 1 / 16}
 SGD_HEAD_RATE = 0.05
 STEPS_PER_EPOCH = 256
 SHARED_NEGATIVES = 512
-WIDE_FACTORS = 32  # a GMF part is wide from this many on
-WIDE_LEARNING_RATE = 1e-2
-WIDE_DECAY = 0.1
+WIDE_RATE_AND_DECAY = 1e-2, 0.1
 WIDE_HEAD_SHARE = 1e-3  # of the tables' rate
 SPARSE_PAIRS_PER_USER = 10
+ADAGRAD_SHARE = 0.25
+TOWER_NEGATIVES = 4
 
 
 class LossDefaults(NamedTuple):
     negatives: int
     narrow_l2: float
     wide_l2_share: float  # of the amount that the data calls for
+    narrow_rate_and_decay: tuple[float, float] | None = None  # for lazy Adam and a GMF part
 
 
 LOSS_DEFAULTS = {
     "bpr": LossDefaults(negatives=4, narrow_l2=0.0, wide_l2_share=0.4),
-    "bce": LossDefaults(negatives=8, narrow_l2=2e-4, wide_l2_share=0.05),
+    "bce": LossDefaults(
+        negatives=8, narrow_l2=2e-4, wide_l2_share=0.05, narrow_rate_and_decay=(8e-3, 0.12)
+    ),
     "softmax": LossDefaults(negatives=8, narrow_l2=0.0, wide_l2_share=1.0),
 }
 
@@ -47,7 +59,10 @@ def _choose_loss(values: dict[str, Any], shape: Architecture) -> None:
     check_shared_negatives(loss, shared)
     own_negatives = look_up("loss", LOSS_DEFAULTS, loss).negatives
     _default(values, "negatives", SHARED_NEGATIVES if shared else own_negatives)
-    _default(values, "negative_sampling", "uniform")
+    by_popularity = _default(values, "negative_sampling", "uniform") == "popularity"
+    can_correct = loss_traits(loss).takes_log_probability
+    if _default(values, "popularity_correction", by_popularity and can_correct) and not can_correct:
+        raise ValueError(f'popularity_correction does not work with loss="{loss}"')
     _default(values, "temperature", 0.12 if shape.cosine else 1.0)
 
 
@@ -58,9 +73,11 @@ def _choose_steps(values: dict[str, Any], is_wide: bool, on_cuda: bool, pairs: i
     optimizer = _default(values, "optimizer", "lazy_adam")
     rescales = optimizer_traits(optimizer).rescales_gradients
 
-    is_scheduled = is_wide and optimizer == "lazy_adam" and values["learning_rate"] is None
-    _default(values, "learning_rate_decay", WIDE_DECAY if is_scheduled else 0.0)
-    rate = WIDE_LEARNING_RATE if is_scheduled else look_up("optimizer", LEARNING_RATES, optimizer)
+    rate, decay = look_up("optimizer", LEARNING_RATES, optimizer), 0.0
+    if optimizer == "lazy_adam" and values["learning_rate"] is None and values["factors"]:
+        narrow = look_up("loss", LOSS_DEFAULTS, values["loss"]).narrow_rate_and_decay
+        rate, decay = WIDE_RATE_AND_DECAY if is_wide else narrow or (rate, decay)
+    _default(values, "learning_rate_decay", decay)
     if not rescales:  # a row's gradient shrinks as the batch grows
         rate *= min(batch_size, pairs)
     rate = _default(values, "learning_rate", rate)
@@ -83,22 +100,53 @@ def _l2(loss: str, negatives: int, is_wide: bool, pairs: int, num_users: int) ->
     return amount
 
 
-def resolve(options: Options, pairs: int, num_users: int) -> Settings:
-    """The settings for data with this many pairs and users."""
+def resolve(options: Options, sizes: Sizes) -> Settings:
+    """The settings with which training on data of these sizes begins."""
     values = checked_values(options)
-    shape = architecture_of(**{name: values[name] for name in SHAPE_OPTIONS})
+    check_has_gmf_part(values)
     device = device_of(values["device"])
+    on_cuda = device.type == "cuda"
+    if recipe.applies_to(values):
+        for name, value in recipe.choices(values, sizes, on_cuda).items():
+            _default(values, name, value)
+    _default(values, "cosine", False)
+    _default(values, "initialization", "random")
+    values.update(smoothing=0.0, popularity_boost=0.0)
+    shape = architecture_of(**{name: values[name] for name in SHAPE_OPTIONS})
     values.update(factors=shape.factors, mlp_dim=shape.mlp_dim, hidden=shape.hidden)
     values.update(device=str(device))
     is_wide = shape.factors >= WIDE_FACTORS
-    on_cuda = device.type == "cuda"
 
     _choose_loss(values, shape)
-    _choose_steps(values, is_wide, on_cuda, pairs)
-    l2 = _l2(values["loss"], values["negatives"], is_wide, pairs, num_users)
+    _choose_steps(values, is_wide, on_cuda, sizes.pairs)
+    l2 = _l2(values["loss"], values["negatives"], is_wide, sizes.pairs, sizes.users)
     _default(values, "l2", 0.0 if shape.cosine else l2)
     _default(values, "weight_decay", 0.0)
     _default(values, "precision", "tf32" if on_cuda else "fp32")
     _default(values, "table_dtype", "fp32")
     _default(values, "random_state", secrets.randbits(31))
     return Settings(**values)
+
+
+def continuing_rate_share(settings: Settings) -> float:
+    """For a new optimizer on trained rows. Adagrad's empty accumulators make its steps large."""
+    return ADAGRAD_SHARE if optimizer_traits(settings.optimizer).rule == "adagrad" else 1.0
+
+
+def tower_settings(settings: Settings) -> Settings:
+    """Those of the MLP that takes a short turn on top of a trained GMF part."""
+    rate = look_up("optimizer", LEARNING_RATES, settings.optimizer)
+    rescales = optimizer_traits(settings.optimizer).rescales_gradients
+    is_cosine_undone = settings.cosine and not settings.architecture.cosine
+    return replace(
+        settings,
+        model="mlp",
+        factors=0,
+        negatives=TOWER_NEGATIVES if settings.shared_negatives else settings.negatives,
+        shared_negatives=False,
+        negative_sampling="uniform",
+        popularity_correction=False,
+        temperature=1.0 if is_cosine_undone else settings.temperature,
+        learning_rate=rate if rescales else settings.learning_rate,
+        head_learning_rate=rate if rescales else SGD_HEAD_RATE,
+    )

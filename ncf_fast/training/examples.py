@@ -1,6 +1,6 @@
 """Training pairs on the device, ready for the samplers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -24,10 +24,18 @@ class Examples:
     pairs: Pairs
     weights: Tensor | None  # one per pair
     usable: Tensor | None  # the positions to train on, where that is not all of them
+    log_probability: Tensor | None  # of drawing each item, if the loss corrects for it
 
     @property
     def count(self) -> int:
         return len(self.pairs.users if self.usable is None else self.usable)
+
+    def repeating(self, positions: np.ndarray, times: int) -> "Examples":
+        """The same pairs, with those at these positions taken this many more times an epoch."""
+        device = self.pairs.users.device
+        usable = torch.arange(self.count, device=device) if self.usable is None else self.usable
+        again = torch.from_numpy(positions).to(device).repeat(times)
+        return replace(self, usable=torch.cat([usable, again]))
 
     def shuffled(self, seed: int, by_randperm: bool = False) -> Tensor:
         """An epoch's positions, in a random order.
@@ -74,14 +82,20 @@ def examples_of(
     users = seen.users
     usable = _usable_positions(seen, users, num_items)
     pairs = Pairs(on_device(users), on_device(seen.items), on_device(seen.offsets), num_items)
+    log_probability = None
     if settings.negative_sampling == "popularity":
         mass = _popularity_mass(seen, num_items)
         pairs = pairs._replace(
             item_mass=on_device(np.append(0, mass.cumsum())),
             seen_mass=on_device(np.append(0, mass[seen.items].cumsum())),
         )
+        if settings.popularity_correction:
+            # An item without pairs is hardly ever drawn, and would swamp its batch if it were.
+            mass = np.maximum(mass, mass[seen.items].min())
+            log_probability = on_device(np.log(mass / mass.sum()).astype(np.float32))
     return Examples(
         pairs,
         weights=None if weights is None else on_device(weights),
         usable=None if usable is None else on_device(usable),
+        log_probability=log_probability,
     )

@@ -1,35 +1,43 @@
-"""A whole fit: choose settings, find how many epochs help, then train on everything."""
+"""A whole fit: choose settings, train once, and let validation decide what follows."""
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from typing import Any
 
 import numpy as np
 
 from ..data.lists import Lists, seen_in
 from ..fitted.record import Fitted
 from ..fitted.storage import Saved, Snapshot
-from ..nn import NCF
 from ..options import Options, checked_values
-from . import pretraining, seeds, validation
+from . import pretraining, seeds, tower, validation
 from .arguments import FitArguments
 from .checkpoints import fingerprint, resumed_settings
+from .defaults import continuing_rate_share
 from .examples import examples_of
 from .initial import new_module
 from .loop import Position, Run
 from .processes import OneProcess
 from .progress import Display
-from .validation import Validation
+from .recipe import sizes_of
+from .schedule import Length, length_of, saved_schedule, schedule_for, usual_boost
+from .settings import Settings
+from .smoothing import Smoother, gmf_sides
+from .spectral import start_spectrally
+from .trainer import Trainer
+from .trials import Trials
+from .validation import Carved, Validation
 
-PATIENCE = 5
-MOST_EPOCHS = 200  # when validation decides
-EPOCHS_WITHOUT_VALIDATION = 30
+CATCH_UP_VISITS = 3  # more to each held-out pair, in the final epoch
+ANNEALED_SHARE = 0.25  # of the rate, for the final epoch of a run that validation stopped
 
 
 class Fit:
     """Making one checks everything that can be checked before training; `run` then trains.
 
-    A fit has one or two phases, each of which is a `Run`. A search finds the number of epochs on a
-    hold-out, if nothing else decides it. Training then gives the model.
+    The stages are the start, the "train" epochs, the trials of the smoothing and of the tower, a
+    "final" epoch that includes the fit's own hold-out, and the smoothing. Only "train" writes
+    checkpoints. What follows it is short and depends on nothing else, so resuming repeats it.
     """
 
     def __init__(
@@ -40,20 +48,26 @@ class Fit:
         if arguments.init is not None:
             options = pretraining.joined_options(options, arguments.init, data)
         settings = processes.settings(options, data)
+        schedule = schedule_for(options, settings, sizes_of(data))
         if arguments.checkpoint is not None:
             processes.check_can_save(arguments.checkpoint)
         processes.check_memory(settings, data)
         resumed = None
         if arguments.resume and arguments.checkpoint is not None:
             resumed = processes.load(arguments.checkpoint, data, settings.device)
-        if resumed is not None:
+        progress = None
+        if resumed is not None and resumed.snapshot is not None:
+            progress = resumed.snapshot.progress
             settings = resumed_settings(options, settings, resumed.fitted.settings)
+            schedule = saved_schedule(progress)
             resumed.fitted.module.backend = settings.backend
 
         self.options = options
         self.arguments = arguments
         self.processes = processes
         self.settings = settings
+        self.schedule = schedule
+        self.length = length_of(schedule, settings.epochs, arguments, progress)
         self.data = data
         self.seen = seen_in(data)
         self.resumed = resumed  # until a phase has taken it up
@@ -61,100 +75,172 @@ class Fit:
         self.display = Display(arguments.show_progress)
 
     def run(self) -> Fitted:
-        epochs, patience = self.settings.epochs, self.arguments.patience
-        if epochs is None:
-            epochs = MOST_EPOCHS
-            patience = patience or PATIENCE
         with self.display:
-            given = None
-            if self.arguments.validation is not None:
-                given = validation.given(
-                    self.arguments.validation, self.data, self.seen, self._hold_out_rng()
-                )
-            elif patience is not None:
-                epochs = self._best_number_of_epochs(epochs, patience)
-                patience = None
-            start = Position("train", epochs)
-            run = self._new_run(start, self.seen, self.data.weights, given, patience)
-            run.run()
-        return run.fitted
+            rng = np.random.default_rng(seeds.seed_for(self.settings.random_state, seeds.HOLD_OUT))
+            carve = validation.carved_for_search if self.schedule.searches else validation.carved
+            carved = carve(self.seen, self.data.num_items, rng) if self.length.holds_out else None
+            if carved is None:
+                fitted = self._fit_to_all_pairs(rng)
+            elif self.schedule.searches:
+                fitted = self._search_and_start_again(carved)
+            else:
+                fitted = self._fit_around(carved)
+            self.display.conclude()
+        return fitted
 
-    def _hold_out_rng(self) -> np.random.Generator:
-        return np.random.default_rng(seeds.seed_for(self.settings.random_state, seeds.HOLD_OUT))
+    def _fit_to_all_pairs(self, rng: np.random.Generator) -> Fitted:
+        length, given = self.length, None
+        if length.holds_out:
+            length = Length(length.epochs_if_blind)
+            self.display.say(f"too few pairs to validate on; training for {length.epochs} epochs")
+        elif self.arguments.validation is not None:
+            given = validation.given(self.arguments.validation, self.data, self.seen, rng)
+        fitted, _ = self._train("train", length, self.seen, self.data.weights, given)
+        if given is not None:
+            self._run_trials(fitted, given, self.data.weights)
+            return fitted
+        if self.schedule.trains_gmf_first:
+            self.display.say("left the tower out, since there is no validation set to judge it")
+        self._smooth(fitted, *self._wanted_smoothing())
+        return fitted
 
-    def _best_number_of_epochs(self, most: int, patience: int) -> int:
-        """Found by a trial on all but a hold-out, so that the model can have those pairs too."""
-        if self.resumed is not None and self.resumed.snapshot is not None:
-            progress = self.resumed.snapshot.progress
-            if progress["phase"] == "train":  # the search is over
-                if progress["best_epoch"]:
-                    raise ValueError("cannot resume without the validation set that the run had")
-                return progress["epochs"]
-        if self.arguments.init is not None:
-            raise ValueError(
-                "with init= (--init), give epochs or validation: "
-                "its models have seen every pair that fit could hold out"
-            )
-        carved = validation.carved(self.seen, self.data.num_items, self._hold_out_rng())
-        if carved is None:
-            epochs = self.settings.epochs or EPOCHS_WITHOUT_VALIDATION
-            self.display.say(f"too few pairs to validate on; training for {epochs} epochs")
-            return epochs
+    def _fit_around(self, carved: Carved) -> Fitted:
+        """Train and choose without the hold-out, and give it to the last epoch."""
+        own, weights = carved.validation, self._weights_without(carved)
+        self.display.say(f"holding out {len(carved.entries):,} pairs until the final epoch")
+        length = self.length._replace(epochs=max(1, self.length.epochs - 1))
+        stops_early = length.patience is not None
+        fitted, end = self._train("train", length, own.seen, weights, own if stops_early else None)
+        smoother = self._run_trials(fitted, own, weights)
+        chosen = fitted.settings["smoothing"], fitted.settings["popularity_boost"]
+        if smoother is not None:
+            smoother.undo()
 
-        own, entries = carved
-        weights = None if self.data.weights is None else np.delete(self.data.weights, entries)
-        self.display.say(f"finding the number of epochs, with {len(entries):,} pairs held out")
-        search = self._new_run(Position("search", most), own.seen, weights, own, patience)
-        search.run()
-        self.display.say(f"training on all pairs for {search.position.best_epoch} epochs")
-        return search.position.best_epoch
+        epoch = end.best_epoch if stops_early else end.epoch
+        share = ANNEALED_SHARE if stops_early else continuing_rate_share(self.settings)
+        settings = replace(
+            self.settings,
+            learning_rate=share * self.settings.learning_rate,
+            head_learning_rate=share * self.settings.head_learning_rate,
+        )
+        trainer = self._trainer(fitted, settings, self.seen, self.data.weights)
+        trainer.examples = trainer.examples.repeating(carved.entries, CATCH_UP_VISITS)
+        position = Position("final", epoch + 1, epoch)
+        Run(fitted, trainer, position, self.display, callback=self.arguments.callback).run()
+        del trainer  # and its optimizer's state, before the smoothing needs room
+        self._smooth(fitted, *chosen)
+        return fitted
 
-    def _new_run(
+    def _search_and_start_again(self, carved: Carved) -> Fitted:
+        """Finish a run that the first release began."""
+        own, weights = carved.validation, self._weights_without(carved)
+        epochs = self._train("search", self.length, own.seen, weights, own)[1].best_epoch
+        self.display.say(f"training on all pairs for {epochs} epochs")
+        fitted, _ = self._train("train", Length(epochs), self.seen, self.data.weights, None)
+        self._smooth(fitted, *self._wanted_smoothing())
+        return fitted
+
+    def _weights_without(self, carved: Carved) -> np.ndarray | None:
+        return None if self.data.weights is None else np.delete(self.data.weights, carved.entries)
+
+    def _first_model(self, pairs: Lists) -> Fitted:
+        data, settings = self.data, self.settings
+        if self.resumed is not None:
+            module = self.resumed.fitted.module
+        elif self.arguments.init is not None:
+            module = pretraining.joined_module(self.arguments.init, settings)
+        else:
+            module = new_module(settings, data.num_users, data.num_items)
+            if self.schedule.trains_gmf_first:
+                tower.silence_tower(module)
+            if settings.initialization == "spectral":
+                self.display.stage("spectral start")
+                start_spectrally(*gmf_sides(module, pairs))
+                self.display.say(f"made a spectral start of {settings.factors} factors")
+        ids = data.user_ids, data.item_ids
+        return Fitted(module, *ids, self.seen, asdict(settings), self.history)
+
+    def _trainer(
+        self, fitted: Fitted, settings: Settings, pairs: Lists, weights: np.ndarray | None
+    ) -> Trainer:
+        module = fitted.module
+        if self.schedule.trains_gmf_first:
+            module, settings = tower.gmf_part(module, settings)
+        examples = examples_of(pairs, self.data.num_items, settings, weights)
+        return self.processes.trainer(module, examples, settings)
+
+    def _train(
         self,
-        position: Position,
+        phase: str,
+        length: Length,
         pairs: Lists,
         weights: np.ndarray | None,
         held_out: Validation | None,
-        patience: int | None,
-    ) -> Run:
-        """A phase that trains on `pairs`. The first phase goes on from the checkpoint, if any."""
-        data, settings = self.data, self.settings
-        resumed = self.resumed
+    ) -> tuple[Fitted, Position]:
+        """A model trained on `pairs`. The first one goes on from the checkpoint, if any."""
+        fitted = self._first_model(pairs)
+        snapshot = None if self.resumed is None else self.resumed.snapshot
         self.resumed = None
-        snapshot = None if resumed is None else resumed.snapshot
-        if snapshot is not None:
-            position = position.resumed(snapshot.progress)
-        module = self._first_module() if resumed is None else resumed.fitted.module
-        fitted = Fitted(
-            module, data.user_ids, data.item_ids, self.seen, asdict(settings), self.history
-        )
-        examples = examples_of(pairs, data.num_items, settings, weights)
-        return Run(
+        position = Position(phase, length.epochs)
+        run = Run(
             fitted,
-            self.processes.trainer(module, examples, settings),
-            position,
+            self._trainer(fitted, self.settings, pairs, weights),
+            position if snapshot is None else position.resumed(snapshot.progress),
             self.display,
             validation=held_out,
-            patience=patience,
+            patience=length.patience,
             callback=self.arguments.callback,
-            save=self._saver(fitted),
+            save=self._saver(fitted, length.holds_out),
             saved_tensors=None if snapshot is None else snapshot.tensors,
         )
+        del snapshot  # a copy of the optimizer's state
+        run.run()
+        return fitted, run.position
 
-    def _first_module(self) -> NCF:
-        if self.arguments.init is not None:
-            return pretraining.joined_module(self.arguments.init, self.settings)
-        return new_module(self.settings, self.data.num_users, self.data.num_items)
+    def _wanted_smoothing(self) -> tuple[float, float]:
+        """The smoothing and the popularity boost, until validation knows better."""
+        smoothing, boost = self.options.smoothing, self.options.popularity_boost
+        if smoothing is None:
+            smoothing = self.schedule.smoothing
+        if boost is None:
+            boost = usual_boost(smoothing, vars(self.settings)) if smoothing else 0.0
+        return float(smoothing), float(boost)
 
-    def _saver(self, fitted: Fitted) -> Callable[[Snapshot], None] | None:
+    def _smooth(self, fitted: Fitted, smoothing: float, boost: float) -> None:
+        if smoothing or boost:
+            self.display.stage("smoothing")
+            Smoother(fitted, self.seen).apply(smoothing, boost)
+            self.display.say(f"smoothed by {smoothing:g}, with a popularity boost of {boost:g}")
+
+    def _run_trials(
+        self, fitted: Fitted, held_out: Validation, weights: np.ndarray | None
+    ) -> Smoother | None:
+        """Leave the model as it would be served. Return what smoothed it, if anything did."""
+        trials = Trials(fitted, held_out, self.processes, self.display)
+        smoothing, boost = self._wanted_smoothing()
+        smoother = None
+        if smoothing or boost:
+            smoother = Smoother(fitted, held_out.seen)
+            trials.choose_smoothing(smoother, smoothing, self.options)
+        if self.schedule.trains_gmf_first:
+            record = trials.try_tower(weights)
+            if self.arguments.callback is not None:
+                self.arguments.callback(dict(record))
+        return smoother
+
+    def _saver(self, fitted: Fitted, holds_out: bool) -> Callable[[Snapshot], None] | None:
         checkpoint = self.arguments.checkpoint
         if checkpoint is None:
             return None
-        about_data = {"data": fingerprint(self.data)}
+        about_run: dict[str, Any] = {
+            "data": fingerprint(self.data),
+            "schedule": self.schedule._asdict(),
+            "holds_out": holds_out,
+        }
         options = checked_values(self.options)
 
         def save(snapshot: Snapshot) -> None:
-            snapshot = snapshot._replace(progress=snapshot.progress | about_data)
+            snapshot = snapshot._replace(progress=snapshot.progress | about_run)
             self.processes.save(checkpoint, Saved(fitted, options, snapshot))
 
         return save

@@ -15,8 +15,11 @@ from ..fitted.record import Fitted
 from ..nn import as_model
 from ..ops.allocation import new_state
 from ..ops.door import Door
+from ..ops.ranking import without_silent_tower
 from .examples import examples_of
 from .settings import Settings
+from .smoothing import smooth_newcomer
+from .tower import was_trained_gmf_first, without_tower
 
 STEPS = 30
 POSITIVES = 128  # per step
@@ -34,31 +37,47 @@ def _objective(settings: Settings, row: Tensor, negatives: int) -> Objective:
     return Objective(kind, target=labels, l2=settings.l2, temperature=settings.temperature)
 
 
-def fold_in(fitted: Fitted, settings: Settings, history: Lists) -> Model:
-    """The model with this one user in place of all its own."""
-    model = as_model(fitted.module)
-    table = fitted.module.user_embedding.weight.detach()
-    known_rows = table[:: max(1, len(table) // USERS_AVERAGED)].to(model.head.dtype)
-    row = known_rows.mean(0, keepdim=True).contiguous()
-    model = model._replace(user=Table.from_packed(row, model.architecture))
-    if len(history.items) == model.item.rows:
-        return model  # no negatives to learn from
-
+def _learn(model: Model, row: Tensor, size: Tensor, settings: Settings, history: Lists) -> None:
+    """Train `row`, the model's only user, whose weights should come to be of about this size."""
     uniform = replace(settings, negative_sampling="uniform")
     pairs = examples_of(history, model.item.rows, uniform).pairs
     negatives = min(settings.negatives, MOST_NEGATIVES)
     objective = _objective(settings, row, negatives)
     state = new_state("adam", row)
-    first_rate = RATE * known_rows.square().mean().sqrt()
+    first_rate = RATE * size
     order = np.random.default_rng(0).permutation(len(history.items))
-    batches = torch.from_numpy(np.resize(order, (STEPS, POSITIVES))).to(table.device)
-    door = Door(fitted.module.backend)
+    batches = torch.from_numpy(np.resize(order, (STEPS, POSITIVES))).to(row.device)
+    door = Door(settings.backend)
     for finished, positions in enumerate(batches):
-        step = torch.tensor(finished + 1, device=table.device)
+        step = torch.tensor(finished + 1, device=row.device)
         batch = door.sample(model, pairs, positions, negatives, seed=step)
         result = door.loss(model, batch, objective, gradients=True)
         gradient = cast(Gradients, result.gradients).user_rows.mean(0, keepdim=True)
         rule = Rule("adam", step, lr=first_rate * (1 - finished / STEPS))
         # One row is not worth compiling a kernel for.
         Door("reference").update_rows(row, state, None, gradient, rule)
-    return model
+
+
+def fold_in(fitted: Fitted, settings: Settings, history: Lists) -> Model:
+    """The model with this one user in place of all its own.
+
+    The user goes the way that the others went: they are trained as those were, and then smoothed.
+    """
+    served = as_model(fitted.module)
+    table = fitted.module.user_embedding.weight.detach()
+    known_rows = table[:: max(1, len(table) // USERS_AVERAGED)].to(served.head.dtype)
+    row = known_rows.mean(0, keepdim=True).contiguous()
+    served = served._replace(user=Table.from_packed(row, served.architecture))
+    if len(history.items) == served.item.rows:
+        return without_silent_tower(served)  # no negatives to learn from
+
+    trained, learned = served, row
+    if was_trained_gmf_first(fitted):
+        trained, learned = without_tower(served), cast(Tensor, served.user.gmf)
+    is_smoothed = settings.smoothing or settings.popularity_boost
+    if is_smoothed and settings.cosine:
+        trained = trained._replace(architecture=replace(trained.architecture, cosine=True))
+    _learn(trained, learned, known_rows.square().mean().sqrt(), settings, history)
+    if is_smoothed:
+        smooth_newcomer(fitted, cast(Tensor, served.user.gmf), history)
+    return without_silent_tower(served)

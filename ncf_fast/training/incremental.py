@@ -14,18 +14,20 @@ from ..data.lists import Lists
 from ..fitted.record import Fitted
 from ..nn import INITIAL_STD, NCF
 from ..ops import allocation
-from ..options import SHAPE_OPTIONS, Options, checked_values
-from . import memory
+from ..options import SHAPE_OPTIONS, Options, check_has_gmf_part, checked_values
+from . import memory, tower
+from .defaults import continuing_rate_share
 from .examples import Examples, examples_of
 from .initial import module_with
 from .loop import Position, Run
 from .progress import Display
+from .schedule import usual_boost
 from .seeds import seed_for
 from .settings import Settings, settings_of
+from .smoothing import Smoother
 from .trainer import Trainer
 
 EPOCHS = 10
-ADAGRAD_SHARE = 0.25  # its accumulators start empty, so its steps start large
 LEAST_DECAYED_SHARE = 0.2  # new rows must still be able to move
 FEWEST_REPLAYED = 64
 FEWEST_STEPS = 16  # per epoch: a new row moves only about one learning rate per step
@@ -58,11 +60,17 @@ def _settings_now(fitted: Fitted, options: Options) -> Settings:
         value, was = given.pop(name, None), trained[name]
         if value and was is not None and value != was:
             raise ValueError(f"partial_fit cannot change {name} from {was!r} to {value!r}")
-    return settings_of(fitted, **given)
+    given.pop("initialization", None)  # the start is over
+    if given.get("smoothing", trained["smoothing"]) != trained["smoothing"]:
+        boost = usual_boost(given["smoothing"], trained) if given["smoothing"] else 0.0
+        given.setdefault("popularity_boost", boost)
+    settings = settings_of(fitted, **given)
+    check_has_gmf_part(vars(settings))
+    return settings
 
 
 def _grown(fitted: Fitted, settings: Settings, num_users: int, num_items: int) -> NCF:
-    """A copy of the module, with random rows for the new users and items."""
+    """A copy of the module in its trained form, with random rows for new users and items."""
     state = fitted.module.state_dict()
     generator = torch.Generator().manual_seed(seed_for(settings.random_state, num_users, num_items))
     for name, rows in (("user_embedding.weight", num_users), ("item_embedding.weight", num_items)):
@@ -72,7 +80,12 @@ def _grown(fitted: Fitted, settings: Settings, num_users: int, num_items: int) -
         table[:known] = old
         table[known:] = INITIAL_STD * torch.randn(rows - known, width, generator=generator)
         state[name] = table
-    return module_with(state, settings)
+    module = module_with(
+        state, settings_of(fitted, device=settings.device, backend=settings.backend)
+    )
+    if fitted.settings["smoothing"] or fitted.settings["popularity_boost"]:
+        Smoother(replace(fitted, module=module), fitted.seen, len(fitted.item_ids)).undo()
+    return module
 
 
 def _examples(
@@ -92,9 +105,8 @@ def _examples(
 
 def _rate_share(fitted: Fitted, settings: Settings, batch_size: int) -> float:
     """The share of the fit's first learning rates at which training goes on."""
-    traits = optimizer_traits(settings.optimizer)
-    share = ADAGRAD_SHARE if traits.rule == "adagrad" else 1.0
-    if not traits.rescales_gradients:
+    share = continuing_rate_share(settings)
+    if not optimizer_traits(settings.optimizer).rescales_gradients:
         share *= batch_size / settings.batch_size
     # Going back to the top of a decayed schedule would shake the old rows loose.
     epochs = sum(record["phase"] == "train" for record in fitted.history)
@@ -120,8 +132,9 @@ def continued(
     examples = _examples(seen, seen.find(users, items), data.weights, len(item_ids), settings)
     batch_size = min(settings.batch_size, examples.count // FEWEST_STEPS)
     share = _rate_share(fitted, settings, batch_size)
+    unsmoothed = replace(settings, smoothing=0.0, popularity_boost=0.0)
     of_this_call = replace(
-        settings,
+        unsmoothed,
         batch_size=batch_size,
         # Each call gets a new stream of negatives.
         random_state=seed_for(settings.random_state, len(fitted.history), len(seen.items)),
@@ -130,9 +143,13 @@ def continued(
     )
 
     module = _grown(fitted, settings, len(user_ids), len(item_ids))
-    result = Fitted(module, user_ids, item_ids, seen, asdict(settings), list(fitted.history))
+    result = Fitted(module, user_ids, item_ids, seen, asdict(unsmoothed), list(fitted.history))
+    if tower.was_trained_gmf_first(fitted):
+        module, of_this_call = tower.gmf_part(module, of_this_call)
     trainer = Trainer(module, examples, of_this_call)
     position = Position("partial", EPOCHS if epochs is None else epochs)
     with Display(show_progress) as display:
         Run(result, trainer, position, display).run()
+    if settings.smoothing or settings.popularity_boost:
+        Smoother(result, seen).apply(settings.smoothing, settings.popularity_boost)
     return result

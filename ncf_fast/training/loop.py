@@ -1,13 +1,14 @@
 """Epochs, early stopping, and where a run stands when it is saved."""
 
 import math
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
+
+from ncf_fast_kernels.compiling import working_time
 
 from ..errors import DivergenceError
 from ..fitted.record import Fitted
@@ -17,7 +18,7 @@ from .best import BestWeights
 from .interruption import Interruption
 from .progress import Display
 from .trainer import Trainer
-from .validation import METRIC, Validation
+from .validation import SCORE, Validation
 
 # An untrained model's loss is about 1. Weights of 1e6 leave it finite, but far above this.
 DIVERGED_LOSS = 1e4
@@ -27,7 +28,9 @@ DIVERGED_LOSS = 1e4
 class Position:
     """How far one phase of a fit has come. A checkpoint holds these fields under these names."""
 
-    phase: str  # "search" finds the number of epochs; "train" gives the model; "partial" adds to it
+    # A fit has "train", and perhaps "tower" and "final"; `partial_fit` has "partial". The first
+    # release found its number of epochs in a "search" before "train".
+    phase: str
     epochs: int  # the most that the phase may take
     epoch: int = 0  # how many are finished
     done: int = 0  # how many positives of the next one are finished
@@ -37,11 +40,6 @@ class Position:
 
     def resumed(self, progress: Mapping[str, Any]) -> "Position":
         """The same phase and limit, at the point where a checkpoint stands."""
-        if progress["phase"] != self.phase:
-            raise ValueError(
-                "cannot resume with epochs or validation given: "
-                "the checkpoint was still finding its number of epochs"
-            )
         return replace(
             self,
             epoch=progress["epoch"],
@@ -124,7 +122,7 @@ class Run:
         try:
             with Interruption(active=self.save is not None) as interruption:
                 while not self._is_over:
-                    self._finish_epoch(self._train_epoch(interruption))
+                    self._finish_epoch(self.train_epoch(interruption))
             if self.best is not None and 0 < position.best_epoch < position.epoch:
                 self.best.restore()
                 self.display.say(f"kept the weights of epoch {position.best_epoch}")
@@ -132,31 +130,38 @@ class Run:
             if self.best is not None:
                 self.best.close()
 
-    def _train_epoch(self, interruption: Interruption) -> dict[str, Any]:
+    def train_epoch(self, interruption: Interruption | None = None) -> dict[str, Any]:
         """Train to the end of the current epoch, and return its record."""
         position, trainer = self.position, self.trainer
-        started = time.perf_counter()
+        started = working_time()
         resumed_at = position.done
         by_randperm = position.shuffles_by_randperm
+        self.display.stage(position.phase)
+
+        def rate() -> float:
+            triples = (position.done - resumed_at) * trainer.settings.negatives
+            return triples / (working_time() - started)
+
         for done in trainer.epoch(position.epoch, resumed_at, by_randperm=by_randperm):
             position.done = done
-            self.display.advance(trainer, position.epoch + 1, done, started)
-            if self.save is not None and trainer.agree(interruption.received is not None):
+            self.display.advance(trainer, position.epoch + 1, done, rate())
+            if self.save is None or interruption is None:
+                continue
+            if trainer.agree(interruption.received is not None):
                 self.save(self.snapshot())
                 interruption.stop_if_asked()
                 raise SystemExit("another rank was interrupted")
         loss = float(trainer.learner.loss_sum) / position.done  # which waits for a GPU
-        seconds = time.perf_counter() - started
-        triples = (position.done - resumed_at) * trainer.settings.negatives
-        position.epoch += 1
-        position.done = 0
-        return {
-            "epoch": position.epoch,
+        record = {
+            "epoch": position.epoch + 1,
             "phase": position.phase,
             "loss": loss,
-            "seconds": seconds,
-            "triples_per_second": triples / seconds,
+            "seconds": working_time() - started,
+            "triples_per_second": rate(),
         }
+        position.epoch += 1
+        position.done = 0
+        return record
 
     def _finish_epoch(self, record: dict[str, Any]) -> None:
         self._check_converging(record["loss"])
@@ -172,8 +177,11 @@ class Run:
             self.stopped_by_callback = answer is True or answer is np.True_
 
     def _validate(self, validation: Validation) -> dict[str, float]:
-        scores = self.trainer.once(lambda: validation.measure(self.fitted))
-        score = scores[f"validation_{METRIC}"]
+        self.display.stage("validation")
+        started = working_time()
+        scores = self.trainer.once(lambda: validation.judge(self.fitted.scorer()).means)
+        scores["validation_seconds"] = working_time() - started
+        score = scores[SCORE]
         if score > self.position.best_score:
             self.position.best_epoch = self.position.epoch
             self.position.best_score = score

@@ -3,7 +3,7 @@
 from ..data import Interactions
 from ..fitted.record import Fitted
 from ..nn import NCF
-from ..options import Options, checked_values
+from ..options import Options, checked_values, shape_options_of
 from .initial import module_with
 from .settings import Settings
 
@@ -17,11 +17,13 @@ def joined_options(options: Options, init: tuple[Fitted, Fitted], data: Interact
         raise ValueError('init= joins a GMF and an MLP, so it needs model="neumf"')
     if gmf.settings["model"] not in ("gmf", "mf") or mlp.settings["model"] != "mlp":
         raise ValueError("init must be a fitted GMF and a fitted MLP, in that order")
+    if options.initialization is not None:
+        raise ValueError("init= gives the first weights, so it cannot go with initialization")
     for part in init:
         if part.user_ids != data.user_ids or part.item_ids != data.item_ids:
             raise ValueError("the models in init must have been fitted on these users and items")
 
-    shape = {name: gmf.settings[name] for name in ("factors", "cosine")}
+    shape = {name: shape_options_of(gmf.settings)[name] for name in ("factors", "cosine")}
     shape |= {name: mlp.settings[name] for name in ("mlp_dim", "hidden", "batch_norm")}
     values = checked_values(options)
     for name, value in shape.items():

@@ -1,5 +1,8 @@
 """The parts of a fit that depend on how many processes run it."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 from ..common.files import check_writable
 from ..data import Interactions
 from ..fitted import storage
@@ -11,21 +14,28 @@ from .arguments import PathLike
 from .checkpoints import load_checkpoint
 from .defaults import resolve
 from .examples import Examples
+from .recipe import sizes_of
 from .settings import Settings
 from .trainer import Trainer
+
+T = TypeVar("T")
 
 
 class OneProcess:
     """A fit by itself. `distributed.replicated.Replicas` takes its place under torchrun."""
 
     def settings(self, options: Options, data: Interactions) -> Settings:
-        return resolve(options, len(data), data.num_users)
+        return resolve(options, sizes_of(data))
 
     def check_memory(self, settings: Settings, data: Interactions) -> None:
         memory.check_fits(settings, data.num_users, data.num_items, len(data))
 
     def trainer(self, module: NCF, examples: Examples, settings: Settings) -> Trainer:
         return Trainer(module, examples, settings)
+
+    def once(self, compute: Callable[[], T]) -> T:
+        """Compute a result that every process must see alike."""
+        return compute()
 
     def check_can_save(self, checkpoint: PathLike) -> None:
         check_writable(checkpoint)

@@ -6,6 +6,7 @@ import numpy as np
 INITIAL_HEAD = 1 << 32
 HOLD_OUT = 1 << 33
 INITIAL_ROWS = 1 << 34
+TOWER = 1 << 35
 
 
 def seed_for(random_state: int, *purpose: int) -> int:

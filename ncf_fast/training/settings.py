@@ -10,7 +10,7 @@ from ncf_fast_kernels.contract import Precision
 
 from ..fitted.record import Fitted
 from ..ops.head import architecture_of
-from ..options import SHAPE_OPTIONS
+from ..options import shape_options_of
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,14 @@ class Settings:
     batch_norm: bool
     dropout: float
     cosine: bool
+    initialization: str
+    smoothing: float  # with the next, what the tables hold now: both are 0 during training
+    popularity_boost: float
     loss: str
     negatives: int
     shared_negatives: bool
     negative_sampling: str
+    popularity_correction: bool
     temperature: float
     epochs: int | None
     batch_size: int
@@ -46,7 +50,7 @@ class Settings:
     @property
     def shape_options(self) -> dict[str, Any]:
         """The options that `NCF` takes too."""
-        return {name: getattr(self, name) for name in SHAPE_OPTIONS}
+        return shape_options_of(vars(self))
 
     @property
     def architecture(self) -> Architecture:

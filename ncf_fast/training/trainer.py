@@ -70,7 +70,10 @@ class Trainer:
         self.door = Door(settings.backend)
         self.served_by = self.door.served_by(self.model)
         self.objective = Objective(
-            cast(LossKind, settings.loss), l2=settings.l2, temperature=settings.temperature
+            cast(LossKind, settings.loss),
+            l2=settings.l2,
+            temperature=settings.temperature,
+            log_probability=examples.log_probability,
         )
         self.seed = torch.zeros((), dtype=torch.int64, device=self.device)  # of this epoch
         self.graph = Graphed() if self.device.type == "cuda" else None

@@ -18,7 +18,8 @@ from ncf_fast.cli import main
 PATIENCE_SECONDS = 600  # only a hang takes this long
 # 641 pairs in batches of 64: the last batch has one pair, so all but rank 0 get none of it.
 USERS, ITEMS, PAIRS = 61, 83, 641
-COMMON = "--batch-size 64 --device cpu --factors 8 --mlp-dim 8 --hidden 8,4"
+COMMON = "--batch-size 64 --device cpu"
+SHAPE = "--factors 8 --mlp-dim 8 --hidden 8,4"  # unless a case's flags start with its own width
 
 
 class Workplace:
@@ -41,6 +42,7 @@ class Workplace:
 
     @staticmethod
     def fit(output, flags, data="train.csv"):
+        flags = flags if flags.startswith("--factors") else f"{SHAPE} {flags}"
         return f"fit {data} --output {output} --history {output}.json {COMMON} {flags}".split()
 
     def alone(self, command):

@@ -44,7 +44,7 @@ def weights(job, seen):
 
 
 def terminated(job, seen):
-    def signal_rank_one(_, display, trainer, epoch, done, started):
+    def signal_rank_one(_, display, trainer, epoch, done, rate):
         if (job.rank, epoch, done) == (1, 2, 3 * trainer.settings.batch_size):
             signal.raise_signal(signal.SIGTERM)
 

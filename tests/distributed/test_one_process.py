@@ -12,6 +12,7 @@ from ncf_fast.options import Options
 from ncf_fast.training import memory
 from ncf_fast.training.defaults import resolve
 from ncf_fast.training.initial import initialize_rows
+from ncf_fast.training.recipe import Sizes
 
 
 @pytest.mark.parametrize(("first", "end"), [(0, 10), (2000, 9000), (9999, 10_000)])
@@ -27,7 +28,9 @@ def test_initial_rows_are_distinct_and_small():
 
 
 def test_the_memory_check_counts_shards_and_replicas(monkeypatch):
-    settings = resolve(Options("mf", factors=64, optimizer="sgd", device="cpu"), 1000, 10**6)
+    settings = resolve(
+        Options("mf", factors=64, optimizer="sgd", device="cpu"), Sizes(10**6, 1000, 1000)
+    )
     sizes = settings, 10**6, 10**6, 1000
     whole = sum(memory.estimate(*sizes).values())
     monkeypatch.setattr(memory, "available", lambda device: 0.6 * whole)

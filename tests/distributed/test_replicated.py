@@ -11,7 +11,8 @@ MATCHING = {
     "weighted": f"{SEEDED} --optimizer rowwise_adagrad --weight-column strength --l2 0.01",
     "shared": f"{SEEDED} --model mf --optimizer sgd --shared-negatives --negatives 9",
     "validated": "--random-state 1 --model gmf --epochs 12 --validation held.csv --patience 1",
-    "searched": "--random-state 1 --model gmf --epochs 4 --patience 1",
+    "held-out": "--random-state 1 --model gmf --epochs 4 --patience 1",
+    "staged": "--factors 32 --random-state 1 --shared-negatives --validation held.csv",
 }
 RESUMED = f"{SEEDED} --model gmf --optimizer lazy_adam"
 REFUSED = {"batch-norm": "--batch-norm", "update": "--update lazy-adam"}

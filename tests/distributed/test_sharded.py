@@ -15,13 +15,16 @@ MATCHING = {
     "adagrad": f"{ADAGRAD} --loss bpr --learning-rate-decay 0.5",
     "weighted": f"{ADAGRAD} --model gmf --loss bce --weight-column strength --l2 0.01",
     "shared": f"{SEEDED} --model mf --optimizer sgd --shared-negatives --negatives 9",
+    "corrected": f"{ADAGRAD} --model mf --shared-negatives --negative-sampling popularity",
 }
 RESUMED = f"{ADAGRAD} --model gmf"
 REFUSED = {
     "--optimizer lazy_adam": "--optimizer rowwise_adagrad or sgd",
     "--table-dtype bf16": "--table-dtype fp32",
     "--weight-decay 0.1": "--weight-decay",
-    "--factors 7": "multiple of 4",
+    "--mlp-dim 7": "multiple of 4",
+    "--initialization spectral": "--initialization random",
+    "--smoothing 1": "--smoothing 0",
     "--batch-norm": "--batch-norm",
     "--validation held.csv": "--validation",
     "--patience 2": "--patience",

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from ncf_fast import convert, nn
+from ncf_fast import Recommender, convert, nn
 
 REASON = "the ONNX packages are absent; .ci/examples installs them"
 pytest.importorskip("onnxscript", reason=REASON)
@@ -43,6 +43,16 @@ def test_scores_match_at_any_batch_size(tmp_path, model, options):
     for users, items in (([-1], [0]), ([0], [31])):
         with pytest.raises(onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument):
             run(users, items)
+
+
+def test_a_default_fit_exports_what_it_serves(tmp_path, halves):
+    model = Recommender(device="cpu", random_state=0).fit(halves[0])
+    convert.to_onnx(model.module_, tmp_path / "model.onnx")
+    rows = np.arange(50)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    (logits,) = session.run(["logits"], {"users": rows, "items": rows})
+    expected = model.predict(model.user_ids_[rows], model.item_ids_[rows])
+    np.testing.assert_allclose(logits, expected, atol=1e-5)
 
 
 def test_large_weights_go_to_a_second_file(tmp_path, monkeypatch):

@@ -16,6 +16,7 @@ OPTIONS = {
     "learning_rate": 0.05,
     "device": "cpu",
 }
+RECIPE = {"factors": None, "mlp_dim": None, "hidden": None, "dropout": 0.0, "learning_rate": None}
 
 
 class CrashError(Exception):
@@ -33,7 +34,7 @@ def assert_same_run(first, second):
 @pytest.mark.filterwarnings("ignore:ncf_fast is using plain PyTorch")
 @pytest.mark.parametrize(
     "extra",
-    [{}, {"optimizer": "rowwise_adagrad", "table_dtype": "bf16"}, {"batch_norm": True}],
+    [{}, {"optimizer": "rowwise_adagrad", "table_dtype": "bf16"}, {"batch_norm": True}, RECIPE],
     ids=str,
 )
 def test_two_and_two_resumed_epochs_equal_four(halves, tmp_path, extra):
@@ -46,15 +47,25 @@ def test_two_and_two_resumed_epochs_equal_four(halves, tmp_path, extra):
 
 
 @pytest.mark.parametrize(
-    ("phase", "validates"), [("search", False), ("train", False), ("train", True)]
+    ("options", "phase", "validates"),
+    [
+        (OPTIONS, "train", False),
+        (OPTIONS, "final", False),
+        (OPTIONS, "train", True),
+        ({}, "train", False),
+        ({}, "tower", False),
+        ({}, "final", False),
+        ({"shared_negatives": True}, "train", True),
+        ({"loss": "bpr"}, "tower", True),
+    ],
 )
-def test_early_stopping_resumes_in_any_phase(halves, tmp_path, phase, validates):
-    model, validation = Recommender(**OPTIONS, random_state=0), halves[1] if validates else None
-    whole = Recommender(**OPTIONS, random_state=0).fit(halves[0], validation=validation)
-    last = max(record["epoch"] for record in whole.history_ if record["phase"] == phase)
+def test_a_fit_resumes_in_any_phase(halves, tmp_path, options, phase, validates):
+    model, validation = Recommender(**options, random_state=0), halves[1] if validates else None
+    whole = Recommender(**options, random_state=0).fit(halves[0], validation=validation)
+    epoch = [record["epoch"] for record in whole.history_ if record["phase"] == phase][-2:][0]
 
     def crash(record):
-        if (record["phase"], record["epoch"]) == (phase, max(1, last - 1)):
+        if (record["phase"], record["epoch"]) == (phase, epoch):
             raise CrashError
 
     with pytest.raises(CrashError):
@@ -101,6 +112,9 @@ def test_resuming_something_else_is_refused(halves, tmp_path):
     model.fit(halves[0], validation=halves[1], checkpoint=path)
     with pytest.raises(ValueError, match="without the validation set"):
         Recommender(**OPTIONS).fit(halves[0], checkpoint=path, resume=True)
+    Recommender(**OPTIONS).fit(halves[0], checkpoint=path, patience=1)
+    with pytest.raises(ValueError, match="a hold-out of its own"):
+        model.fit(halves[0], checkpoint=path, resume=True)
     model.save(path)
     with pytest.raises(ValueError, match="not a checkpoint"):
         model.fit(halves[0], checkpoint=path, resume=True)

@@ -13,6 +13,7 @@ from ncf_fast.ops import dispatch
 from ncf_fast.ops.graph import WARM_UP_STEPS, Graphed
 from ncf_fast.training.defaults import resolve
 from ncf_fast.training.examples import examples_of
+from ncf_fast.training.recipe import sizes_of
 from ncf_fast.training.trainer import Trainer
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -30,7 +31,7 @@ VARIANTS = [
 def test_the_step_neither_reads_back_nor_mixes_devices(halves, monkeypatch, options, fake):
     """A meta tensor has no values to read, and fake mode also refuses to mix it with a CPU one."""
     data = halves[0]
-    settings = replace(resolve(Recommender(**options), len(data), data.num_users), device="meta")
+    settings = replace(resolve(Recommender(**options), sizes_of(data)), device="meta")
     seen = Lists.of_sorted(data.user_rows, data.item_rows, data.num_users)
     examples = examples_of(seen, data.num_items, settings, data.item_rows.astype("float32"))
     module = nn.NCF(

@@ -147,15 +147,6 @@ def test_validation_stops_early_and_keeps_the_best_weights(halves, monkeypatch, 
     assert evaluate(model, halves[1], k=20)["ndcg@20"] == pytest.approx(max(scores))
 
 
-def test_its_own_validation_costs_the_final_model_no_pairs(halves):
-    model = Recommender(**SMALL, learning_rate=0.05).fit(halves[0])
-    scores = [record[METRIC] for record in model.history_ if record["phase"] == "search"]
-    epochs = int(np.argmax(scores)) + 1
-    assert_same_weights(
-        model, Recommender(**SMALL, learning_rate=0.05, epochs=epochs).fit(halves[0])
-    )
-
-
 def test_no_options_on_a_handful_of_pairs():
     model = Recommender().fit(Interactions(["a", "a", "b"], ["x", "y", "z"]))
     assert model.recommend("a")[0].tolist() == ["z"]

@@ -39,6 +39,7 @@ __all__ = [
 
 NAME = "triton"
 SUMS_IN_PLACE = True
+CHUNK_FACTOR = 1
 
 
 @cache

@@ -13,6 +13,7 @@ __all__ = ["loss", "sample", "score", "steps_per_call", "top_k", "train_steps", 
 
 NAME = "reference"
 SUMS_IN_PLACE = False
+CHUNK_FACTOR = 1
 
 
 def unsupported(model: Model) -> str | None:

@@ -1,0 +1,80 @@
+"""Sums over the graph of users and items, a block of rows at a time.
+
+The spectral start and the smoothing work in the tables' own memory. They read and write through
+fp32 blocks, so they take any table: strided, bf16, on any device.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy.sparse import csr_array
+from torch import Tensor
+
+from ..data.lists import Lists
+
+CPU_BLOCK_FLOATS = 1 << 19  # which stay in the cache
+GPU_BLOCK_FLOATS = 1 << 24  # which outweigh a launch
+
+
+def blocks_of(table: Tensor) -> Iterator[slice]:
+    size = _block_rows(table)
+    return (slice(first, first + size) for first in range(0, len(table), size))
+
+
+def _block_rows(table: Tensor) -> int:
+    return max(1, (CPU_BLOCK_FLOATS if table.is_cpu else GPU_BLOCK_FLOATS) // table.shape[1])
+
+
+def gram(table: Tensor, *, of_unit_rows: bool = False) -> Tensor:
+    """The table's transpose times the table, in fp64 on the CPU, where every solver has it."""
+    total = torch.zeros(table.shape[1], table.shape[1], dtype=torch.float64, device="cpu")
+    for rows in blocks_of(table):
+        block = table[rows].float()
+        block = F.normalize(block) if of_unit_rows else block
+        total += (block.T @ block).cpu()
+    return total
+
+
+class Side(NamedTuple):
+    """The users or the items: their GMF parts, and whom each one is paired with."""
+
+    table: Tensor
+    lists: Lists  # for each row, rows of the other side
+
+    def degree_to(self, power: float) -> Tensor:
+        """Each row's number of pairs, counted as at least one, to this power."""
+        degrees = np.maximum(self.lists.counts, 1).astype(np.float32)
+        return torch.from_numpy(degrees ** np.float32(power)).to(self.table.device)
+
+    def sums(self, other: Tensor, weights: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Blocks of this side's rows, each with the weighted sums of their rows in `other`."""
+        size, device = _block_rows(other), other.device
+        for rows in blocks_of(self.table):
+            offsets = self.lists.offsets[rows.start : rows.stop + 1]
+            sums = other.new_zeros(len(offsets) - 1, other.shape[1], dtype=torch.float32)
+            # A list may be longer than a block, so the entries are cut wherever a block is full.
+            for start in range(offsets[0], offsets[-1], size):
+                stop = min(start + size, offsets[-1])
+                first = np.searchsorted(offsets, start, "right") - 1
+                last = np.searchsorted(offsets, stop)
+                starts = np.maximum(offsets[first:last] - start, 0)
+                ids = torch.from_numpy(self.lists.items[start:stop]).to(device)
+                sums[first:last] += F.embedding_bag(
+                    torch.arange(len(ids), device=device),
+                    other.index_select(0, ids).float(),
+                    torch.from_numpy(starts).to(device),
+                    mode="sum",
+                    per_sample_weights=weights.index_select(0, ids),
+                )
+            yield rows, sums
+
+
+def sides_of(user_table: Tensor, item_table: Tensor, seen: Lists) -> tuple[Side, Side]:
+    """The users and the items of the graph that has an edge for each pair in `seen`."""
+    edges = np.ones(len(seen.items), bool), seen.items, seen.offsets
+    by_item = csr_array(edges, (len(user_table), len(item_table))).tocsc()
+    users_of_items = Lists(by_item.indptr.astype(np.int64), by_item.indices.astype(np.int32))
+    return Side(user_table, seen), Side(item_table, users_of_items)

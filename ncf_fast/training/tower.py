@@ -1,0 +1,137 @@
+"""A NeuMF in two stages: its GMF part alone, and then its tower on top of that."""
+
+from dataclasses import replace
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from ncf_fast_kernels.contract import Gradients, Model
+from ncf_fast_kernels.reference.steps import averaged, drawn_objective, update_of
+
+from ..fitted.record import Fitted
+from ..nn import NCF, as_model
+from ..ops import flat_head
+from ..ops.ranking import without_silent_tower
+from . import seeds
+from .examples import Examples
+from .initial import initialize_rows, new_module
+from .settings import Settings
+from .trainer import Trainer
+
+SHARE_OF_AN_EPOCH = 0.25
+FEWEST_POSITIVES = 10_000
+FEWEST_STEPS = 64
+
+
+def _tower_outputs(module: NCF) -> Tensor:
+    output = module.head.output
+    assert output is not None
+    return output.weight.detach()[0, : module.head.architecture.hidden[-1]]
+
+
+def silence_tower(module: NCF) -> None:
+    _tower_outputs(module).zero_()
+
+
+def was_trained_gmf_first(fitted: Fitted) -> bool:
+    """If so, whatever learns more later leaves the tower as it is."""
+    had_turn = any(record["phase"] == "tower" for record in fitted.history)
+    return fitted.settings["model"] == "neumf" and (had_turn or not fitted.scorer().has_tower)
+
+
+def without_tower(model: Model) -> Model:
+    shape, head = model.architecture, model.head.clone()
+    head[shape.tower_output : shape.gmf_output] = 0
+    return without_silent_tower(model._replace(head=head))
+
+
+def _view(module: NCF, settings: Settings, columns: slice) -> NCF:
+    """A module of the shape of `settings`, whose tables are these columns of `module`'s."""
+    view = new_module(settings, 1, 1)
+    for name in ("user_embedding", "item_embedding"):
+        table = getattr(module, name).weight.detach()[:, columns]
+        setattr(view, name, torch.nn.Embedding.from_pretrained(table, freeze=False))
+    return view
+
+
+def gmf_part(module: NCF, settings: Settings) -> tuple[NCF, Settings]:
+    """An MF that shares a NeuMF's memory, and its settings. The output weights h stay at one."""
+    of_part = replace(settings, model="mf", mlp_dim=0, hidden=())
+    return _view(module, of_part, slice(settings.mlp_dim, None)), of_part
+
+
+def _joined_head(mlp_head: Tensor, whole: Model) -> Tensor:
+    """An MLP's flat head lacks only the GMF's output weights, which go before its bias."""
+    shape = whole.architecture
+    gmf_outputs = whole.head[shape.gmf_output : shape.output_bias]
+    return torch.cat([mlp_head[:-1], gmf_outputs, mlp_head[-1:]])
+
+
+class TowerTrainer(Trainer):
+    """Trains an MLP on the MLP parts of a NeuMF's rows, against the whole NeuMF's loss.
+
+    The GMF part is frozen, and the MLP's output starts at zero, so the tower learns only what the
+    GMF part gets wrong. Its weights reach the NeuMF's head only through `adopt_tower`.
+    """
+
+    def __init__(self, whole: NCF, examples: Examples, settings: Settings) -> None:
+        seed = seeds.seed_for(settings.random_state, seeds.TOWER)
+        count = max(int(SHARE_OF_AN_EPOCH * examples.count), FEWEST_POSITIVES)
+        examples = replace(examples, usable=examples.shuffled(seed)[:count].clone())
+        batch_size = min(settings.batch_size, max(1, examples.count // FEWEST_STEPS))
+        mlp = _view(whole, settings, slice(settings.mlp_dim))
+        silence_tower(mlp)
+        super().__init__(mlp, examples, replace(settings, random_state=seed, batch_size=batch_size))
+        self.whole = as_model(whole, precision=settings.precision)
+        self.graph = None  # the turn is too short to repay a capture
+
+    @property
+    def steps_per_call(self) -> int:
+        return 1
+
+    @property
+    def joined(self) -> Model:
+        """The NeuMF with the tower as it is now."""
+        return self.whole._replace(head=_joined_head(self.model.head, self.whole))
+
+    def step(self, positions: Tensor) -> None:
+        batch = self.draw(positions)
+        objective = drawn_objective(self.learner, self.draws(positions), self.objective)
+        objective = averaged(objective, len(positions), batch.items.shape[1])
+        result = self.door.loss(self.joined, batch, objective, gradients=True)
+        users, items, head = cast(Gradients, result.gradients)
+        shape = self.whole.architecture
+        updates = (
+            (batch.users, users[:, : shape.mlp_dim].contiguous()),
+            (batch.item_ids, items[:, : shape.mlp_dim].contiguous()),
+            (None, torch.cat([head[: shape.gmf_output], head[-1:]])),
+        )
+        for index, (ids, gradients) in enumerate(updates):
+            self.door.update_rows(*update_of(self.learner, index, ids, gradients))
+        self.learner.loss_sum.add_(result.value, alpha=len(positions))
+        self.learner.rule.step.add_(1)
+
+    def weights(self) -> list[Tensor]:
+        """The users' and the items' MLP parts and the NeuMF's flat head, on the CPU."""
+        user, item, _ = self.learner.parameters
+        return [tensor.cpu().contiguous() for tensor in (user, item, self.joined.head)]
+
+
+def _mlp_parts(module: NCF) -> list[Tensor]:
+    model = as_model(module)
+    return [cast(Tensor, table.mlp) for table in (model.user, model.item)]
+
+
+def adopt_tower(module: NCF, weights: list[Tensor]) -> None:
+    """Give the NeuMF what `TowerTrainer.weights` returned, perhaps in another process."""
+    *parts, head = weights
+    for part, values in zip(_mlp_parts(module), parts, strict=True):
+        part.copy_(values)
+    flat_head.unflatten(module.head, head)
+
+
+def discard_tower(module: NCF, settings: Settings) -> None:
+    """Fresh MLP parts, so that every process of a job holds the same, and can train them later."""
+    for table, part in enumerate(_mlp_parts(module)):
+        initialize_rows(part, seeds.seed_for(settings.random_state, seeds.TOWER), table)
