@@ -2,12 +2,15 @@
 
 import copy
 import json
+import re
 
 import numpy as np
 import pytest
 import torch
+from scipy.sparse import csr_matrix
 
-from ncf_fast_benchmarks import measure, steppers, workload
+from ncf_fast import evaluate
+from ncf_fast_benchmarks import corpora, measure, rivals, steppers, workload
 from ncf_fast_benchmarks.cli import main
 
 TINY = "--quick --tables 300x200"
@@ -79,16 +82,55 @@ def test_rank_checks_and_times_each_way(tmp_path):
 
 def test_scale(tmp_path):
     threads = torch.get_num_threads()
-    rows = saved_by("scale --quick --only training_memory evaluation_memory threads", tmp_path)[
-        "results"
-    ]
+    rows = saved_by(
+        "scale --quick --only training_memory spectral evaluation_memory threads", tmp_path
+    )["results"]
     assert rows[0]["value"] == 2 * 200_000 * 40 * 4 / 1e9
     assert {row["measurement"] for row in rows} == {
         "training_memory",
+        "spectral_start",
         "evaluation_memory",
         "threads",
     }
     assert torch.get_num_threads() == threads
+
+
+@pytest.mark.parametrize("shape", [(30, 50), (50, 30)])
+def test_ease_in_either_form_is_the_published_formula(shape):
+    matrix = (np.random.default_rng(0).random(shape) < 0.2).astype(np.float32)
+    inverse = np.linalg.inv(matrix.T @ matrix + 3 * np.eye(shape[1]))
+    expected = matrix @ (np.eye(shape[1]) - inverse / inverse.diagonal())
+    scores = rivals.ease(csr_matrix(matrix), 0, 3)(np.arange(shape[0]))
+    np.testing.assert_allclose(scores[matrix == 0], expected[matrix == 0], atol=1e-4)
+
+
+def test_rivals_are_measured_as_we_are(trained, halves):
+    items = trained.item_ids_
+
+    def scores(rows):
+        return np.stack([trained.predict(user, items) for user in trained.user_ids_[rows]])
+
+    theirs, ours = rivals.metrics_of(scores, *halves, 10), evaluate(trained, halves[1])
+    assert theirs == pytest.approx({name: ours[name] for name in ("recall@10", "ndcg@10")})
+
+
+def test_tuning_climbs_a_ridge_to_its_top():
+    grid = {"x": range(7), "y": range(7)}
+    assert rivals.climb(grid, lambda x, y: x + y - 5 * abs(x - y)) == {"x": 6, "y": 6}
+
+
+def test_accuracy_tunes_its_rivals_once_names_its_models_and_plots(tmp_path, monkeypatch, halves):
+    monkeypatch.setattr(corpora, "load", lambda *_: corpora.Corpus(*halves))
+    monkeypatch.setattr(rivals, "RIVALS", {"ease": rivals.RIVALS["ease"]})
+    line = "accuracy --seeds 1 --only generated"
+    rows = saved_by(f"{line} --plot plot.png", tmp_path)["results"]
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    ours, _, ease, _, ratio = rows
+    assert ratio["value"] == ours["value"] / ease["value"]
+    assert re.fullmatch("NeuMF's GMF part alone, .*spectral start, smoothed.*", ours["note"])
+    monkeypatch.setattr(rivals, "tuned", pytest.fail)
+    (tmp_path / "result.json").rename("tuned.json")
+    assert saved_by(f"{line} --tuned tuned.json", tmp_path)["results"][2]["value"] == ease["value"]
 
 
 def test_accuracy_skips_absent_data_aloud(tmp_path, capsys):

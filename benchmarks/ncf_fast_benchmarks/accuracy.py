@@ -1,22 +1,62 @@
-"""`ncf-bench accuracy`: train each recipe with several seeds, and read the test set once a run."""
+"""`ncf-bench accuracy`: train each model with several seeds, and read the test set once a run."""
 
 import statistics
 import time
 from argparse import Namespace
 from collections.abc import Callable
-from functools import partial
-from importlib.util import find_spec
-from typing import Any
-
-import numpy as np
-import torch
+from typing import Any, NamedTuple, TypeVar
 
 from ncf_fast import Interactions, Recommender, evaluate
 from ncf_fast.common.limits import checked_count
+from ncf_fast.data import planted_interactions
+from ncf_fast.fitted.record import fitted_of
 from ncf_fast.training.settings import device_of
 
-from . import corpora, measure, race
+from . import corpora, measure, race, report, rivals
+from .corpora import Corpus
 from .recipes import RECIPES, Recipe
+from .rivals import YARDSTICK
+
+T = TypeVar("T")
+Row = dict[str, Any]
+RECALL_RATIO = "recall over the best tuned rival's"
+TIME_RATIO = f"CPU seconds over {YARDSTICK}'s"
+
+
+class Trial(NamedTuple):
+    """One seed of one model."""
+
+    metrics: dict[str, float]
+    seconds: float
+    cpu_seconds: float
+
+
+def _timed(fit: Callable[..., T], *arguments: Any, **options: Any) -> tuple[T, float, float]:
+    """The fit's result, its seconds, and the CPU seconds of all its threads."""
+    started, cpu_started = time.perf_counter(), time.process_time()
+    result = fit(*arguments, **options)
+    return result, time.perf_counter() - started, time.process_time() - cpu_started
+
+
+def _rows(name: str, model: str, recipe: Recipe, trials: list[Trial]) -> list[Row]:
+    rows = []
+    for index, metric in enumerate(recipe.metrics):
+        values = [trial.metrics[metric] for trial in trials]
+        measure.note(f"{name}: {metric} {', '.join(f'{value:.4f}' for value in values)}")
+        row = {
+            "name": name,
+            "metric": metric,
+            "value": statistics.mean(values),
+            "deviation": statistics.stdev(values) if len(values) > 1 else None,
+            "lowest": min(values),
+            "published": recipe.published[index] if recipe.published else None,
+            "train_seconds": statistics.median(trial.seconds for trial in trials),
+            "cpu_seconds": statistics.median(trial.cpu_seconds for trial in trials),
+            "seeds": len(trials),
+            "note": model,
+        }
+        rows.append(row)
+    return rows
 
 
 def trained(recipe: Recipe, device: Any, data: Interactions, seed: int) -> Recommender:
@@ -27,81 +67,110 @@ def trained(recipe: Recipe, device: Any, data: Interactions, seed: int) -> Recom
     return fit(recipe.options, tuple(map(fit, recipe.pretraining)) or None)
 
 
-def implicit_bpr(data: Interactions, seed: int) -> Recommender:
-    """At its defaults. Its factors go into an MF of ours, so that one evaluation serves both."""
-    from implicit.cpu.bpr import BayesianPersonalizedRanking
-    from scipy.sparse import csr_matrix
-
-    theirs = BayesianPersonalizedRanking(random_state=seed, num_threads=torch.get_num_threads())
-    theirs.fit(
-        csr_matrix((np.ones(len(data), np.float32), (data.user_rows, data.item_rows))), False
-    )
-    ours = Recommender("mf", factors=theirs.user_factors.shape[1], epochs=0, device="cpu")
-    module = ours.fit(data, show_progress=False).module_
-    module.user_embedding.weight.data.copy_(torch.from_numpy(theirs.user_factors))
-    module.item_embedding.weight.data.copy_(torch.from_numpy(theirs.item_factors))
-    return ours
+def described(model: Recommender) -> str:
+    """What a fitted model is, from what it holds and not from what was asked for."""
+    settings = model.settings_
+    name = {"mf": "MF", "gmf": "GMF", "mlp": "MLP", "neumf": "NeuMF"}[settings["model"]]
+    if settings["model"] == "neumf" and not fitted_of(model).scorer().has_tower:
+        name = "NeuMF's GMF part alone"
+    parts = [name, f"{settings['factors']} factors" * bool(settings["factors"]), settings["loss"]]
+    parts.append("cosine" * settings["cosine"])
+    parts.append("spectral start" * (settings["initialization"] == "spectral"))
+    parts.append("smoothed" * bool(settings["smoothing"]))
+    parts.append("popularity boost" * bool(settings["popularity_boost"]))
+    return ", ".join(filter(None, parts))
 
 
-def rows_of(
-    name: str,
-    recipe: Recipe,
-    train: Callable[[Interactions, int], Recommender],
-    corpus: corpora.Corpus,
-    seeds: int,
-) -> list[dict[str, Any]]:
-    runs, durations = [], []
+def our_rows(name: str, recipe: Recipe, corpus: Corpus, device: Any, seeds: int) -> list[Row]:
     negatives = corpus.negatives if recipe.metrics[0].startswith("sampled") else None
-    k = int(recipe.metrics[0].partition("@")[2])
-    baseline = recipe.metrics[-1].startswith("popularity")
+    trials, descriptions = [], []
     for seed in range(seeds):
-        started = time.perf_counter()
-        model = train(corpus.train, seed)
-        durations.append(time.perf_counter() - started)
-        runs.append(evaluate(model, corpus.test, k=k, negatives=negatives, baseline=baseline))
-        figures = " / ".join(f"{runs[-1][metric]:.4f}" for metric in recipe.metrics)
-        measure.note(f"{name}, seed {seed}: {figures} in {durations[-1]:.0f} s")
-    return [
-        {
-            "name": name,
-            "metric": metric,
-            "value": statistics.mean(run[metric] for run in runs),
-            "deviation": statistics.stdev(run[metric] for run in runs) if seeds > 1 else None,
-            "published": recipe.published[index] if recipe.published else None,
-            "train_seconds": statistics.median(durations),
-            "seeds": seeds,
-        }
-        for index, metric in enumerate(recipe.metrics)
-    ]
+        model, *seconds = _timed(trained, recipe, device, corpus.train, seed)
+        trials.append(
+            Trial(evaluate(model, corpus.test, k=recipe.k, negatives=negatives), *seconds)
+        )
+        descriptions.append(described(model))
+    description = "; or ".join(dict.fromkeys(descriptions))
+    return _rows(name, "; ".join(filter(None, [description, recipe.remark])), recipe, trials)
 
 
-def run(arguments: Namespace) -> list[dict[str, Any]]:
+def rival_rows(
+    name: str, recipe: Recipe, corpus: Corpus, seeds: int, tuned: dict[str, Any]
+) -> list[Row]:
+    """Each rival at its `tuned` settings, which are found on validation if they are not there."""
+    matrix, rows = rivals.matrix_of(corpus.train), []
+    for key, rival in rivals.RIVALS.items():
+        row_name = f"{name}, {key}"
+        if reason := rivals.why_not(key, corpus.train):
+            measure.note(f"skipped {row_name}: {reason}")
+            continue
+        settings = tuned.get(row_name) or rivals.tuned(key, corpus.train, recipe.k)
+        trials = []
+        for seed in range(seeds if rival.is_random else 1):
+            scores, *seconds = _timed(rival.fit, matrix, seed, **settings)
+            metrics = rivals.metrics_of(scores, corpus.train, corpus.test, recipe.k)
+            trials.append(Trial(metrics, *seconds))
+        of_rival = _rows(row_name, rival.description, recipe, trials)
+        rows += [row | {"settings": settings} for row in of_rival]
+    return rows
+
+
+def ratio_rows(name: str, ours: Row, theirs: list[Row]) -> list[Row]:
+    """Our recall over the best rival's, and our time over the yardstick's."""
+    recalls = {row["name"]: row for row in theirs if row["metric"] == ours["metric"]}
+    yardstick = recalls.pop(f"{name}, {YARDSTICK}", None)
+    rows = []
+    if recalls:
+        best = max(row["value"] for row in recalls.values())
+        rows.append({"name": name, "metric": RECALL_RATIO, "value": ours["value"] / best})
+    if yardstick is not None:
+        ratio = ours["cpu_seconds"] / yardstick["cpu_seconds"]
+        rows.append({"name": name, "metric": TIME_RATIO, "value": ratio, "better": "lower"})
+    return rows
+
+
+def mean_rows(rows: list[Row]) -> list[Row]:
+    means = []
+    for metric, mean in ((RECALL_RATIO, statistics.mean), (TIME_RATIO, statistics.geometric_mean)):
+        ratios = [row for row in rows if row["metric"] == metric and row["name"] != "generated"]
+        if len(ratios) > 1:
+            value = mean([row["value"] for row in ratios])
+            name = f"{mean.__name__.replace('_', ' ')} of {len(ratios)}"
+            means.append(ratios[0] | {"name": name, "value": value})
+    return means
+
+
+def _tuned_in(path: str | None) -> dict[str, Any]:
+    rows = [] if path is None else report.load(path)["results"]
+    return {row["name"]: row["settings"] for row in rows if "settings" in row}
+
+
+def run(arguments: Namespace) -> list[Row]:
     quick, device = arguments.quick, device_of(arguments.device)
     seeds = checked_count(
         "seeds", (1 if quick else 3) if arguments.seeds is None else arguments.seeds, 100
     )
-    wanted = tuple(arguments.only or (["defaults/generated", "race/generated"] if quick else [""]))
+    everything = ["generated", "race/generated"] if quick else [""]
     races = [f"race/{corpus}" for corpus in ("generated", "ml-1m")]
+    wanted = tuple(arguments.only or everything)
     names = [name for name in (*RECIPES, *races) if name.startswith(wanted)]
     if not names:
         raise ValueError(f"--only takes the start of one of {', '.join([*RECIPES, *races])}")
-    tiny = Interactions([0, 1], [0, 1])
-    Recommender(epochs=1, device=device).fit(tiny, show_progress=False)  # compiles
-    rows = []
+    tuned = _tuned_in(arguments.tuned)
+    warm_up = planted_interactions(200, 100, 10)
+    Recommender(device=device).fit(warm_up, show_progress=False)  # compiles
+    rows: list[Row] = []
     for name in names:
         recipe = RECIPES.get(name)
         corpus_name = name.removeprefix("race/") if recipe is None else recipe.corpus
         if (corpus := corpora.load(corpus_name, arguments.data_dir)) is None:
-            measure.note(
-                f"skipped {name}: {corpora.CORPORA[corpus_name][0]} is not in {arguments.data_dir}"
-            )
+            folder = corpora.CORPORA[corpus_name][0]
+            measure.note(f"skipped {name}: {folder} is not in {arguments.data_dir}")
         elif recipe is None:
-            rows += race.run(
-                corpus_name, corpus.train, device, epochs=6 if corpus_name == "ml-1m" else 12
-            )
+            epochs = 6 if corpus_name == "ml-1m" else 12
+            rows += race.run(corpus_name, corpus.train, device, epochs)
         else:
-            rows += rows_of(name, recipe, partial(trained, recipe, device), corpus, seeds)
-            if not recipe.options and find_spec("implicit"):
-                alone = recipe._replace(metrics=recipe.metrics[:1])
-                rows += rows_of(f"{name}, implicit's BPR", alone, implicit_bpr, corpus, seeds)
-    return rows
+            ours = our_rows(name, recipe, corpus, device, seeds)
+            theirs = rival_rows(name, recipe, corpus, seeds, tuned) if recipe.has_rivals else []
+            rows += ours + theirs + ratio_rows(name, ours[0], theirs)
+    return rows + mean_rows(rows)

@@ -14,7 +14,7 @@ SUITES = {
     "train": "the training step, against PyTorch and other libraries",
     "rank": "top-k over the whole catalog, against PyTorch",
     "scale": "how time and memory grow with tables, data and threads",
-    "accuracy": "the published results, rerun, and the time to reach a target",
+    "accuracy": "the defaults against tuned rivals, published results, and time to a target",
     "kernels": "compile every Triton kernel: registers, spills and shared memory (needs no GPU)",
 }
 
@@ -50,11 +50,14 @@ def build_parser() -> ArgumentParser:
     add("--negatives", type=int, default=1, metavar="N", help="for each positive; default: 1")
     add("--no-update", action="store_true", help="time forward and backward, with no optimizer")
     suites["rank"].add_argument("-k", type=int, default=10, metavar="N", help="default: 10")
-    suites["accuracy"].add_argument("--seeds", type=int, metavar="N", help="default: 3")
+    add = suites["accuracy"].add_argument
+    add("--seeds", type=int, metavar="N", help="default: 3")
+    add("--tuned", metavar="FILE", help="take the rivals' settings from this earlier result")
+    add("--plot", metavar="FILE", help="draw recall against CPU seconds (needs matplotlib)")
 
     report = command("report", "tables, and a plot, from saved results")
     report.add_argument("files", nargs="+", metavar="FILE")
-    report.add_argument("--plot", metavar="FILE", help="draw the train results (needs matplotlib)")
+    report.add_argument("--plot", metavar="FILE", help="draw train or accuracy (needs matplotlib)")
     compare = command("compare", "what got better or worse between two result files")
     compare.add_argument("old", metavar="OLD")
     compare.add_argument("new", metavar="NEW")
@@ -66,14 +69,18 @@ def build_parser() -> ArgumentParser:
 def _run_suite(arguments: Namespace) -> None:
     import torch
 
+    from ncf_fast.cli.curves import check_can_draw
     from ncf_fast.cli.files import check_outputs
     from ncf_fast.common.files import replacing
     from ncf_fast.common.limits import checked_count
 
     from .environment import describe
-    from .report import render
+    from .report import plot, render
 
-    check_outputs([arguments.json], [getattr(arguments, "data", None)])
+    picture = getattr(arguments, "plot", None)
+    check_outputs([arguments.json, picture], [getattr(arguments, "data", None)])
+    if picture:
+        check_can_draw(picture)
     if getattr(arguments, "threads", None) is not None:
         torch.set_num_threads(checked_count("threads", arguments.threads, 4096))
     suite, environment = import_module(f".{arguments.command}", __package__), describe(arguments)
@@ -83,6 +90,8 @@ def _run_suite(arguments: Namespace) -> None:
         with replacing(Path(arguments.json)) as file:
             file.write(json.dumps(saved, indent=1).encode() + b"\n")
     print(render(saved))
+    if picture:
+        plot([saved], picture)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

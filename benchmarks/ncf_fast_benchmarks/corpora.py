@@ -41,17 +41,27 @@ def _at_random(data: Interactions) -> Corpus:
     return Corpus(*split(data, random_state=0))
 
 
+def _a_fifth_of(name: str) -> Callable[[Path], Corpus]:
+    """Every pair counts once, since the rivals are given no weights either."""
+
+    def read(folder: Path) -> Corpus:
+        pairs = Interactions.read(folder / name).to_frame()
+        return _at_random(Interactions(pairs.user, pairs.item))
+
+    return read
+
+
 # The folder that each needs, and how to read it.
 CORPORA: dict[str, tuple[str | None, Callable[[Path], Corpus]]] = {
     "ml-1m": ("ml-1m-ncf", _ml_1m),
     "gowalla": ("gowalla", _gowalla),
     "thin-gowalla": ("gowalla", _thin_gowalla),
-    "resplit-thin-gowalla": ("gowalla", lambda folder: _at_random(_thin_gowalla(folder).train)),
-    "ml-100k": ("ml-100k", lambda folder: _at_random(Interactions.read(folder / "u.data"))),
-    "ml-latest-small": (
-        "ml-latest-small",
-        lambda folder: _at_random(Interactions.read(folder / "ratings.csv")),
-    ),
+    "lastfm": ("lastfm", _a_fifth_of("user_artists.dat")),
+    "citeulike": ("citeulike-a", _a_fifth_of("pairs.csv.gz")),
+    "amazon-toys": ("amazon-toys", _a_fifth_of("pairs.csv.gz")),
+    "ml-100k": ("ml-100k", _a_fifth_of("u.data")),
+    "ml-latest-small": ("ml-latest-small", _a_fifth_of("ratings.csv")),
+    "ml-1m-at-random": ("ml-1m-ncf", _a_fifth_of("ml-1m.train.rating.gz")),
     "generated": (None, lambda _: _at_random(planted_interactions())),
 }
 

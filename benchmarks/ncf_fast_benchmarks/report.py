@@ -5,6 +5,8 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from . import accuracy_plot
+
 Saved = dict[str, Any]
 # For each suite: the columns that name a row, and those that were measured.
 COLUMNS = {
@@ -15,6 +17,7 @@ COLUMNS = {
             "items",
             "ids",
             "batch_size",
+            "loss",
             "negatives",
             "precision",
             "implementation",
@@ -27,15 +30,40 @@ COLUMNS = {
             "best_baseline",
             "roofline_share",
             "first_call_seconds",
-            "peak_step_bytes",
         ),
     ),
     "rank": (
         ("shape", "users", "items", "ids", "k", "precision", "implementation"),
-        ("pairs_per_second", "spread", "speedup", "roofline_share", "peak_step_bytes"),
+        ("pairs_per_second", "spread", "speedup", "roofline_share"),
     ),
     "scale": (("measurement", "case", "unit"), ("value",)),
-    "accuracy": (("name", "metric"), ("value", "deviation", "published", "train_seconds", "seeds")),
+    "accuracy": (
+        ("name", "metric"),
+        (
+            "value",
+            "deviation",
+            "lowest",
+            "published",
+            "train_seconds",
+            "cpu_seconds",
+            "seeds",
+            "settings",
+        ),
+    ),
+    "cost": (
+        ("case", "optimizer"),
+        (
+            "launches",
+            "bytes_per_triple",
+            "loss_instructions_per_triple",
+            "instructions_per_triple",
+            "estimated_bound_per_second",
+        ),
+    ),
+    "tune": (
+        ("operation", "shape", "precision", "setting"),
+        ("seconds", "spread", "speedup", "kept"),
+    ),
     "kernels": (
         ("kernel", "case", "shape", "precision", "target"),
         ("registers", "spill_bytes", "shared_bytes"),
@@ -99,14 +127,9 @@ def render(saved: Saved) -> str:
     return "\n".join(lines + [f"({number}) {note}" for number, note in enumerate(notes, 1)])
 
 
-def plot(saved: list[Saved], path: str) -> None:
+def _plot_train(rows: list[dict[str, Any]], hardware: str, path: str) -> None:
     from matplotlib.figure import Figure
 
-    rows = [
-        row for one in saved if one["environment"]["suite"] == "train" for row in one["results"]
-    ]
-    if not rows:
-        raise ValueError("--plot draws results of the train suite, and these files hold none")
     keys = [(row["shape"], row["users"], row["items"], row["batch_size"]) for row in rows]
     shapes = list(dict.fromkeys(key[0] for key in keys))
     names = list(dict.fromkeys(row["implementation"] for row in rows))
@@ -130,7 +153,7 @@ def plot(saved: list[Saved], path: str) -> None:
         )
         axes.set_yticks(range(len(groups)), [f"{u:,} x {i:,}\nbatch {b:,}" for u, i, b in groups])
         axes.grid(axis="x", which="both", alpha=0.2)
-    figure.suptitle(f"The training step ({hardware_of(saved[0])})", fontsize=10)
+    figure.suptitle(f"The training step ({hardware})", fontsize=10)
     figure.legend(
         marks.values(),
         marks.keys(),
@@ -139,6 +162,15 @@ def plot(saved: list[Saved], path: str) -> None:
         frameon=False,
     )
     figure.savefig(path, dpi=110)
+
+
+def plot(saved: list[Saved], path: str) -> None:
+    """Draw the results of the train suite or, if there are none, those of the accuracy suite."""
+    for suite, draw in (("train", _plot_train), ("accuracy", accuracy_plot.plot)):
+        files = [one for one in saved if one["environment"]["suite"] == suite]
+        if rows := [row for one in files for row in one["results"]]:
+            return draw(rows, hardware_of(files[0]), path)
+    raise ValueError("--plot draws train or accuracy results, and these files hold none")
 
 
 def run(arguments: Namespace) -> None:

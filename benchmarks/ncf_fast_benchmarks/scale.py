@@ -14,7 +14,10 @@ import pyarrow.csv
 import torch
 
 from ncf_fast import Interactions, Recommender, evaluate
+from ncf_fast.fitted.record import fitted_of
 from ncf_fast.training.settings import device_of
+from ncf_fast.training.smoothing import Smoother, gmf_sides
+from ncf_fast.training.spectral import start_spectrally
 
 from . import corpora, measure, steppers
 from .rank import Ranking
@@ -82,6 +85,32 @@ def training_memory(arguments: Namespace) -> Rows:
             "ratio",
         ),
     ]
+
+
+def spectral_start(arguments: Namespace) -> Rows:
+    """The start and the smoothing of a default fit on a large catalog, beside one epoch."""
+    size, rng = 2 * 10**4 if arguments.quick else 10**6, np.random.default_rng(0)
+    everyone = np.arange(size)
+    data = Interactions(
+        np.append(everyone, zipf(size, 9 * size, rng)),
+        np.append(everyone, zipf(size, 9 * size, rng)),
+    )
+    model = Recommender(epochs=1, smoothing=0, device=arguments.device, random_state=0)
+    fitted = fitted_of(model.fit(data, show_progress=False))
+    device = device_of(arguments.device)
+    seconds = {
+        "an epoch": fitted.history[0]["seconds"],
+        "the smoothing": measure.seconds(
+            lambda: Smoother(fitted, fitted.seen).apply(1, 0.2), device
+        ),
+        "the start": measure.seconds(
+            lambda: start_spectrally(*gmf_sides(fitted.module, fitted.seen)), device
+        ),
+    }
+    name = f"{size:,} x {size:,}, {len(data):,} pairs, {fitted.settings['factors']} factors"
+    rows = [_row("spectral_start", f"{name}, {part}", seconds[part], "s") for part in seconds]
+    ratio = seconds["the start"] / seconds["an epoch"]
+    return [*rows, _row("spectral_start", f"{name}, the start over an epoch", ratio, "ratio")]
 
 
 def evaluation_memory(arguments: Namespace) -> Rows:
@@ -172,7 +201,7 @@ def threads(arguments: Namespace) -> Rows:
     return rows
 
 
-MEASUREMENTS = (step_time, training_memory, evaluation_memory, reading, threads)
+MEASUREMENTS = (step_time, training_memory, spectral_start, evaluation_memory, reading, threads)
 
 
 def _in_fresh_process(function: Callable[[Any], Any], argument: Any) -> Any:
