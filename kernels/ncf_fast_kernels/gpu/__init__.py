@@ -23,6 +23,7 @@ from . import first_use, operations, ranking
 from .launch import INTERPRETED, is_abstract, raise_pending_index_error
 
 __all__ = [
+    "CHUNK_FACTOR",
     "NAME",
     "SUMS_IN_PLACE",
     "loss",
