@@ -137,6 +137,9 @@ class Door(NamedTuple):
 
         return dispatch.run(self.backend, checked.model, train_steps)
 
+    def chunk_factor(self, model: Model) -> int:
+        return dispatch.choose(self.backend, model).CHUNK_FACTOR
+
     def steps_per_call(self, learner: Learner, batch_size: int, columns: int) -> int:
         backend = dispatch.choose(self.backend, learner.model)
         return backend.steps_per_call(learner, batch_size, columns)

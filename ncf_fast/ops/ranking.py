@@ -87,7 +87,8 @@ def top_k(
     if seen is not None and candidates is not None:
         seen = _among(seen, candidates)
     shape = model.architecture
-    chunk = max(1, CHUNK_FLOATS // (shape.width + sum(shape.hidden[:1])))
+    floats = CHUNK_FLOATS * Door(backend).chunk_factor(model)
+    chunk = max(1, floats // (shape.width + sum(shape.hidden[:1])))
 
     def rank(first: int) -> tuple[Tensor, Tensor]:
         rows = slice(first, first + chunk)

@@ -57,3 +57,12 @@ def product(out, sums, left, right, LEFT: tl.constexpr):
             total = tl.dot(tl.maximum(a, 0.0), b, total)
     tl.store(out + rows[:, None] * 64 + rows[None, :], total)
     tl.store(sums + rows, tl.sum(extra, 0))
+
+
+@triton.jit
+def take_roots(values, times):
+    places = values + tl.program_id(0) * 128 + tl.arange(0, 128)
+    x = tl.load(places)
+    for _ in range(times):
+        x = tl.sqrt(x)
+    tl.store(places, x)

@@ -1,9 +1,7 @@
 """The simulator finds the faults that are planted for it, and passes their mended twins."""
 
-import importlib.util
 import re
 from importlib import import_module
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,19 +12,11 @@ from ncf_fast_kernels.contract import KernelError
 from simulator import simulated
 
 
-def planted():
-    path = Path(__file__).with_name("planted_kernels.py")
-    specification = importlib.util.spec_from_file_location(path.stem, path)
-    module = importlib.util.module_from_spec(specification)
-    specification.loader.exec_module(module)
-    return module
-
-
 def kinds(run):
     return " | ".join(race.kind for race in run.races)
 
 
-def multiply(left_kind, stages):
+def multiply(planted, left_kind, stages):
     generator = torch.Generator().manual_seed(0)
     left, right = torch.randint(4, (2, 256, 64), generator=generator).float()
     out = torch.empty(64, 64)
@@ -44,7 +34,7 @@ def without(monkeypatch, pattern):
 
 
 @pytest.mark.parametrize("barrier", [True, False])
-def test_a_missing_barrier(barrier):
+def test_a_missing_barrier(planted, barrier):
     out, scratch = torch.zeros(2, 128, dtype=torch.int32)
     with simulated("sm_90") as run:
         planted().reverse[(1,)](out, scratch, barrier)
@@ -54,7 +44,7 @@ def test_a_missing_barrier(barrier):
 
 
 @pytest.mark.parametrize("check_races", [True, False])
-def test_a_store_out_of_bounds(check_races):
+def test_a_store_out_of_bounds(planted, check_races):
     memory = torch.zeros(1024)
     with simulated("sm_90", check_races=check_races):
         planted().fill[(2,)](memory[:999], 999)
@@ -63,7 +53,7 @@ def test_a_store_out_of_bounds(check_races):
     assert memory.tolist() == [1] * 999 + [0] * 25
 
 
-def test_a_misaligned_address():
+def test_a_misaligned_address(planted):
     memory = torch.zeros(1024)
     with simulated("sm_90"):
         planted().fill_as_if_aligned[(1,)](memory, 16)
@@ -73,7 +63,7 @@ def test_a_misaligned_address():
 
 
 @pytest.mark.parametrize("atomic", [True, False])
-def test_a_race_between_programs(atomic):
+def test_a_race_between_programs(planted, atomic):
     total = torch.zeros(1)
     with simulated("sm_80") as run:
         planted().count_programs[(3,)](total, atomic)
@@ -82,7 +72,7 @@ def test_a_race_between_programs(atomic):
     assert bool(run.races) != atomic
 
 
-def test_an_unknown_instruction_is_an_error():
+def test_an_unknown_instruction_is_an_error(planted):
     with simulated("sm_90"), pytest.raises(UnknownInstructionError, match=r"brev\.b32"):
         planted().reverse_bits[(1,)](torch.ones(1, dtype=torch.int32))
 
@@ -94,13 +84,13 @@ def test_an_unknown_instruction_is_an_error():
         ("made in registers", ["^a register is written under", "machine code: a register"]),
     ],
 )
-def test_a_pipelined_wgmma_races_and_the_launcher_refuses_it(left_kind, expected):
+def test_a_pipelined_wgmma_races_and_the_launcher_refuses_it(planted, left_kind, expected):
     with simulated("sm_90") as run:
         launch = import_module("ncf_fast_kernels.gpu.launch")
-        launch.refuse_pipelined_wgmma(multiply(left_kind, launch.safe_stages(2)))
+        launch.refuse_pipelined_wgmma(multiply(planted, left_kind, launch.safe_stages(2)))
         assert not run.races
         with pytest.raises(KernelError, match="pipelines a wgmma in product"):
-            launch.refuse_pipelined_wgmma(multiply(left_kind, 2))
+            launch.refuse_pipelined_wgmma(multiply(planted, left_kind, 2))
     for pattern in expected:
         assert any(re.search(pattern, race.kind) for race in run.races), run.races
 
@@ -114,10 +104,10 @@ def test_a_pipelined_wgmma_races_and_the_launcher_refuses_it(left_kind, expected
         ("sm_90", 1, r"wgmma\.wait_group.*", "a write under a wgmma in flight"),
     ],
 )
-def test_a_missing_wait(monkeypatch, target, stages, instruction, expected):
+def test_a_missing_wait(planted, monkeypatch, target, stages, instruction, expected):
     with simulated(target) as run:
-        multiply("made in registers", stages)
+        multiply(planted, "made in registers", stages)
         assert not run.races
         without(monkeypatch, instruction)
-        multiply("made in registers", stages)
+        multiply(planted, "made in registers", stages)
     assert expected in kinds(run)

@@ -222,9 +222,7 @@ def test_shared_negatives(check, architecture, users, shared):
     ],
     ids=["neumf", "wide", "shared", "widest shared"],
 )
-def test_log_probabilities_lower_every_logit(backend, check, architecture, columns, shared):
-    if backend.NAME == "triton":
-        pytest.skip("the Triton kernels do not read log_probability")
+def test_log_probabilities_lower_every_logit(check, architecture, columns, shared):
     batch = draw_batch(19, columns, shared)
     objective = draw_objective("softmax", batch)
     check(Oracle(architecture), batch, objective._replace(log_probability=-torch.arange(31) / 7))

@@ -113,8 +113,6 @@ def test_steps_follow_the_float64_model(backend, device, shape, kind, source):
 
 @pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
 def test_steps_take_log_probabilities_as_the_reference_does(backend, device, shared):
-    if backend.NAME == "triton":
-        pytest.skip("the Triton kernels do not read log_probability")
     objective = Objective("softmax", temperature=0.7, log_probability=-torch.arange(31) / 7)
     learner, expected = learner_of(Oracle(MF), device), learner_of(Oracle(MF), "cpu")
     backend.train_steps(learner, draws_on(device, shared), moved(objective, device), BATCH_SIZE)

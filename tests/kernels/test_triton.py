@@ -29,7 +29,7 @@ from oracle import Oracle
 triton = pytest.importorskip("triton")
 
 from ncf_fast_kernels import gpu  # noqa: E402
-from ncf_fast_kernels.gpu import first_use, fused, layered, ranking, shared, tiling  # noqa: E402
+from ncf_fast_kernels.gpu import first_use, operations, ranking, tiling  # noqa: E402
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 NORMALISED = Architecture(3, 16, (16,), cosine=True, batch_norm=True, dropout=0.1)
@@ -145,30 +145,32 @@ def test_loss_and_backward_are_one_launch(shape, monkeypatch):
     monkeypatch.setattr(interface, "__getitem__", counted)
     with Recorder() as recorder:
         gpu.loss(*arguments)
-    assert launched == [fused.loss_kernel]
+    assert launched == [gpu.fused.fused_kernel if shape.hidden else gpu.chained.chained_kernel]
     interpreters_own = {"empty", "set_", "copy_"}
     assert recorder.names - interpreters_own <= {"new_empty", "new_zeros", "slice", "alias", "sum"}
 
 
 @pytest.mark.usefixtures("guarded_allocations")
-@pytest.mark.parametrize("design", [fused, layered, shared], ids=lambda module: module.__name__)
-def test_bad_indices_give_nan_and_no_gradient(design):
-    model = Oracle(SHAPES["mf" if design is shared else "paper"]).as_model(DEVICE, "strided")
-    batch = small_batch(columns=1 if design is shared else 3)
+@pytest.mark.parametrize("design", ["fused", "chained", "shared"])
+def test_bad_indices_give_nan_and_no_gradient(monkeypatch, design):
+    monkeypatch.setattr(tiling, "design_of", lambda *_: design)
+    model = Oracle(SHAPES["mf" if design == "shared" else "paper"]).as_model(DEVICE, "strided")
+    batch = small_batch(columns=1 if design == "shared" else 3)
     batch.users[1], batch.items[3, -1] = -1, 31  # each just beside its table, where NaN lies
-    if design is shared:
+    if design == "shared":
         batch = batch._replace(shared=torch.tensor([4, 31], device=DEVICE))
     flag = torch.zeros(1, dtype=torch.int32, device=DEVICE)
-    result = design.loss(model, batch, Objective("softmax", l2=0.1), True, flag)
+    result = operations.loss_and_gradients(model, batch, Objective("softmax", l2=0.1), flag)
     assert flag == 1
     assert result.value.isnan()
     assert all(gradient.isfinite().all() for gradient in result.gradients)
     bad = (batch.users[:, None] < 0) | (batch.items > 30)
-    silent = bad.flatten().tolist() + ([False, True] if design is shared else [])
+    silent = bad.flatten().tolist() + ([False, True] if design == "shared" else [])
     assert (~result.gradients.item_rows.any(1)).tolist() == silent
     assert not result.gradients.user_rows[1].any()
-    if design is not shared:
-        assert torch.equal(design.score(model, batch, flag).value.isnan(), bad)
+    if design != "shared":
+        scores = operations.DESIGNS[design].score(model, batch, flag).value
+        assert torch.equal(scores.isnan(), bad)
 
 
 def test_a_flag_set_late_raises_once_from_the_next_call():
@@ -247,11 +249,10 @@ def test_sound_kernels_pass_their_first_use(verdicts, shape, precision):
 @pytest.mark.parametrize(
     ("module", "kernel"),
     [
-        ("fused", "loss_kernel"),
-        ("fused", "score_kernel"),
+        ("chained", "chained_kernel"),
         ("sampling", "sample_kernel"),
-        ("updates", "merge_kernel"),
-        ("ranking", "mask_seen_kernel"),
+        ("duplicates", "merge_kernel"),
+        ("ranking", "mark_seen_kernel"),
     ],
 )
 def test_a_wrong_kernel_fails_its_first_use(verdicts, monkeypatch, module, kernel):
@@ -261,9 +262,10 @@ def test_a_wrong_kernel_fails_its_first_use(verdicts, monkeypatch, module, kerne
     def faulty(function, grid, first, *arguments, **options):
         if function is not getattr(module, kernel):
             launch(function, grid, first, *arguments, **options)
-        elif kernel not in ("merge_kernel", "mask_seen_kernel"):  # which are left out altogether
+        elif kernel not in ("merge_kernel", "mark_seen_kernel"):  # which are left out altogether
             launch(function, grid, first, *arguments, **options)
-            first[0] += first.max()
+            spoilt = gpu.launch.first_tensor(first)
+            spoilt[0] += spoilt.max()
 
     monkeypatch.setattr(module, "launch", faulty)
     with pytest.raises(KernelError, match="differs from the reference"):
@@ -289,7 +291,8 @@ def test_a_compile_failure_is_remembered_for_its_variant_alone(verdicts, monkeyp
 
 
 def test_named_shapes_get_their_designs():
-    assert [name for name, shape in SHAPES.items() if not tiling.is_fused(shape)] == ["mlperf"]
+    designs = [tiling.design_of(shape) for shape in (*SHAPES.values(), NORMALISED)]
+    assert designs == ["chained", "fused", "fused", "chained", "layered"]
 
 
 @needs_gpu

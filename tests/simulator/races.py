@@ -21,6 +21,7 @@ OVERWRITES = "global: a write over a different value from another warp or progra
 # Races that are there by design: (kernel, kind) and why no order can change the result.
 HARMLESS = {
     ("claim_kernel", OVERWRITES): "Any one of the positions that hold an id may own its row.",
+    ("sample_kernel", OVERWRITES): "In a whole step it makes those same claims.",
 }
 
 

@@ -19,7 +19,7 @@ from ..contract import (
     Seen,
 )
 from ..reference.steps import Operations, loop_over_steps, steps_per_call
-from . import first_use, operations, ranking
+from . import first_use, operations, ranking, steps
 from .launch import INTERPRETED, is_abstract, raise_pending_index_error
 
 __all__ = [
@@ -40,7 +40,8 @@ __all__ = [
 
 NAME = "triton"
 SUMS_IN_PLACE = True
-CHUNK_FACTOR = 1
+CHUNK_FACTOR = 8  # each chunk of items costs a dozen launches
+MAX_ROWS = 2**31 - 1024  # row numbers are 32 bits wide, also those that a last tile masks
 
 
 @cache
@@ -58,6 +59,8 @@ def unsupported_device(device: torch.device) -> str | None:
 def unsupported_table(table: Tensor) -> str | None:
     if table.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return f"the Triton kernels take float32, bfloat16 and float16, not {table.dtype}"
+    if len(table) > MAX_ROWS:
+        return f"the Triton kernels take tables of up to {MAX_ROWS:,} rows"
     return None if is_abstract(table) else unsupported_device(table.device)
 
 
@@ -101,5 +104,13 @@ def sample(pairs: Pairs, positions: Tensor, negatives: int, seed: Tensor) -> Bat
 def train_steps(
     learner: Learner, examples: Draws | Batch, objective: Objective, batch_size: int
 ) -> Tensor | None:
-    separate = Operations(sample, loss, update_rows, check_update=first_use.check_update)
-    return loop_over_steps(separate, learner, examples, objective, batch_size)
+    if not steps.is_lean(learner):
+        separate = Operations(sample, loss, update_rows, check_update=first_use.check_update)
+        return loop_over_steps(separate, learner, examples, objective, batch_size)
+    each = steps.each_step(examples, objective, batch_size)
+    for arguments in each:  # a KernelError must come before anything has changed
+        first_use.check_step(learner, *arguments)
+    with torch.no_grad():
+        results = [steps.step(learner, *arguments) for arguments in each]
+    statistics = [result for result in results if result is not None]
+    return torch.stack(statistics) if statistics else None

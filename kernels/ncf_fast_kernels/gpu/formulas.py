@@ -1,4 +1,4 @@
-"""Device helpers for the model and its losses, shared by every design."""
+"""Device helpers for the activations and the losses. No other Triton file knows a loss by name."""
 
 from typing import NamedTuple
 
@@ -7,25 +7,38 @@ from torch import Tensor
 
 from .. import architecture
 from ..contract import Objective
-from .blocks import dot, load_vector, load_weights, random_bits
+from .blocks import EMULATED, Rows, load_each, random_bits
 from .launch import inline
 
 COSINE_EPS = tl.constexpr(architecture.COSINE_EPS)
+# Gates two bf16 at once, where the compiler would unpack them. An activation is never negative, so
+# adding 0x7FFF sets its sign bit unless it is zero, and `prmt` spreads that bit into a mask.
+GATE_TWO = tl.constexpr(
+    "{ .reg .b32 mask; add.u32 mask, $2, 0x7FFF7FFF; prmt.b32 mask, mask, 0, 0xBB99;"
+    " and.b32 $0, $1, mask; }"
+)
 
 
-class Terms(NamedTuple):
-    """An objective as a kernel argument. What is None is compiled out."""
+class ObjectiveArgument(NamedTuple):
+    """An `Objective` in the form that a kernel takes. What is None is compiled out."""
 
     target: Tensor | None
     weight: Tensor | None
+    log_probability: Tensor | None
     l2: float | None
-    sharpness: float  # 1 / temperature
+    inverse_temperature: float
     scale: float
 
     @classmethod
-    def of(cls, objective: Objective) -> "Terms":
-        _, target, weight, l2, temperature, scale, _ = objective
-        return cls(target, weight, float(l2) or None, 1 / temperature, float(scale))
+    def of(cls, objective: Objective) -> "ObjectiveArgument":
+        return cls(
+            target=objective.target,
+            weight=objective.weight,
+            log_probability=objective.log_probability,
+            l2=float(objective.l2) or None,
+            inverse_temperature=1 / objective.temperature,
+            scale=float(objective.scale),
+        )
 
 
 @inline
@@ -35,94 +48,85 @@ def relu(x: tl.tensor) -> tl.tensor:
 
 @inline
 def drop(
-    x: tl.tensor, seed: tl.tensor, pairs: tl.tensor, first_unit: tl.tensor, PLAN: tl.constexpr
+    x: tl.tensor, seed: tl.tensor, pairs: Rows, first_unit: tl.tensor, PLAN: tl.constexpr
 ) -> tl.tensor:
     if PLAN.drop_below > 0:
         units = first_unit + tl.arange(0, x.shape[1])
-        bits = random_bits(tl.load(seed), pairs[:, None], units[None, :])
+        bits = random_bits(tl.load(seed), pairs.numbers[:, None], units[None, :])
         x = tl.where(bits >> 8 >= PLAN.drop_below, x * PLAN.keep_scale, 0.0)
     return x
 
 
 @inline
-def through_gate(gradient: tl.tensor, activation: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    """Back through ReLU and dropout at once: a unit that either one stopped is zero."""
-    return tl.where(activation > 0, gradient * PLAN.keep_scale, 0.0)
+def through_gate(d_activation: tl.tensor, activation: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """Go back through ReLU and dropout at once: a unit that either one stopped is zero."""
+    d_activation *= PLAN.keep_scale
+    if activation.dtype == tl.bfloat16 and not EMULATED:
+        both = d_activation.to(tl.bfloat16), activation
+        delta = tl.inline_asm_elementwise(GATE_TWO, "=r,r,r", both, tl.bfloat16, True, 2)
+    else:
+        delta = tl.where(activation.to(tl.float32) > 0, d_activation, 0.0)
+    return delta
 
 
 @inline
-def affine(x: tl.tensor, head: tl.tensor, LAYER: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
-    product = dot(x, tl.trans(load_weights(head, LAYER)), PLAN.precision)
-    return product + load_vector(head, LAYER.outputs)
-
-
-@inline
-def inverse_norm(squares: tl.tensor) -> tl.tensor:
-    return 1.0 / tl.maximum(tl.sqrt(squares), COSINE_EPS)
-
-
-@inline
-def direction(x: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    """A GMF part as the product reads it."""
+def inverse_norm(squares: tl.tensor, rows: Rows, PLAN: tl.constexpr) -> tl.tensor:
+    """What these rows' GMF parts are multiplied by: 1 / norm under cosine, and otherwise 1."""
+    factor = tl.full(rows.numbers.shape, 1.0, tl.float32)
     if PLAN.cosine:
-        x = x * inverse_norm(tl.sum(x * x, 1))[:, None]
-    return x
-
-
-@inline
-def through_direction(gradient: tl.tensor, x: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    if PLAN.cosine:
-        shrink = inverse_norm(tl.sum(x * x, 1))[:, None]
-        unit = x * shrink
-        gradient = (gradient - unit * tl.sum(gradient * unit, 1)[:, None]) * shrink
-    return gradient
-
-
-@inline
-def weighted(x: tl.tensor, head: tl.tensor, PLAN: tl.constexpr, first: tl.tensor = 0) -> tl.tensor:
-    """x times the GMF's output weights."""
-    if PLAN.has_output:
-        x = x * load_vector(head, PLAN.gmf_output, first)
-    return x
-
-
-@inline
-def with_bias(scores: tl.tensor, head: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    if PLAN.has_output:
-        scores += tl.load(head + PLAN.output.outputs.start)
-    return scores
+        factor /= tl.maximum(tl.sqrt(load_each(squares, rows)), COSINE_EPS)
+    return factor
 
 
 @inline
 def softplus(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """And its slope, the sigmoid. Neither overflows."""
+    """Give its derivative too, which is the sigmoid. Neither overflows."""
     small = tl.exp(-tl.abs(x))
     return relu(x) + tl.log(1.0 + small), tl.where(x >= 0, 1.0, small) / (1.0 + small)
 
 
 @inline
-def term_weight(terms: tl.tuple, index: tl.tensor, counted: tl.tensor) -> tl.tensor:
-    weight = tl.where(counted, terms.scale, 0.0)
-    if terms.weight is not None:
-        weight *= tl.load(terms.weight + index, counted, other=0.0)
+def term_weight(objective: tl.tuple, terms: Rows) -> tl.tensor:
+    weight = tl.where(terms.valid, objective.scale, 0.0)
+    if objective.weight is not None:
+        weight *= load_each(objective.weight, terms)
     return weight
 
 
 @inline
+def logit_offset(objective: tl.tuple, items: Rows) -> tl.tensor:
+    """What softmax adds to an item's score over the temperature."""
+    offset = tl.full(items.numbers.shape, 0.0, tl.float32)
+    if objective.log_probability is not None:
+        offset -= load_each(objective.log_probability, items)
+    return offset
+
+
+@inline
 def columns_ahead(columns: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """How many columns must be scored before any term is known."""
-    return columns if KIND == "softmax" else tl.minimum(columns, 1)
+    """How many columns must be read before any term is known."""
+    count = 0
+    if KIND == "softmax":
+        count = columns
+    elif KIND == "bpr":
+        count = 1
+    return count
 
 
 @inline
 def look_ahead(
-    anchor: tl.tensor, score: tl.tensor, column: tl.tensor, terms: tl.tuple, KIND: tl.constexpr
+    baseline: tl.tensor,
+    score: tl.tensor,
+    items: Rows,
+    column: tl.tensor,
+    objective: tl.tuple,
+    KIND: tl.constexpr,
 ) -> tl.tensor:
-    """The anchor is the positive's score under BPR, and a running log-sum-exp under softmax."""
+    """A user's baseline is the positive's score under BPR, and the log-sum-exp under softmax."""
     if KIND == "softmax":
-        score *= terms.sharpness
-        joined = tl.maximum(anchor, score) + tl.log(1.0 + tl.exp(-tl.abs(anchor - score)))
-        score = tl.where(column == 0, score, joined)
+        logit = score * objective.inverse_temperature + logit_offset(objective, items)
+        joined = tl.maximum(baseline, logit) + tl.log(1.0 + tl.exp(-tl.abs(baseline - logit)))
+        score = tl.where(column == 0, logit, joined)
     return score
 
 
@@ -130,54 +134,62 @@ class Tally(NamedTuple):
     """Sums over a user's columns so far, each [users]."""
 
     loss: tl.tensor
-    slope: tl.tensor  # of d loss / d score
-    weight: tl.tensor  # of the terms' weights, each of which reads the user's row
+    d_score: tl.tensor
+    weight: tl.tensor  # of the terms, each of which reads the user's row
+
+
+class Term(NamedTuple):
+    """What one column adds to a `Tally`, each [users]."""
+
+    loss: tl.tensor
+    d_score: tl.tensor
+    weight: tl.tensor
+    item_weight: tl.tensor  # of all the terms that read this column's item
 
 
 @inline
-def empty_tally(TILE: tl.constexpr) -> Tally:
-    nothing = tl.full((TILE,), 0.0, tl.float32)
-    return Tally(nothing, nothing, nothing)
-
-
-@inline
-def add_term(
+def term_of(
     tally: Tally,
     score: tl.tensor,
-    anchor: tl.tensor,
-    rows: tl.tensor,
-    valid: tl.tensor,
+    baseline: tl.tensor,
+    users: Rows,
+    items: Rows,
     column: tl.tensor,
     columns: tl.tensor,
-    terms: tl.tuple,
+    objective: tl.tuple,
     KIND: tl.constexpr,
-) -> tuple[Tally, tl.tensor, tl.tensor]:
-    """The new tally, d loss / d score, and the weight of the terms that read this item's row.
+) -> Term:
+    """Column 0 comes last. `users` are places in the batch, and `items` rows of the table.
 
-    Column 0 comes last: under BPR and softmax its slope is minus the sum of the others.
+    bpr:      d softplus(s - s_0) / ds = sigmoid(s - s_0)
+    softmax:  d (log_sum_exp - logit_0) / ds = exp(logit - log_sum_exp) / temperature
+    bce:      d (softplus(s) - target s) / ds = sigmoid(s) - target
+
+    The first two do not change when all of a user's scores move alike, so there the positive's
+    derivative is minus the sum of the others.
     """
-    positive = column == 0
+    is_positive = column == 0
     if KIND == "bpr":
-        weight = term_weight(terms, rows * (columns - 1) + column - 1, valid & (column != 0))
-        loss, slope = softplus(score - anchor)
-        slope = tl.where(positive, -tally.slope, weight * slope)
-        reads = tl.where(positive, tally.weight, weight)
+        negatives = Rows(users.numbers * (columns - 1) + column - 1, items.valid & (column != 0))
+        weight = term_weight(objective, negatives)
+        loss, sigmoid = softplus(score - baseline)
+        d_score = tl.where(is_positive, -tally.d_score, weight * sigmoid)
+        item_weight = tl.where(is_positive, tally.weight, weight)
     elif KIND == "softmax":
-        reads = term_weight(terms, rows, valid)
-        weight = tl.where(positive, reads, 0.0)
-        loss = anchor - score * terms.sharpness
-        slope = tl.where(positive, -tally.slope, reads * terms.sharpness * tl.exp(-loss))
+        item_weight = term_weight(objective, Rows(users.numbers, items.valid))
+        weight = tl.where(is_positive, item_weight, 0.0)
+        loss = baseline - (score * objective.inverse_temperature + logit_offset(objective, items))
+        d_score = item_weight * objective.inverse_temperature * tl.exp(-loss)
+        d_score = tl.where(is_positive, -tally.d_score, d_score)
     else:
-        weight = term_weight(terms, rows * columns + column, valid)
-        slope = tl.load(terms.target + rows * columns + column, valid, other=0.0)
-        loss = slope * score
+        tl.static_assert(KIND == "bce" or KIND == "given", "unknown loss")
+        pairs = Rows(users.numbers * columns + column, items.valid)
+        weight = term_weight(objective, pairs)
+        item_weight = weight
+        target = load_each(objective.target, pairs)
         if KIND == "bce":
-            soft, probability = softplus(score)
-            loss, slope = soft - loss, probability - slope
-        slope, reads = weight * slope, weight
-    slope = tl.where(valid, slope, 0.0)
-    return (
-        Tally(tally.loss + weight * loss, tally.slope + slope, tally.weight + weight),
-        slope,
-        reads,
-    )
+            soft, sigmoid = softplus(score)
+            loss, d_score = soft - target * score, weight * (sigmoid - target)
+        else:
+            loss, d_score = target * score, weight * target
+    return Term(weight * loss, tl.where(items.valid, d_score, 0.0), weight, item_weight)

@@ -1,177 +1,259 @@
-"""The fused design: one launch gathers, scores, takes the loss and runs the whole backward.
+"""The fused design, for narrow towers: one launch from indices to gradients, with no activation in
+memory.
 
-A program holds a tile of users and loops over their columns, so no part of a tile is wasted at any
-number of negatives. No gathered row or activation goes to memory.
+Programs are persistent. Each stages the weights once, takes one tile of users after another, keeps
+its share of the head's gradient in registers, and stores that once. For each tile it runs
+
+    rows_forward -> the tower's logits -> take_loss -> the tower again, and back -> gmf_backward
+
+The phases hand on a few numbers for each pair. Each loops over the users' columns, so any number of
+negatives fills the tile.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..contract import Batch, Gradients, Model, Objective, Result
+from ..contract import Batch, Model, Objective, Result
 from . import tiling
-from .blocks import load_ids, nan_where, store_rows, tile_rows, zeros
-from .formulas import Terms, add_term, columns_ahead, empty_tally, look_ahead
-from .launch import launch, sweep
-from .passes import (
-    add_vector_gradient,
-    backward_item_gmf,
-    backward_mlp,
-    backward_tower,
-    backward_user_gmf,
-    embed_users,
-    forward,
-    own_replica,
-    squared_norms,
+from .blocks import (
+    Rows,
+    load_each,
+    load_rows,
+    load_vector,
+    prefetch,
+    rows_from,
+    store_column_sums,
+    store_each,
+    store_rows,
+    zeros,
 )
+from .formulas import ObjectiveArgument
+from .gmf import gmf_backward, rows_forward, with_decay
+from .launch import inline, launch, sweep
 from .plan import plan_of
+from .records import (
+    SIZES,
+    Inputs,
+    Outputs,
+    Partials,
+    Pass,
+    Sizes,
+    items_at,
+    output_share,
+    pairs_at,
+    scratch_for,
+    store_totals,
+    users_at,
+)
+from .scores import store_scores, take_loss
+from .tower import (
+    ITEM_HALF,
+    USER_HALF,
+    Sums,
+    activations_of,
+    add_user_half,
+    affine,
+    back_through,
+    backward_to_first_layer,
+    no_sums,
+    stage_weights,
+    store_layer_sums,
+)
 
-SIZES = ["size", "columns", "num_users", "num_items"]
+PREFETCHED_COLUMNS = tl.constexpr(2)  # more would push each other out of the cache
+
+
+@inline
+def prefetch_tile(inputs: tl.tuple, sizes: Sizes, places: Rows, PLAN: tl.constexpr) -> None:
+    """Few warps fit beside a persistent program, too few to hide the wait for a row."""
+    users = users_at(inputs, sizes, places)
+    prefetch(inputs.user.mlp, PLAN.user.mlp, users)
+    prefetch(inputs.user.gmf, PLAN.user.gmf, users)
+    for column in tl.static_range(PREFETCHED_COLUMNS):
+        items = items_at(
+            inputs, sizes, pairs_at(places, tl.minimum(column, sizes.columns - 1), sizes)
+        )
+        prefetch(inputs.item.mlp, PLAN.item.mlp, items)
+        prefetch(inputs.item.gmf, PLAN.item.gmf, items)
+
+
+@inline
+def tile_forward(
+    inputs: tl.tuple,
+    sizes: Sizes,
+    scratch: tl.tuple,
+    staged: tl.tuple,
+    start: tl.tensor,
+    PLAN: tl.constexpr,
+    TILE: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
+    """Fill in all that a tile's scores are made of, and give the users' half of layer 1."""
+    rows_forward(inputs, sizes, scratch, start, tl.minimum(start + TILE, sizes.size), PLAN, GROUP)
+    places = rows_from(start, sizes.size, TILE)
+    user_rows = load_rows(inputs.user.mlp, PLAN.user.mlp, users_at(inputs, sizes, places))
+    user_half = affine(user_rows, staged, inputs.head, USER_HALF, PLAN)
+    # Hoisted out of such loops, the addresses of all the weights would fill the registers.
+    for column in sweep(0, sizes.columns, disable_licm=True):
+        pairs = pairs_at(places, column, sizes)
+        item_rows = load_rows(inputs.item.mlp, PLAN.item.mlp, items_at(inputs, sizes, pairs))
+        last = activations_of(item_rows, user_half, pairs, staged, inputs, PLAN)[PLAN.depth - 1]
+        logits = tl.sum(last * load_vector(inputs.head, PLAN.tower_output), 1)
+        store_each(scratch.tower_logits, pairs, logits)
+    tl.debug_barrier()
+    return user_half
+
+
+@inline
+def tower_backward(
+    sums: Sums,
+    inputs: tl.tuple,
+    sizes: Sizes,
+    scratch: tl.tuple,
+    outputs: tl.tuple,
+    staged: tl.tuple,
+    places: Rows,
+    user_half: tl.tensor,
+    PLAN: tl.constexpr,
+) -> Sums:
+    """Store the MLP part of a tile's gradient rows, and give `sums` with its share added."""
+    deltas = zeros(user_half.shape[0], user_half.shape[1])
+    for column in sweep(0, sizes.columns, disable_licm=True):
+        pairs = pairs_at(places, column, sizes)
+        item_rows = load_rows(inputs.item.mlp, PLAN.item.mlp, items_at(inputs, sizes, pairs))
+        activations = activations_of(item_rows, user_half, pairs, staged, inputs, PLAN)
+        d_score = load_each(scratch.d_scores, pairs)
+        sums, delta = backward_to_first_layer(
+            sums, d_score, item_rows, activations, staged, inputs.head, PLAN
+        )
+        deltas += delta
+        d_items = back_through(delta, staged, inputs.head, ITEM_HALF, PLAN)
+        d_items = with_decay(d_items, item_rows, scratch.item.mlp_decay, pairs)
+        store_rows(outputs.item.rows, PLAN.item.mlp_gradient, pairs, d_items)
+
+    user_rows = load_rows(inputs.user.mlp, PLAN.user.mlp, users_at(inputs, sizes, places))
+    sums = add_user_half(sums, deltas, user_rows, PLAN)
+    d_users = back_through(deltas, staged, inputs.head, USER_HALF, PLAN)
+    d_users = with_decay(d_users, user_rows, scratch.user.mlp_decay, places)
+    store_rows(outputs.user.rows, PLAN.user.mlp_gradient, places, d_users)
+    return sums
 
 
 @triton.jit(do_not_specialize=SIZES)
-def score_kernel(
+def fused_score_kernel(
     scores: tl.tensor,
-    user_table: tl.tuple,
-    item_table: tl.tuple,
-    head: tl.tensor,
-    batch: tl.tuple,
-    fault: tl.tensor,
+    inputs: tl.tuple,
+    scratch: tl.tuple,
     size: tl.int32,
     columns: tl.int32,
-    num_users: tl.int64,
-    num_items: tl.int64,
+    num_users: tl.int32,
+    num_items: tl.int32,
     PLAN: tl.constexpr,
     TILE: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> None:
-    rows, live = tile_rows(size, TILE)
-    users = load_ids(batch.users + rows, live, num_users, fault)
-    user = embed_users(user_table, users, head, PLAN)
-    for column in sweep(0, columns, num_stages=1, disable_licm=True):
-        pairs = rows * columns + column
-        items = load_ids(batch.items + pairs, users[1], num_items, fault)
-        score = forward(user, item_table, items, pairs, head, batch.seed, PLAN)[0]
-        tl.store(scores + pairs, nan_where(~items[1], score), live)
+    sizes, start = Sizes(size, columns, num_users, num_items), tl.program_id(0) * TILE
+    tile_forward(inputs, sizes, scratch, None, start, PLAN, TILE, GROUP)
+    store_scores(scores, inputs, sizes, scratch, rows_from(start, size, TILE), PLAN)
 
 
-@triton.jit(do_not_specialize=[*SIZES, "replicas"])
-def loss_kernel(
-    losses: tl.tensor,  # [programs]
-    out: tl.tuple,  # Gradients with a head of [replicas, stride], or None
-    user_table: tl.tuple,
-    item_table: tl.tuple,
-    head: tl.tensor,
-    batch: tl.tuple,
-    terms: tl.tuple,
-    fault: tl.tensor,
+@triton.jit(do_not_specialize=SIZES)
+def fused_kernel(
+    partials: tl.tuple,
+    outputs: tl.tuple,  # or None for the loss alone
+    inputs: tl.tuple,
+    scratch: tl.tuple,
+    objective: tl.tuple,
     size: tl.int32,
     columns: tl.int32,
-    num_users: tl.int64,
-    num_items: tl.int64,
-    replicas: tl.int32,
+    num_users: tl.int32,
+    num_items: tl.int32,
     PLAN: tl.constexpr,
     KIND: tl.constexpr,
+    RULE: tl.constexpr,
     TILE: tl.constexpr,
+    GROUP: tl.constexpr,
+    IS_STAGED: tl.constexpr,
 ) -> None:
-    rows, live = tile_rows(size, TILE)
-    users = load_ids(batch.users + rows, live, num_users, fault)
-    user = embed_users(user_table, users, head, PLAN)
-
-    # Hoisted out of these loops, the addresses of all the weights would fill the registers.
-    anchor = tl.full((TILE,), 0.0, tl.float32)
-    if KIND == "bpr" or KIND == "softmax":
-        for ahead in sweep(0, columns_ahead(columns, KIND), num_stages=1, disable_licm=True):
-            pairs = rows * columns + ahead
-            items = load_ids(batch.items + pairs, users[1], num_items, fault)
-            score = forward(user, item_table, items, pairs, head, batch.seed, PLAN)[0]
-            anchor = look_ahead(anchor, score, ahead, terms, KIND)
-
-    if out is not None:
-        replica = own_replica(out.head, replicas, PLAN)
-    deltas = zeros(TILE, PLAN.user.half.outputs.block)  # of layer 1, summed over the columns
-    pull = zeros(TILE, PLAN.user.gmf.block)  # slope * q, likewise
-    tally, penalty = empty_tally(TILE), tl.full((TILE,), 0.0, tl.float32)
-    for step in sweep(0, columns, num_stages=1, disable_licm=True):
-        column = columns - 1 - step
-        pairs = rows * columns + column
-        items = load_ids(batch.items + pairs, users[1], num_items, fault)
-        score, activations, q = forward(user, item_table, items, pairs, head, batch.seed, PLAN)
-        tally, slope, reads = add_term(
-            tally, score, anchor, rows, items[1], column, columns, terms, KIND
-        )
-        penalty = nan_where(live & ~items[1], penalty)
-        if terms.l2 is not None:
-            penalty += terms.l2 * reads * squared_norms(item_table, items, PLAN.item)
-        if out is not None and PLAN.gmf_output.width > 0:
-            pull += slope[:, None] * q
-            gmf = backward_item_gmf(slope[:, None] * user[1], item_table, items, reads, terms, PLAN)
-            store_rows(out.item_rows, PLAN.item.gmf_gradient, pairs, live, gmf)
-        if out is not None and PLAN.depth > 0:
-            delta = backward_tower(slope, activations, head, replica, PLAN)
-            deltas += delta
-            mlp = backward_mlp(
-                delta, item_table, items, reads, terms, head, replica, PLAN.item, PLAN
+    sizes = Sizes(size, columns, num_users, num_items)
+    staged = stage_weights(inputs.head, PLAN) if IS_STAGED else None
+    sums, d_h = no_sums(TILE, PLAN), zeros(GROUP, PLAN.gmf_output.block)
+    loss = tl.full((TILE,), 0.0, tl.float32)
+    d_bias = loss
+    stride = tl.num_programs(0) * TILE
+    for start in sweep(tl.program_id(0) * TILE, size, stride, disable_licm=True):
+        prefetch_tile(inputs, sizes, rows_from(start + stride, size, TILE), PLAN)
+        user_half = tile_forward(inputs, sizes, scratch, staged, start, PLAN, TILE, GROUP)
+        places = rows_from(start, size, TILE)
+        tally = take_loss(inputs, sizes, scratch, objective, places, PLAN, KIND)
+        loss += tally.loss
+        d_bias += tally.d_score
+        if outputs is not None:
+            tl.debug_barrier()
+            sums = tower_backward(
+                sums, inputs, sizes, scratch, outputs, staged, places, user_half, PLAN
             )
-            store_rows(out.item_rows, PLAN.item.mlp_gradient, pairs, live, mlp)
+            if PLAN.gmf_output.width > 0:
+                end = tl.minimum(start + TILE, size)
+                d_h = gmf_backward(
+                    inputs, sizes, scratch, outputs, None, d_h, start, end, 0, PLAN, RULE
+                )
 
-    if terms.l2 is not None:
-        penalty += terms.l2 * tally.weight * squared_norms(user_table, users, PLAN.user)
-    tl.store(losses + tl.program_id(0), tl.sum(tally.loss + penalty))
-    if out is not None and PLAN.gmf_output.width > 0:
-        gmf = backward_user_gmf(pull, user_table, users, tally.weight, terms, head, replica, PLAN)
-        store_rows(out.user_rows, PLAN.user.gmf_gradient, rows, live, gmf)
-    if out is not None and PLAN.depth > 0:
-        add_vector_gradient(replica, PLAN.user.half.outputs, deltas)
-        mlp = backward_mlp(
-            deltas, user_table, users, tally.weight, terms, head, replica, PLAN.user, PLAN
-        )
-        store_rows(out.user_rows, PLAN.user.mlp_gradient, rows, live, mlp)
-    if out is not None and PLAN.has_output and (KIND == "bce" or KIND == "given"):
-        tl.atomic_add(replica + PLAN.output.outputs.start, tl.sum(tally.slope), sem="relaxed")
+    store_totals(partials, loss, d_bias, PLAN)
+    if outputs is not None:
+        store_layer_sums(partials.layers + tl.program_id(0) * PLAN.layers_stride, sums, PLAN)
+        store_column_sums(output_share(partials, PLAN), PLAN.tower_output, sums.output)
+        store_column_sums(output_share(partials, PLAN), PLAN.gmf_output, d_h)
 
 
 def score(model: Model, batch: Batch, fault: Tensor) -> Result:
-    size, columns = batch.items.shape
-    tiles = tiling.fused(model.architecture, model.precision, size)
-    scores = model.head.new_empty(size, columns)
+    sizes, plan = Sizes.of(model, batch), plan_of(model, tiling.FUSED_WIDTH, tiling.FUSED_WIDTH)
+    tiles = tiling.of_pass(model, batch)
+    scores = model.head.new_empty(batch.items.shape)
     launch(
-        score_kernel,
-        (tiles.programs(size),),
-        *(scores, model.user, model.item, model.head, batch, fault),
-        *(size, columns, model.user.rows, model.item.rows),
-        PLAN=plan_of(model, tiling.TOWERLESS_WIDTH),
+        fused_score_kernel,
+        (tiles.count(sizes.size),),
+        scores,
+        Inputs(model.user, model.item, model.head, batch, fault),
+        scratch_for(model, batch, None, None),
+        *sizes,
+        PLAN=plan,
         TILE=tiles.rows,
+        GROUP=tiles.group(plan.gmf_output.block),
         num_warps=tiles.warps,
     )
     return Result(scores)
 
 
-def loss(
-    model: Model, batch: Batch, objective: Objective, gradients: bool, fault: Tensor
-) -> Result:
-    shape, head = model.architecture, model.head
-    size, columns = batch.items.shape
-    plan = plan_of(model, tiling.TOWERLESS_WIDTH)
-    tiles = tiling.fused(shape, model.precision, size)
-    losses = head.new_empty(tiles.programs(size))
-    replicas = tiling.replicas(len(losses))
-    out = None
-    if gradients:
-        out = Gradients(
-            head.new_empty(size, shape.width),
-            head.new_empty(size * columns, shape.width),
-            head.new_zeros(replicas, plan.replica_stride),
-        )
+def run(
+    model: Model,
+    batch: Batch,
+    objective: Objective,
+    outputs: Outputs | None,
+    rule: str | None,
+    fault: Tensor,
+) -> Pass:
+    sizes, plan = Sizes.of(model, batch), plan_of(model, tiling.FUSED_WIDTH, tiling.FUSED_WIDTH)
+    tiles = tiling.of_pass(model, batch)
+    programs = tiling.persistent_programs(tiles, sizes.size, model.head.device)
+    partials = Partials.empty(model, programs, programs, outputs is not None)
+    scratch = scratch_for(model, batch, objective, outputs)
     launch(
-        loss_kernel,
-        (len(losses),),
-        *(losses, out, model.user, model.item, head, batch, Terms.of(objective), fault),
-        *(size, columns, model.user.rows, model.item.rows, replicas),
+        fused_kernel,
+        (programs,),
+        partials,
+        outputs,
+        Inputs(model.user, model.item, model.head, batch, fault),
+        scratch,
+        ObjectiveArgument.of(objective),
+        *sizes,
         PLAN=plan,
         KIND=objective.kind,
+        RULE=rule,
         TILE=tiles.rows,
+        GROUP=tiles.group(plan.gmf_output.block),
+        IS_STAGED=tiling.stages_weights(model),
         num_warps=tiles.warps,
     )
-    if out is not None:
-        out = out._replace(head=out.head[:, : shape.head_size].sum(0))
-    return Result(losses.sum(), None, out)
+    return Pass(partials, scratch)

@@ -29,12 +29,12 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     return function if INTERPRETED else triton.jit(function)
 
 
-def count_up(start: int, end: Any, **hints: Any) -> Iterator[Any]:
+def count_up(start: Any, end: Any, step: Any = 1, **hints: Any) -> Iterator[Any]:
     """`tl.range` for Triton 3.6's interpreter, whose own takes no run-time bound."""
-    index = tl.full((), start, tl.int32)
+    index = tl.full((), 0, tl.int32) + start
     while index < end:
         yield index
-        index += 1
+        index += step
 
 
 sweep = count_up if INTERPRETED else tl.range
@@ -74,12 +74,16 @@ def refuse_pipelined_wgmma(compiled: Any) -> None:
         )
 
 
+def first_tensor(argument: Any) -> Tensor:
+    return argument if isinstance(argument, Tensor) else first_tensor(argument[0])
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    """Run a kernel on the device of its first argument, which is a tensor."""
-    device = arguments[0].device
-    if is_abstract(arguments[0]):
+    """Run a kernel on the device of its first argument, which is a tensor or begins with one."""
+    like = first_tensor(arguments)
+    if is_abstract(like):
         devices = {leaf.device for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)}
-        if devices != {device}:
+        if devices != {like.device}:
             raise RuntimeError(f"a kernel was given tensors on several devices: {devices}")
     elif not all(grid):
         return
@@ -90,7 +94,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
         plans = {
             key: as_constant(options[key]).value for key, x in options.items() if is_dataclass(x)
         }
-        with torch.cuda.device_of(arguments[0]):
+        with torch.cuda.device_of(like):
             stages = {"num_stages": safe_stages(options.get("num_stages", 1))}
             refuse_pipelined_wgmma(kernel[grid](*arguments, **options | plans | stages))
 
@@ -116,6 +120,12 @@ class Fault:
 FAULTS: dict[torch.device, Fault] = {}
 
 
+def fault_on(device: torch.device) -> Fault:
+    if device not in FAULTS:
+        FAULTS[device] = Fault(device)
+    return FAULTS[device]
+
+
 def raise_pending_index_error(device: torch.device | str) -> None:
     """Wait for the device, and raise IndexError if a kernel there has met a bad index."""
     device = torch.device(device)
@@ -133,9 +143,7 @@ def watching_indices(like: Tensor, explain: Callable[[], None]) -> Iterator[Tens
     if is_abstract(like):
         yield like.new_empty(1, dtype=torch.int32)
         return
-    if like.device not in FAULTS:
-        FAULTS[like.device] = Fault(like.device)
-    fault = FAULTS[like.device]
+    fault = fault_on(like.device)
     if fault.word[0]:
         raise_pending_index_error(like.device)  # waits, so that one bad batch is reported once
     yield fault.flag

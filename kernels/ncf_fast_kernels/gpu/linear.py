@@ -1,5 +1,10 @@
-"""One layer at a time, at any width: tiled matmuls with the gather and the activation built in."""
+"""A layer of any width, as tiled products with the gather and the activation built in.
 
+A `Stage` is one such product. The chained design runs its stages in one launch, and the layered
+design launches them one by one. `tower.py` derives the backward formulas.
+"""
+
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton
@@ -8,220 +13,249 @@ from torch import Tensor
 
 from . import tiling
 from .blocks import (
+    Rows,
     dot,
-    load_ids,
+    load_operand,
     load_rows,
     load_vector,
     load_weights,
     locate_weights,
+    look_up,
+    rows_from,
+    store_column_sums,
     store_rows,
-    tile_rows,
     zeros,
 )
 from .formulas import drop, relu, through_gate
-from .launch import inline, launch
+from .gmf import with_decay
+from .launch import inline, launch, sweep
 from .plan import Dense, Plan, Span
+from .records import SIZES, Sizes
 
-ROUNDS = 4  # tiles in the weight gradient's inner loop, whose constant length lets it be pipelined
 
-
-class Rows(NamedTuple):
+class Source(NamedTuple):
     """A matrix, or with `ids` those rows of a table."""
 
     matrix: Tensor
-    span: Span
     ids: Tensor | None = None
-    fault: Tensor | None = None
-
-    @property
-    def size(self) -> int:
-        return len(self.matrix) if self.ids is None else self.ids.numel()
-
-    @property
-    def pointers(self) -> tuple[Tensor | None, ...]:
-        return self.matrix, self.ids, self.fault
 
 
-class Finish(NamedTuple):
-    """What is applied to a product, in this order. What is None is compiled out."""
+class StageTensors(NamedTuple):
+    """What a stage reads and writes. From `seed` on, each is applied to the product in turn."""
 
-    addend: Tensor | None = None  # [users, outputs]: the user's half of layer 1
-    seed: Tensor | None = None  # dropout
+    out: Tensor
+    source: Source
+    weights: Tensor  # the head, perhaps in bf16
+    head: Tensor
+    users: Source | None = None  # layer 1 also reads the row of each pair's user
+    seed: Tensor | None = None  # for dropout
     gate: Tensor | None = None  # backward: the activations whose ReLU and dropout to undo
+    decay: Tensor | None = None  # backward: add this multiple of the rows of `table`
+    table: Source | None = None
+
+
+@dataclass(frozen=True)
+class StageShape:
+    is_forward: bool  # relu(x W^T + b), or else x W
+    layer: Dense
+    out: Span
+    source: Span
+    first_unit: int = 0  # of `out`, for dropout
+    is_per_pair: bool = True  # or else it has a row for each user
+
+
+class Stage(NamedTuple):
+    tensors: StageTensors
+    shape: StageShape
 
 
 @inline
-def source_rows(
-    source: tl.tuple, rows: tl.tensor, live: tl.tensor, limit: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    if source[1] is not None:
-        rows, live = load_ids(source[1] + rows, live, limit, source[2])
-    return rows, live
+def rows_of(source: tl.tuple, places: Rows, limit: tl.tensor) -> Rows:
+    if source.ids is not None:
+        is_any = tl.full(places.numbers.shape, True, tl.int1)
+        valid = is_any if places.valid is None else places.valid
+        rows = look_up(source.ids, Rows(places.numbers, valid), limit)
+    else:
+        rows = places
+    return rows
 
 
-@triton.jit(do_not_specialize=["size", "limit", "columns"])
-def linear_kernel(
-    out: tl.tensor,
-    source: tl.tuple,
-    head: tl.tensor,
-    finish: tl.tuple,
-    size: tl.int64,
-    limit: tl.int64,
-    columns: tl.int32,
-    OUT: tl.constexpr,
+@inline
+def add_layer_product(
+    total: tl.tensor,
+    matrix: tl.tensor,
+    rows: Rows,
+    weights: tl.tensor,
+    first: tl.tensor,
     SOURCE: tl.constexpr,
     LAYER: tl.constexpr,
-    MODE: tl.constexpr,
-    FIRST_UNIT: tl.constexpr,
+    IS_FORWARD: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    for inner in range(0, SOURCE.width, SOURCE.block):
+        x = load_operand(matrix, SOURCE, rows, inner)
+        if IS_FORWARD:
+            block = tl.trans(load_weights(weights, LAYER, first, inner))
+        else:
+            block = load_weights(weights, LAYER, inner, first)
+        total = dot(x, block, PRECISION, total)
+    return total
+
+
+@inline
+def finished(
+    total: tl.tensor,
+    stage: tl.tuple,
+    places: Rows,
+    first: tl.tensor,
+    limit: tl.tensor,
+    STAGE: tl.constexpr,
+    PLAN: tl.constexpr,
+) -> tl.tensor:
+    if STAGE.is_forward:
+        total = relu(total + load_vector(stage.head, STAGE.layer.outputs, first))
+    if stage.seed is not None:
+        total = drop(total, stage.seed, places, STAGE.first_unit + first, PLAN)
+    if stage.gate is not None:
+        total = through_gate(total, load_operand(stage.gate, STAGE.out, places, first), PLAN)
+    if stage.decay is not None:
+        TABLE: tl.constexpr = PLAN.item.mlp if STAGE.is_per_pair else PLAN.user.mlp
+        x = load_rows(stage.table.matrix, TABLE, rows_of(stage.table, places, limit), first)
+        total = with_decay(total, x, stage.decay, places)
+    return total
+
+
+@inline
+def run_stage(
+    stage: tl.tuple,
+    sizes: Sizes,
+    start: tl.tensor,
+    end: tl.tensor,
+    STAGE: tl.constexpr,
     PLAN: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    rows, live = tile_rows(size, TILE)
-    ids = source_rows(source, rows, live, limit)
-    first = tl.program_id(1) * OUT.block
-    total = zeros(TILE, OUT.block)
-    for inner in range(0, SOURCE.width, SOURCE.block):
-        if MODE == "backward":
-            weights = load_weights(head, LAYER, inner, first)
-        else:
-            weights = tl.trans(load_weights(head, LAYER, first, inner))
-        total = dot(load_rows(source[0], SOURCE, *ids, inner), weights, PLAN.precision, total)
+    """Fill in the rows of the users from `start` up to `end`, or those of their pairs."""
+    limit = sizes.num_users
+    if STAGE.is_per_pair:
+        start, end, limit = start * sizes.columns, end * sizes.columns, sizes.num_items
+    for tile in sweep(start, end, TILE, disable_licm=True):
+        places = rows_from(tile, end, TILE)
+        read = Rows(tl.minimum(places.numbers, end - 1), None)  # the surplus is never stored
+        rows = rows_of(stage.source, read, limit)
+        if stage.users is not None:
+            users = rows_of(stage.users, Rows(read.numbers // sizes.columns, None), sizes.num_users)
+        for first in range(0, STAGE.out.width, STAGE.out.block):
+            total = zeros(TILE, STAGE.out.block)
+            if stage.users is not None:
+                total = add_layer_product(
+                    total,
+                    stage.users.matrix,
+                    users,
+                    stage.weights,
+                    first,
+                    PLAN.user.mlp,
+                    PLAN.maps[0],
+                    True,
+                    PLAN.precision,
+                )
+            total = add_layer_product(
+                total,
+                stage.source.matrix,
+                rows,
+                stage.weights,
+                first,
+                STAGE.source,
+                STAGE.layer,
+                STAGE.is_forward,
+                PLAN.precision,
+            )
+            total = finished(total, stage, read, first, limit, STAGE, PLAN)
+            store_rows(stage.out, STAGE.out, places, total, first)
 
-    if finish.addend is not None:
-        total += load_rows(finish.addend, OUT, rows // columns, live, first)
-    elif MODE != "backward":
-        total += load_vector(head, LAYER.outputs, first)
-    if MODE == "relu":
-        total = relu(total)
-    if finish.seed is not None:
-        total = drop(total, finish.seed, rows, FIRST_UNIT + first, PLAN)
-    if finish.gate is not None:
-        total = through_gate(total, load_rows(finish.gate, OUT, rows, live, first), PLAN)
-    store_rows(out, OUT, rows, live, total, first)
+
+@triton.jit(do_not_specialize=[*SIZES, "share"])
+def stage_kernel(
+    stage: tl.tuple,
+    size: tl.int32,
+    columns: tl.int32,
+    num_users: tl.int32,
+    num_items: tl.int32,
+    share: tl.int32,  # users for each program
+    STAGE: tl.constexpr,
+    PLAN: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """A program makes all columns of its rows, so that it fetches them only once."""
+    sizes, start = Sizes(size, columns, num_users, num_items), tl.program_id(0) * share
+    run_stage(stage, sizes, start, tl.minimum(start + share, size), STAGE, PLAN, TILE)
 
 
-@triton.jit(do_not_specialize=["size", "limit"])
+@triton.jit(do_not_specialize=["count", "limit"])
 def weight_gradient_kernel(
-    partials: tl.tensor,  # [splits, replica_stride]; a split takes every so many spans of rows
+    shares: tl.tensor,  # `Partials.layers`; each share takes every so many tiles of rows
     deltas: tl.tensor,
     source: tl.tuple,
-    size: tl.int64,
-    limit: tl.int64,
-    DELTAS: tl.constexpr,
+    count: tl.int32,
+    limit: tl.int32,
     SOURCE: tl.constexpr,
     LAYER: tl.constexpr,
-    BIAS: tl.constexpr,
+    HAS_BIAS: tl.constexpr,
     PLAN: tl.constexpr,
     TILE: tl.constexpr,
-    ROUNDS: tl.constexpr,
 ) -> None:
-    # The split is the slowest axis, so that programs which read the same rows run together.
-    first_input, first_output = tl.program_id(0) * SOURCE.block, tl.program_id(1) * DELTAS.block
-    split = tl.program_id(2).to(tl.int64)
-    total, bias = zeros(DELTAS.block, SOURCE.block), zeros(TILE, DELTAS.block)
-    start = split * (TILE * ROUNDS)
-    while start < size:
-        for offset in range(0, TILE * ROUNDS, TILE):
-            rows = start + offset + tl.arange(0, TILE)
-            delta = load_rows(deltas, DELTAS, rows, rows < size, first_output)
-            ids = source_rows(source, rows, rows < size, limit)
-            x = load_rows(source[0], SOURCE, *ids, first_input)
-            total = dot(tl.trans(delta), x, PLAN.precision, total)
-            bias += delta
-        start += tl.num_programs(2) * (TILE * ROUNDS)
+    # The share is the slowest axis, so that programs which read the same rows run together.
+    first_input = tl.program_id(0) * SOURCE.block
+    first_output = tl.program_id(1) * LAYER.outputs.block
+    total, bias = zeros(LAYER.outputs.block, SOURCE.block), zeros(TILE, LAYER.outputs.block)
+    for tile in sweep(tl.program_id(2) * TILE, count, tl.num_programs(2) * TILE):
+        places = rows_from(tile, count, TILE)
+        delta = load_operand(deltas, LAYER.outputs.scratch, places, first_output)
+        x = load_operand(source.matrix, SOURCE, rows_of(source, places, limit), first_input)
+        total = dot(tl.trans(delta), x, PLAN.precision, total)
+        bias += delta.to(tl.float32)
 
-    partial = partials + split * PLAN.replica_stride
-    pointers, mask = locate_weights(partial, LAYER, first_output, first_input)
+    share = shares + tl.program_id(2).to(tl.int64) * PLAN.layers_stride
+    pointers, mask = locate_weights(share, LAYER, first_output, first_input)
     tl.store(pointers, total, mask)
-    if BIAS:
-        units = first_output + tl.arange(0, DELTAS.block)
-        mine = (units < DELTAS.width) & (first_input == 0)
-        tl.store(partial + LAYER.outputs.start + units, tl.sum(bias, 0), mine)
+    if HAS_BIAS and first_input == 0:
+        store_column_sums(share, LAYER.outputs, bias, first_output)
 
 
-@triton.jit(do_not_specialize=["size"])
-def dropout_kernel(
-    out: tl.tensor,
-    x: tl.tensor,
-    seed: tl.tensor,
-    size: tl.int64,
-    SPAN: tl.constexpr,
-    FIRST_UNIT: tl.constexpr,
-    PLAN: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    rows, live = tile_rows(size, TILE)
-    first = tl.program_id(1) * SPAN.block
-    kept = drop(load_rows(x, SPAN, rows, live, first), seed, rows, FIRST_UNIT + first, PLAN)
-    store_rows(out, SPAN, rows, live, kept, first)
-
-
-def linear(
-    out: Rows,
-    source: Rows,
-    head: Tensor,
-    layer: Dense,
-    plan: Plan,
-    mode: str,
-    finish: Finish = Finish(),  # noqa: B008
-    first_unit: int = 0,
-) -> Rows:
-    """Fill `out` with x W^T + b ("affine"), its ReLU ("relu"), or x W ("backward")."""
-    size = source.size
-    columns = 1 if finish.addend is None else size // len(finish.addend)
-    tiles = tiling.layered(plan.precision, size, max(out.span.block, source.span.block))
+def launch_stage(stage: Stage, sizes: Sizes, plan: Plan, tiles: tiling.Tiling) -> None:
+    share = max(1, tiles.rows // sizes.columns) if stage.shape.is_per_pair else tiles.rows
     launch(
-        linear_kernel,
-        (tiles.programs(size), out.span.chunks),
-        *(out.matrix, source.pointers, head, finish, size, len(source.matrix), columns),
-        OUT=out.span,
-        SOURCE=source.span,
-        LAYER=layer,
-        MODE=mode,
-        FIRST_UNIT=first_unit,
+        stage_kernel,
+        (-(-sizes.size // share),),
+        stage.tensors,
+        *sizes,
+        share,
+        STAGE=stage.shape,
         PLAN=plan,
         TILE=tiles.rows,
         num_warps=tiles.warps,
-        num_stages=tiling.stages(plan.precision),
     )
-    return out
 
 
-def weight_gradient(
-    partials: Tensor, deltas: Rows, source: Rows, layer: Dense, plan: Plan, *, bias: bool
+def input_span(plan: Plan, index: int) -> Span:
+    """How the inputs of one of `Plan.maps` lie: in a table, or in the activations before."""
+    return (plan.user.mlp, plan.item.mlp)[index] if index < 2 else plan.maps[index].inputs.scratch
+
+
+def store_weight_gradient(
+    shares: Tensor, deltas: Tensor, source: Source, index: int, plan: Plan
 ) -> None:
-    """Store each split's share of the layer's gradient. No atomics, so the bits repeat."""
-    size = source.size
-    tiles = tiling.layered(
-        plan.precision, -(-size // ROUNDS), max(deltas.span.block, source.span.block)
-    )
+    """Store each share of the gradient of one of `Plan.maps`. The users' half has the bias."""
+    layer = plan.maps[index]
+    tiles = tiling.of_weight_gradient(plan.precision, len(deltas), layer)
     launch(
         weight_gradient_kernel,
-        (source.span.chunks, deltas.span.chunks, len(partials)),
-        *(partials, deltas.matrix, source.pointers, size, len(source.matrix)),
-        DELTAS=deltas.span,
-        SOURCE=source.span,
+        (layer.inputs.chunks, layer.outputs.chunks, len(shares)),
+        *(shares, deltas, source, len(deltas), len(source.matrix)),
+        SOURCE=input_span(plan, index),
         LAYER=layer,
-        BIAS=bias,
-        PLAN=plan,
-        TILE=tiles.rows,
-        ROUNDS=ROUNDS,
-        num_warps=tiles.warps,
-        num_stages=tiling.stages(plan.precision),
-    )
-
-
-def dropout(x: Rows, seed: Tensor, first_unit: int, plan: Plan) -> Rows:
-    out = x._replace(matrix=x.matrix.new_empty(x.matrix.shape))
-    tiles = tiling.streaming(x.size, x.span.block)
-    launch(
-        dropout_kernel,
-        (tiles.programs(x.size), x.span.chunks),
-        *(out.matrix, x.matrix, seed, x.size),
-        SPAN=x.span,
-        FIRST_UNIT=first_unit,
+        HAS_BIAS=index != 1,
         PLAN=plan,
         TILE=tiles.rows,
         num_warps=tiles.warps,
     )
-    return out

@@ -1,5 +1,7 @@
 """The contract's operations: each picks a design, and watches for bad indices."""
 
+from types import ModuleType
+
 import torch
 from torch import Tensor
 
@@ -15,8 +17,19 @@ from ..contract import (
     check_batch,
     check_indices,
 )
-from . import fused, layered, sampling, shared, tiling, updates
+from ..traits import RuleKind
+from . import chained, fused, layered, sampling, shared, tiling, updates
 from .launch import watching_indices
+from .records import Outlet, Outputs, Pass
+
+DESIGNS = {"fused": fused, "chained": chained, "layered": layered, "shared": shared}
+MAX_PAIRS = 1 << 30  # kernels count a batch's places in 32 bits
+
+
+def design_for(model: Model, batch: Batch) -> ModuleType:
+    if batch.items.numel() > MAX_PAIRS:
+        raise ValueError(f"a batch may have {MAX_PAIRS:,} pairs, not {batch.items.numel():,}")
+    return DESIGNS[tiling.design_of(model.architecture, batch.shared is not None)]
 
 
 def no_statistics(model: Model) -> Tensor | None:
@@ -28,9 +41,34 @@ def no_statistics(model: Model) -> Tensor | None:
 def score(model: Model, batch: Batch) -> Result:
     if not batch.items.numel():
         return Result(model.head.new_empty(batch.items.shape), no_statistics(model))
-    design = fused.score if tiling.is_fused(model.architecture) else layered.score
     with watching_indices(model.head, lambda: check_batch(model, batch)) as fault:
-        return design(model, batch, fault)
+        return design_for(model, batch).score(model, batch, fault)
+
+
+def run_pass(
+    model: Model,
+    batch: Batch,
+    objective: Objective,
+    outputs: Outputs | None,
+    rule: RuleKind | None,  # for updates in place
+    fault: Tensor,
+) -> Pass:
+    return design_for(model, batch).run(model, batch, objective, outputs, rule, fault)
+
+
+def loss_and_gradients(model: Model, batch: Batch, objective: Objective, fault: Tensor) -> Result:
+    shape, pairs = model.architecture, batch.items.numel()
+    negatives = 0 if batch.shared is None else len(batch.shared)
+    copies = tiling.copies_of_negatives(model, batch) if negatives else 0
+    user_rows = model.head.new_empty(len(batch.users), shape.width)
+    item_rows = model.head.new_empty(pairs + copies * negatives, shape.width)
+    outputs = Outputs(Outlet(user_rows), Outlet(item_rows))
+    partials, _, statistics = run_pass(model, batch, objective, outputs, None, fault)
+    if copies > 1:
+        shares = item_rows[pairs:].unflatten(0, (copies, negatives))
+        item_rows = torch.cat([item_rows[:pairs], shares.sum(0)])
+    gradients = Gradients(user_rows, item_rows, partials.head_gradient(shape))
+    return Result(partials.losses.sum(), statistics, gradients)
 
 
 def loss(model: Model, batch: Batch, objective: Objective, gradients: bool) -> Result:
@@ -39,11 +77,11 @@ def loss(model: Model, batch: Batch, objective: Objective, gradients: bool) -> R
         rows = (head.new_zeros(len(ids), width) for ids in (batch.users, batch.item_ids))
         nothing = Gradients(next(rows), next(rows), torch.zeros_like(head))
         return Result(head.new_zeros(()), no_statistics(model), nothing if gradients else None)
-    design = fused.loss if tiling.is_fused(model.architecture) else layered.loss
-    if batch.shared is not None:
-        design = shared.loss
     with watching_indices(head, lambda: check_batch(model, batch)) as fault:
-        return design(model, batch, objective, gradients, fault)
+        if gradients:
+            return loss_and_gradients(model, batch, objective, fault)
+        partials, _, statistics = run_pass(model, batch, objective, None, None, fault)
+        return Result(partials.losses.sum(), statistics)
 
 
 def update_rows(

@@ -36,6 +36,11 @@ class Span:
         """The same columns in a contiguous matrix of their own."""
         return Span(0, self.width, self.width, self.block)
 
+    @property
+    def element(self) -> "Span":
+        """A single element, as a row of its own."""
+        return Span(0, 1, 1, 1)
+
 
 @dataclass(frozen=True)
 class Dense:
@@ -48,74 +53,87 @@ class Dense:
 
 @dataclass(frozen=True)
 class Side:
-    """Users or items: their table, their packed gradient rows, and their half of layer 1."""
+    """Users or items: the two parts of their table, and of their packed gradient rows."""
 
     mlp: Span
     gmf: Span
     mlp_gradient: Span
     gmf_gradient: Span
-    half: Dense
 
 
 @dataclass(frozen=True, eq=False)  # cached, so that a launch need only hash its identity
 class Plan:
     user: Side
     item: Side
-    layers: tuple[Dense, ...]  # those after the first
+    maps: tuple[Dense, ...]  # the users' half of layer 1, the items' half, and then later layers
     depth: int  # of the whole tower
-    output: Dense  # from the last layer to the logit
-    gmf_output: Span
+    tower_output: Span  # the output weights that read the last layer
+    gmf_output: Span  # those that read the GMF product
+    output_bias: int
+    layers_stride: int  # of `Partials.layers`
+    output_stride: int  # of `Partials.output`
     has_output: bool
     cosine: bool
+    batch_norm: bool
     drop_below: int
     keep_scale: float
-    replica_stride: int  # the head's size, rounded up so that atomics can be four floats wide
     precision: Precision
 
 
-def plan_of(model: Model, max_block: int) -> Plan:
+def aligned(size: int) -> int:
+    """Round a row's length up, so that the next row can be read four floats at a time."""
+    return -(-size // 16) * 16
+
+
+def plan_of(model: Model, max_block: int, max_gmf_block: int) -> Plan:
     parts = (*model.user, *model.item)
     strides = tuple(0 if part is None else part.stride(0) for part in parts)
-    return lay_out(model.architecture, strides, model.precision, max_block)
+    return lay_out(model.architecture, strides, model.precision, max_block, max_gmf_block)
 
 
 @cache
 def lay_out(
-    shape: Architecture, strides: tuple[int, ...], precision: Precision, max_block: int
+    shape: Architecture,
+    strides: tuple[int, ...],
+    precision: Precision,
+    max_block: int,
+    max_gmf_block: int,
 ) -> Plan:
     def span(start: int, width: int, stride: int = 0) -> Span:
         return Span(start, width, stride, min(padded(width), max_block))
 
     def gmf_span(start: int, stride: int = 0) -> Span:
         block = padded(shape.factors, least=4 if shape.hidden else MIN_DOT)
-        return Span(start, shape.factors, stride, min(block, max_block))
+        return Span(start, shape.factors, stride, min(block, max_gmf_block))
 
     def side(index: int) -> Side:
-        dim = shape.mlp_dim
-        bias = span(shape.layers[0].bias, shape.hidden[0]) if shape.hidden else span(0, 0)
         return Side(
-            mlp=span(0, dim, strides[2 * index]),
+            mlp=span(0, shape.mlp_dim, strides[2 * index]),
             gmf=gmf_span(0, strides[2 * index + 1]),
-            mlp_gradient=span(0, dim, shape.width),
-            gmf_gradient=gmf_span(dim, shape.width),
-            half=Dense(span(index * dim, dim, 2 * dim), bias, 0),
+            mlp_gradient=span(0, shape.mlp_dim, shape.width),
+            gmf_gradient=gmf_span(shape.mlp_dim, shape.width),
         )
 
-    last = shape.gmf_output - shape.tower_output
+    maps = []
+    for index, layer in enumerate(shape.layers):
+        bias = span(layer.bias, layer.outputs)
+        inputs = layer.inputs if index else shape.mlp_dim
+        for start in range(layer.weight, layer.weight + layer.inputs, inputs):
+            maps.append(Dense(span(start, inputs, layer.inputs), bias, layer.first_unit))
     return Plan(
         user=side(0),
         item=side(1),
-        layers=tuple(
-            Dense(span(weight, inputs, inputs), span(bias, outputs), first_unit)
-            for inputs, outputs, weight, bias, first_unit in shape.layers[1:]
-        ),
+        maps=tuple(maps),
         depth=len(shape.hidden),
-        output=Dense(span(shape.tower_output, last, last), span(shape.output_bias, 1), 0),
+        tower_output=span(shape.tower_output, shape.gmf_output - shape.tower_output),
         gmf_output=gmf_span(shape.gmf_output),
+        output_bias=shape.output_bias,
+        layers_stride=aligned(shape.tower_output),
+        output_stride=aligned(shape.head_size - shape.tower_output),
         has_output=shape.has_output,
         cosine=shape.cosine,
+        batch_norm=shape.batch_norm,
         drop_below=drop_threshold(shape.dropout),
         keep_scale=1 / (1 - shape.dropout),
-        replica_stride=-(-shape.head_size // 16) * 16,
         precision=precision,
     )

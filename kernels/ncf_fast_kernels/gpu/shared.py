@@ -1,172 +1,350 @@
 """Softmax over negatives that the batch shares, without a [users, negatives] matrix in memory.
 
-As in flash attention, one kernel sweeps the negatives for a tile of users with a running softmax,
-and a second sweeps the users for a tile of negatives and recomputes the probabilities.
+As in flash attention, a block of logits is made again wherever it is needed. One kernel sweeps the
+negatives for a tile of users, and a second sweeps the users for a tile of negatives. With the
+d_product and the decays of `scores.py`,
+
+    d_weighted = the sum over negatives of d_product * q
+    d_q = the sum over users of d_product * (h * p), plus decay * q
+
+Both sums are products with a block of d_product. They grow in memory, so rows may be of any width.
 """
 
-import torch
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..contract import Batch, Gradients, Model, Objective, Result
+from ..contract import Batch, Model, Objective
 from . import tiling
-from .blocks import dot, load_ids, load_rows, nan_where, store_rows, tile_rows, zeros
-from .formulas import Terms, direction, term_weight
-from .launch import launch
-from .passes import backward_item_gmf, backward_user_gmf, embed_users, own_replica, squared_norms
+from .blocks import (
+    Rows,
+    dot,
+    load_each,
+    load_operand,
+    load_rows,
+    look_up,
+    nan_where,
+    rows_from,
+    store_each,
+    store_rows,
+    zeros,
+)
+from .chained import gmf_backward_by_blocks
+from .formulas import ObjectiveArgument, inverse_norm, logit_offset, term_weight
+from .gmf import rows_forward, store_squares
+from .launch import inline, launch, sweep
 from .plan import plan_of
+from .records import Inputs, Outputs, Partials, Pass, Sizes, scratch_for, store_totals
+from .scores import score_column, settle_pair, settle_row
 
 SIZES = ["size", "negatives", "num_users", "num_items"]
 
 
-@triton.jit(do_not_specialize=[*SIZES, "replicas"])
-def shared_users_kernel(
-    losses: tl.tensor,  # [programs]
-    anchors: tl.tensor,  # [size]: each user's log-sum-exp
-    out: tl.tuple,
-    user_table: tl.tuple,
-    item_table: tl.tuple,
-    head: tl.tensor,
-    batch: tl.tuple,
-    terms: tl.tuple,
-    fault: tl.tensor,
-    size: tl.int32,
-    negatives: tl.int32,
-    num_users: tl.int64,
-    num_items: tl.int64,
-    replicas: tl.int32,
+class SharedScratch(NamedTuple):
+    squares: Tensor | None  # [negatives]: their squared norms, for cosine or l2
+    log_sum_exps: Tensor  # [users]
+    weights: Tensor  # [users]: of their terms, or zero after a bad index
+    d_weighted: Tensor | None  # [users, factors]
+
+
+class Negatives(NamedTuple):
+    """A tile of them, each field [tile]."""
+
+    places: Rows
+    items: Rows
+    factor: tl.tensor  # 1 / norm under cosine
+    offset: tl.tensor  # of their logits, which is -inf where there is no negative
+
+
+@inline
+def negatives_at(
+    inputs: tl.tuple,
+    shared: tl.tuple,
+    objective: tl.tuple,
+    places: Rows,
+    num_items: tl.tensor,
     PLAN: tl.constexpr,
-    TILE: tl.constexpr,
-    CHUNK: tl.constexpr,
+) -> Negatives:
+    items = look_up(inputs.batch.shared, places, num_items, inputs.fault)
+    offset = tl.where(items.valid, logit_offset(objective, items), float("-inf"))
+    return Negatives(places, items, inverse_norm(shared.squares, places, PLAN), offset)
+
+
+@inline
+def products_of(
+    left: tl.tensor,
+    left_rows: Rows,
+    right: tl.tensor,
+    right_rows: Rows,
+    LEFT: tl.constexpr,
+    RIGHT: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """[left rows, right rows]."""
+    total = zeros(left_rows.numbers.shape[0], right_rows.numbers.shape[0])
+    for first in range(0, LEFT.width, LEFT.block):
+        a = load_operand(left, LEFT, left_rows, first)
+        b = load_operand(right, RIGHT, right_rows, first)
+        total = dot(a, tl.trans(b), PRECISION, total)
+    return total
+
+
+@inline
+def add_product(
+    totals: tl.tensor,
+    places: Rows,
+    is_begun: tl.tensor,
+    d_products: tl.tensor,
+    source: tl.tensor,
+    rows: Rows,
+    SOURCE: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
-    rows, live = tile_rows(size, TILE)
-    users = load_ids(batch.users + rows, live, num_users, fault)
-    items = load_ids(batch.items + rows, users[1], num_items, fault)
-    p = embed_users(user_table, users, head, PLAN)[1]
-    q = direction(load_rows(item_table.gmf, PLAN.item.gmf, *items), PLAN)
-    positive = tl.sum(p * q, 1) * terms.sharpness
+    """Add `d_products` times these rows of `source` to the totals, or else begin them with it."""
+    for first in range(0, SOURCE.width, SOURCE.block):
+        product = dot(d_products, load_operand(source, SOURCE, rows, first), PRECISION)
+        before = load_rows(
+            totals, SOURCE.scratch, Rows(places.numbers, places.valid & is_begun), first
+        )
+        tl.debug_barrier()
+        store_rows(totals, SOURCE.scratch, places, before + product, first)
+    tl.debug_barrier()
 
-    # Over the negatives so far, mass sums exp(logit - top), and pull sums that times their rows.
-    top, mass = positive, tl.full((TILE,), 0.0, tl.float32)
-    pull, squares = zeros(TILE, PLAN.item.gmf.block), tl.full((CHUNK,), 0.0, tl.float32)
-    first = 0
-    while first < negatives:
-        chunk = first + tl.arange(0, CHUNK)
-        others = load_ids(batch.shared + chunk, chunk < negatives, num_items, fault)
-        n = direction(load_rows(item_table.gmf, PLAN.item.gmf, *others), PLAN)
-        logits = dot(p, tl.trans(n), PLAN.precision) * terms.sharpness
-        logits = tl.where(others[1][None, :], logits, float("-inf"))
-        new_top = tl.maximum(top, tl.max(logits, 1))
-        fade, odds = tl.exp(top - new_top), tl.exp(logits - new_top[:, None])
-        top, mass = new_top, mass * fade + tl.sum(odds, 1)
-        if out is not None:
-            pull = dot(odds, n, PLAN.precision, pull * fade[:, None])
-        squares = nan_where((chunk < negatives) & ~others[1], squares)
-        if terms.l2 is not None:
-            squares += terms.l2 * squared_norms(item_table, others, PLAN.item)
-        first += CHUNK
 
-    total = mass + tl.exp(positive - top)
-    loss = top - positive + tl.log(total) + tl.sum(squares)
-    if terms.l2 is not None:
-        loss += terms.l2 * squared_norms(user_table, users, PLAN.user)
-        loss += terms.l2 * squared_norms(item_table, items, PLAN.item)
-    weight = term_weight(terms, rows, items[1])
-    tl.store(losses + tl.program_id(0), tl.sum(nan_where(live & ~items[1], weight * loss)))
-    if out is not None:
-        tl.store(anchors + rows, top + tl.log(total), live)
-        rate = weight * terms.sharpness / total
-        slope = (-rate * mass)[:, None]
-        gmf = backward_item_gmf(slope * p, item_table, items, weight, terms, PLAN)
-        store_rows(out.item_rows, PLAN.item.gmf_gradient, rows, live, gmf)
-        pull, replica = pull * rate[:, None] + slope * q, own_replica(out.head, replicas, PLAN)
-        gmf = backward_user_gmf(pull, user_table, users, weight, terms, head, replica, PLAN)
-        store_rows(out.user_rows, PLAN.user.gmf_gradient, rows, live, gmf)
+@triton.jit(do_not_specialize=["negatives", "num_items"])
+def shared_squares_kernel(
+    squares: tl.tensor,
+    table: tl.tensor,
+    ids: tl.tensor,
+    negatives: tl.int32,
+    num_items: tl.int32,
+    SPAN: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    start = tl.program_id(0) * TILE
+    end = tl.minimum(start + TILE, negatives)
+    store_squares(squares, table, ids, num_items, start, end, SPAN, TILE)
 
 
 @triton.jit(do_not_specialize=SIZES)
-def shared_negatives_kernel(
-    partials: tl.tensor,  # [splits, negatives, factors]; a split sums its share of the users
-    anchors: tl.tensor,
-    user_table: tl.tuple,
-    item_table: tl.tuple,
-    head: tl.tensor,
-    batch: tl.tuple,
-    terms: tl.tuple,
-    fault: tl.tensor,
+def shared_users_kernel(
+    partials: tl.tuple,
+    outputs: tl.tuple,  # or None for the loss alone
+    inputs: tl.tuple,
+    scratch: tl.tuple,
+    shared: tl.tuple,
+    objective: tl.tuple,
     size: tl.int32,
     negatives: tl.int32,
-    num_users: tl.int64,
-    num_items: tl.int64,
+    num_users: tl.int32,
+    num_items: tl.int32,
     PLAN: tl.constexpr,
+    SPAN: tl.constexpr,  # the items' table, in the blocks of a product
+    RULE: tl.constexpr,
+    TILE: tl.constexpr,
+    CHUNK: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    sizes, start = Sizes(size, 1, num_users, num_items), tl.program_id(0) * TILE
+    end = tl.minimum(start + TILE, size)
+    rows_forward(inputs, sizes, scratch, start, end, PLAN, GROUP)
+    tl.debug_barrier()
+    places = rows_from(start, end, TILE)
+    users = look_up(inputs.batch.users, places, num_users, inputs.fault)
+    user_factor = inverse_norm(scratch.user.gmf_squares, places, PLAN)
+    positive = score_column(inputs, sizes, scratch, places, users, 0, user_factor, PLAN)
+    logit = positive.gmf * objective.inverse_temperature + logit_offset(objective, positive.items)
+    to_logit = (user_factor * objective.inverse_temperature)[:, None]
+
+    # Over the negatives so far, `mass` sums exp(logit - top).
+    top, mass = logit, tl.full((TILE,), 0.0, tl.float32)
+    penalties = tl.full((CHUNK,), 0.0, tl.float32)
+    for first in sweep(0, negatives, CHUNK):
+        chunk = rows_from(first, negatives, CHUNK)
+        some = negatives_at(inputs, shared, objective, chunk, num_items, PLAN)
+        products = products_of(
+            scratch.weighted,
+            places,
+            inputs.item.gmf,
+            some.items,
+            SPAN.scratch,
+            SPAN,
+            PLAN.precision,
+        )
+        logits = products * to_logit * some.factor[None, :] + some.offset[None, :]
+        new_top = tl.maximum(top, tl.max(logits, 1))
+        mass = mass * tl.exp(top - new_top) + tl.sum(tl.exp(logits - new_top[:, None]), 1)
+        top = new_top
+        penalties = nan_where(chunk.valid & ~some.items.valid, penalties)
+        if objective.l2 is not None:
+            penalties += objective.l2 * load_each(shared.squares, chunk)
+
+    total = mass + tl.exp(logit - top)
+    log_sum_exp = top + tl.log(total)
+    weight = term_weight(objective, Rows(places.numbers, positive.items.valid))
+    d_score = -weight * objective.inverse_temperature * mass / total
+    loss = weight * (top - logit + tl.log(total) + tl.sum(penalties))
+    loss += settle_pair(scratch, positive, d_score, weight, user_factor, objective, PLAN)
+    d_gmf_times_gmf = d_score * positive.gmf
+    if outputs is not None:
+        store_each(shared.log_sum_exps, places, log_sum_exp)
+        store_each(shared.weights, places, weight)
+        for first in sweep(0, negatives, CHUNK):
+            chunk = rows_from(first, negatives, CHUNK)
+            some = negatives_at(inputs, shared, objective, chunk, num_items, PLAN)
+            products = products_of(
+                scratch.weighted,
+                places,
+                inputs.item.gmf,
+                some.items,
+                SPAN.scratch,
+                SPAN,
+                PLAN.precision,
+            )
+            d_logit = to_logit * some.factor[None, :]
+            probability = tl.exp(products * d_logit + some.offset[None, :] - log_sum_exp[:, None])
+            d_products = weight[:, None] * probability * d_logit
+            d_gmf_times_gmf += tl.sum(d_products * products, 1)
+            add_product(
+                shared.d_weighted,
+                places,
+                first > 0,
+                d_products,
+                inputs.item.gmf,
+                some.items,
+                SPAN,
+                PLAN.precision,
+            )
+    loss += settle_row(scratch.user, places, weight, d_gmf_times_gmf, user_factor, objective, PLAN)
+    store_totals(partials, loss, tl.full((TILE,), 0.0, tl.float32), PLAN)
+    if outputs is not None:
+        tl.debug_barrier()
+        gmf_backward_by_blocks(
+            inputs,
+            sizes,
+            scratch,
+            outputs,
+            partials,
+            shared.d_weighted,
+            start,
+            end,
+            PLAN,
+            RULE,
+            GROUP,
+        )
+
+
+@triton.jit(do_not_specialize=["size", "negatives", "num_items"])
+def shared_negatives_kernel(
+    gradients: tl.tensor,  # the items' rows; a copy of the negatives' sums its share of the users
+    inputs: tl.tuple,
+    scratch: tl.tuple,
+    shared: tl.tuple,
+    objective: tl.tuple,
+    size: tl.int32,
+    negatives: tl.int32,
+    num_items: tl.int32,
+    PLAN: tl.constexpr,
+    SPAN: tl.constexpr,
     TILE: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    rows, live = tile_rows(negatives, TILE)
-    others = load_ids(batch.shared + rows, live, num_items, fault)
-    n = direction(load_rows(item_table.gmf, PLAN.item.gmf, *others), PLAN)
-    push, weights = zeros(TILE, PLAN.item.gmf.block), tl.full((CHUNK,), 0.0, tl.float32)
-    first = tl.program_id(1) * CHUNK
-    while first < size:
-        chunk = first + tl.arange(0, CHUNK)
-        users = load_ids(batch.users + chunk, chunk < size, num_users, fault)
-        valid = load_ids(batch.items + chunk, users[1], num_items, fault)[1]
-        p = embed_users(user_table, users, head, PLAN)[1]
-        weight = term_weight(terms, chunk, valid)
-        logits = dot(n, tl.trans(p), PLAN.precision) * terms.sharpness
-        chance = tl.exp(logits - tl.load(anchors + chunk, valid, other=float("inf"))[None, :])
-        slopes = tl.where(others[1][:, None], chance * (weight * terms.sharpness)[None, :], 0.0)
-        push = dot(slopes, p, PLAN.precision, push)
+    places = rows_from(tl.program_id(0) * TILE, negatives, TILE)
+    some = negatives_at(inputs, shared, objective, places, num_items, PLAN)
+    own = Rows(size + tl.program_id(1) * negatives + places.numbers, places.valid)
+    start = tl.program_id(1) * CHUNK
+    weights, d_gmf_times_gmf = tl.full((CHUNK,), 0.0, tl.float32), tl.full((TILE,), 0.0, tl.float32)
+    for first in sweep(start, size, tl.num_programs(1) * CHUNK):
+        users = rows_from(first, size, CHUNK)
+        weight = load_each(shared.weights, users)
+        user_factor = inverse_norm(scratch.user.gmf_squares, users, PLAN)
+        products = products_of(
+            inputs.item.gmf, some.items, scratch.weighted, users, SPAN, SPAN.scratch, PLAN.precision
+        )
+        d_logit = some.factor[:, None] * (user_factor * objective.inverse_temperature)[None, :]
+        log_sum_exp = tl.load(shared.log_sum_exps + users.numbers, users.valid, other=float("inf"))
+        probability = tl.exp(products * d_logit + some.offset[:, None] - log_sum_exp[None, :])
+        d_products = weight[None, :] * probability * d_logit
+        d_gmf_times_gmf += tl.sum(d_products * products, 1)
         weights += weight
-        first += tl.num_programs(1) * CHUNK
+        add_product(
+            gradients,
+            own,
+            first > start,
+            d_products,
+            scratch.weighted,
+            users,
+            SPAN.scratch,
+            PLAN.precision,
+        )
 
-    reads = tl.where(others[1], tl.sum(weights), 0.0)
-    gmf = backward_item_gmf(push, item_table, others, reads, terms, PLAN)
-    store_rows(partials, PLAN.item.gmf_gradient, tl.program_id(1) * negatives + rows, live, gmf)
+    if shared.squares is not None:
+        decay = tl.full((TILE,), 0.0, tl.float32)
+        if objective.l2 is not None:
+            decay += 2 * objective.l2 * tl.sum(weights)
+        if PLAN.cosine:
+            decay -= d_gmf_times_gmf * some.factor * some.factor
+        for first in range(0, SPAN.width, SPAN.block):
+            q = load_rows(inputs.item.gmf, SPAN, some.items, first)
+            gradient = load_rows(gradients, SPAN.scratch, own, first) + decay[:, None] * q
+            tl.debug_barrier()
+            store_rows(gradients, SPAN.scratch, own, gradient, first)
 
 
-def loss(
-    model: Model, batch: Batch, objective: Objective, gradients: bool, fault: Tensor
-) -> Result:
+def run(
+    model: Model,
+    batch: Batch,
+    objective: Objective,
+    outputs: Outputs | None,
+    rule: str | None,
+    fault: Tensor,
+) -> Pass:
+    """After the users' own, the items' rows hold one or more copies of the negatives' rows."""
     assert batch.shared is not None
     shape, head = model.architecture, model.head
     size, negatives = len(batch.users), len(batch.shared)
-    plan = plan_of(model, tiling.TOWERLESS_WIDTH)
-    users = tiling.shared(model.precision, size, plan.item.gmf.block)
-    others = tiling.shared(model.precision, negatives, plan.item.gmf.block)
-    losses, anchors = head.new_empty(users.programs(size)), head.new_empty(size)
-    replicas = tiling.replicas(len(losses))
-    out = None
-    if gradients:
-        out = Gradients(
-            head.new_empty(size, shape.width),
-            head.new_empty(size + negatives, shape.width),
-            head.new_zeros(replicas, plan.replica_stride),
+    tiles = tiling.of_pass(model, batch)
+    plan = plan_of(model, tiles.block, tiling.gmf_block(shape))
+    span = plan_of(model, tiles.block, tiles.block).item.gmf
+    inputs = Inputs(model.user, model.item, head, batch, fault)
+    scratch = scratch_for(model, batch, objective, outputs)
+    shared = SharedScratch(
+        squares=head.new_empty(negatives) if shape.cosine or objective.l2 else None,
+        log_sum_exps=head.new_empty(size),
+        weights=head.new_empty(size),
+        d_weighted=None if outputs is None else head.new_empty(size, shape.factors),
+    )
+    if shared.squares is not None:
+        few = tiling.streaming(negatives, span.block)
+        launch(
+            shared_squares_kernel,
+            (few.count(negatives),),
+            *(shared.squares, model.item.gmf, batch.shared, negatives, model.item.rows),
+            SPAN=span,
+            TILE=few.rows,
+            num_warps=few.warps,
         )
-    inputs = model.user, model.item, head, batch, Terms.of(objective), fault
-    sizes = size, negatives, model.user.rows, model.item.rows
+    partials = Partials.empty(model, tiles.count(size), 0, outputs is not None)
+    records = inputs, scratch, shared, ObjectiveArgument.of(objective)
+    options = {"PLAN": plan, "SPAN": span, "TILE": tiles.rows, "CHUNK": tiles.rows}
     launch(
         shared_users_kernel,
-        (len(losses),),
-        *(losses, anchors, out, *inputs, *sizes, replicas),
-        PLAN=plan,
-        TILE=users.rows,
-        CHUNK=others.rows,
-        num_warps=users.warps,
+        (tiles.count(size),),
+        *(partials, outputs, *records, size, negatives, model.user.rows, model.item.rows),
+        RULE=rule,
+        GROUP=tiles.group(plan.gmf_output.block),
+        num_warps=tiles.warps,
+        **options,
     )
-    if out is None:
-        return Result(losses.sum())
-
-    partials = head.new_empty(min(len(losses), tiling.REPLICAS), negatives, shape.width)
-    launch(
-        shared_negatives_kernel,
-        (others.programs(negatives), len(partials)),
-        *(partials, anchors, *inputs, *sizes),
-        PLAN=plan,
-        TILE=others.rows,
-        CHUNK=users.rows,
-        num_warps=others.warps,
-    )
-    torch.sum(partials, 0, out=out.item_rows[size:])
-    return Result(losses.sum(), None, out._replace(head=out.head[:, : shape.head_size].sum(0)))
+    if outputs is not None and negatives:
+        gradients = outputs.item.rows
+        launch(
+            shared_negatives_kernel,
+            (tiles.count(negatives), (len(gradients) - size) // negatives),
+            *(gradients, *records, size, negatives, model.item.rows),
+            num_warps=tiles.warps,
+            **options,
+        )
+    return Pass(partials, scratch)

@@ -11,10 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...compiling import CLOCK
 from ...contract import (
     Batch,
+    Draws,
     Halves,
     KernelError,
+    Learner,
     Model,
     Objective,
     Pairs,
@@ -22,6 +25,7 @@ from ...contract import (
     Rule,
     Table,
 )
+from .. import tiling
 from ..launch import INTERPRETED, is_abstract
 from . import trials
 from .comparison import Trial, fault_of
@@ -42,7 +46,9 @@ def variant(argument: Any) -> Hashable:
     if isinstance(argument, Objective):
         return variant(argument._replace(l2=bool(argument.l2), temperature=1.0, scale=1.0)[:])
     if isinstance(argument, Rule):
-        return variant((argument.kind, argument.step, argument.lr))
+        return variant((argument.kind, argument.step, argument.lr, bool(argument.weight_decay)))
+    if isinstance(argument, Draws):  # the kernel takes its positions at any alignment
+        return variant((argument.pairs, argument.seed, argument.shared, argument.weights))
     if isinstance(argument, Pairs):
         return variant(argument._replace(num_items=0)[:])
     return tuple(map(variant, argument)) if isinstance(argument, tuple) else argument
@@ -55,6 +61,7 @@ def judge(prepare: Callable[..., Trial], arguments: tuple[Any, ...]) -> str | No
             torch.inference_mode(False),
             torch.no_grad(),
             torch.autocast("cpu", enabled=False),
+            tiling.on_one_processor(),
         ):
             return fault_of(prepare(torch.Generator().manual_seed(SEED), *arguments))
     except (torch.OutOfMemoryError, IndexError):
@@ -77,21 +84,29 @@ def check(
     if key not in VERDICTS:
         if like.is_cuda and torch.cuda.is_current_stream_capturing():
             return  # a trial reads results back, which a graph cannot hold
-        VERDICTS[key] = judge(prepare, arguments)
+        with CLOCK:
+            CLOCK.announce()
+            VERDICTS[key] = judge(prepare, arguments)
     if VERDICTS[key] is not None:
         raise KernelError(f"the Triton kernel for {name} on {like.device} {VERDICTS[key]}")
 
 
+def tiles_of(model: Model, batch: Batch) -> Hashable:
+    return tiling.of_pass(model, batch) if tiling.REAL_TILES else None
+
+
 def check_score(model: Model, batch: Batch) -> None:
-    check("scores", model.head, trials.score, model, batch)
+    check("scores", model.head, trials.score, model, batch, detail=tiles_of(model, batch))
 
 
 def check_loss(model: Model, batch: Batch, objective: Objective, gradients: bool) -> None:
-    check("the loss", model.head, trials.loss, model, batch, objective, gradients)
+    arguments = model, batch, objective, gradients
+    check("the loss", model.head, trials.loss, *arguments, detail=tiles_of(model, batch))
 
 
 def check_top_k(model: Model, users: Halves, items: Halves) -> None:
-    check("top-k", model.head, trials.top_k, model, users, items)
+    detail = tiling.of_ranking(model), users.rows == 1
+    check("top-k", model.head, trials.top_k, model, users, items, detail=detail)
 
 
 def check_update(
@@ -99,6 +114,18 @@ def check_update(
 ) -> None:
     detail = table.shape[1:], table.stride(0), torch.are_deterministic_algorithms_enabled()
     check("row updates", table, trials.update, table, state, ids, gradients, rule, detail=detail)
+
+
+def check_step(learner: Learner, examples: Draws | Batch, objective: Objective) -> None:
+    model = learner.model
+    if isinstance(examples, Draws):
+        is_shared = examples.shared and model.architecture.shares_negatives
+        ids = examples.positions
+        batch = Batch(ids, ids, ids if is_shared else None)
+    else:
+        batch = examples
+    detail = variant(model), tiles_of(model, batch)
+    check("a step", model.head, trials.step, learner, examples, objective, detail=detail)
 
 
 def check_sample(pairs: Pairs, positions: Tensor, seed: Tensor) -> None:

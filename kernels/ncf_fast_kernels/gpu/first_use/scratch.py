@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Generator, Tensor
 from torch.utils._pytree import tree_map_only
 
-from ...contract import Batch, Model, Pairs, Table
+from ...contract import Batch, Model, Objective, Pairs, Table
+from ...traits import terms_per_user
 
 ROWS = 50  # of a table
 USERS = 139  # several tiles, the last one ragged
@@ -89,16 +90,25 @@ def model_like(generator: Generator, model: Model) -> Model:
     )
 
 
-def batch_like(generator: Generator, batch: Batch) -> Batch:
+def batch_like(generator: Generator, batch: Batch, rows: int = ROWS) -> Batch:
     columns = COLUMNS if batch.shared is None else 1
     indices = Batch(
-        users=torch.randint(ROWS, (USERS,), generator=generator),
+        users=torch.randint(rows, (USERS,), generator=generator),
         # A negative that is also the positive would give a row that is all cancellation.
-        items=torch.rand(USERS, ROWS, generator=generator).argsort(1)[:, :columns],
-        shared=torch.randint(ROWS, (SHARED,), generator=generator),
+        items=torch.rand(USERS, rows, generator=generator).argsort(1)[:, :columns],
+        shared=torch.randint(rows, (SHARED,), generator=generator),
         seed=torch.tensor(7),
     )
     return placed(indices, batch)
+
+
+def objective_like(
+    generator: Generator, objective: Objective, columns: int, rows: int
+) -> Objective:
+    target, weight = noise(generator, 2, USERS, terms_per_user(objective.kind, columns)).sigmoid()
+    l2 = 0.01 if objective.l2 else 0.0
+    drawn = Objective(objective.kind, target, weight, l2, temperature=2.0)
+    return placed(drawn._replace(log_probability=noise(generator, rows)), objective)
 
 
 def pairs_like(generator: Generator, pairs: Pairs, seen: Tensor) -> Pairs:

@@ -6,7 +6,9 @@ from torch import Generator, Tensor
 from ... import reference
 from ...contract import (
     Batch,
+    Draws,
     Halves,
+    Learner,
     Model,
     Objective,
     Pairs,
@@ -15,16 +17,16 @@ from ...contract import (
     Rule,
     Seen,
     Table,
-    terms_per_user,
 )
 from ...reference.ranking import all_scores
-from .. import operations, ranking
+from .. import operations, ranking, steps
 from . import scratch
 from .comparison import TOLERANCE, Slice, TensorCoreRounding, Trial, head_slices, row_slices
 from .scratch import COLUMNS, ROWS, noise, on_host, placed, placed_rows
 
 RANKED_USERS = 19
 RANKED_ITEMS = 700
+STEPPED_ROWS = 300  # so that some ids of a batch occur once, and some more often
 
 
 def tolerance_of(model: Model) -> float:
@@ -66,15 +68,7 @@ def loss(
 ) -> Trial:
     model = scratch.model_like(generator, model)
     batch = scratch.batch_like(generator, batch)
-    terms = terms_per_user(objective.kind, batch.items.shape[1])
-    target, weight = noise(generator, 2, scratch.USERS, terms).sigmoid()
-    objective = Objective(
-        objective.kind,
-        placed(target, objective.target),
-        placed(weight, objective.weight),
-        l2=0.01 if objective.l2 else 0.0,
-        temperature=2.0,
-    )
+    objective = scratch.objective_like(generator, objective, batch.items.shape[1], ROWS)
     with TensorCoreRounding(model.precision):
         expected = reference.loss(unrounded(model), on_host(batch), on_host(objective), gradients)
     return Trial(
@@ -95,7 +89,7 @@ def top_k(generator: Generator, model: Model, users: Halves, items: Halves) -> T
 
     unread = Table(None, None)
     model = model._replace(user=unread, item=unread, head=scratch.head(generator, model))
-    users = halves(RANKED_USERS, users)
+    users = halves(1 if users.rows == 1 else RANKED_USERS, users)
     items = halves(RANKED_ITEMS, items)
     with TensorCoreRounding(model.precision):
         scores = all_scores(unrounded(model), on_host(users), on_host(items))
@@ -119,6 +113,13 @@ def top_k(generator: Generator, model: Model, users: Halves, items: Halves) -> T
     )
 
 
+def rule_like(rule: Rule) -> Rule:
+    """Its steps are large, so that they show above the rounding of a bf16 table."""
+    decay = 0.1 if rule.weight_decay else 0.0
+    step, rate = torch.tensor(3), torch.tensor(4.0)
+    return placed(Rule(rule.kind, step, rate, betas=(0.5, 0.75), weight_decay=decay), rule)
+
+
 def update(
     generator: Generator,
     table: Tensor,
@@ -132,7 +133,7 @@ def update(
 
     start = rows_like(ROWS, table)
     moments = [rows_like(ROWS, like).abs() for like in (state.mean, state.square)]
-    rule = placed(Rule(rule.kind, torch.tensor(3), torch.tensor(4.0), weight_decay=0.1), rule)
+    rule = rule_like(rule)
     batches = []
     for size in (ROWS,) if ids is None else (ROWS // 2, 3 * scratch.USERS):  # shorter and longer
         hot = (torch.rand(size, generator=generator) ** 4 * (ROWS - 5)).long()
@@ -151,6 +152,80 @@ def update(
 
     tolerance = 1e-4 if table.dtype == torch.float32 else 1e-2
     return Trial(lambda: updated(True), updated(False), tolerance)
+
+
+def examples_like(generator: Generator, examples: Draws | Batch) -> Draws | Batch:
+    if isinstance(examples, Batch):
+        return scratch.batch_like(generator, examples, STEPPED_ROWS)
+    seen = torch.rand(STEPPED_ROWS, STEPPED_ROWS, generator=generator) < 0.02
+    pairs = scratch.pairs_like(generator, examples.pairs, seen)
+    positions = torch.randperm(len(pairs.users), generator=generator)[: scratch.USERS]
+    return examples._replace(
+        pairs=pairs,
+        positions=placed(positions, examples.positions),
+        negatives=COLUMNS - 1,
+        seed=placed(torch.tensor(7), examples.seed),
+        weights=placed(noise(generator, len(pairs.users)).sigmoid(), examples.weights),
+    )
+
+
+def step(
+    generator: Generator, learner: Learner, examples: Draws | Batch, objective: Objective
+) -> Trial:
+    """The change is judged. The squares start large, so it is about linear in a gradient."""
+    model, shape = learner.model, learner.architecture
+    tables = [scratch.packed_rows(generator, model, STEPPED_ROWS) for _ in range(2)]
+    starts = [*tables, scratch.head(generator, model)]
+    means = [noise(generator, *start.shape, scale=2**-6) for start in starts]
+    examples = examples_like(generator, examples)
+    columns = COLUMNS if isinstance(examples, Draws) else examples.items.shape[1]
+    objective = scratch.objective_like(generator, objective, columns, STEPPED_ROWS)
+    objective = objective._replace(scale=float(scratch.USERS))
+
+    def state_like(state: RowState, mean: Tensor) -> RowState:
+        square = mean.abs() + 1
+        if state.square is not None and state.square.dim() < mean.dim():
+            square = square[:, 0]
+        return RowState(placed(mean, state.mean), placed(square, state.square))
+
+    def fresh() -> Learner:
+        rule = rule_like(learner.rule)
+        return learner._replace(
+            parameters=tuple(map(placed_rows, starts, learner.parameters)),
+            states=tuple(map(state_like, learner.states, means)),  # type: ignore[arg-type]
+            rule=rule,
+            head_rule=rule_like(learner.head_rule)._replace(step=rule.step),
+            loss_sum=placed(torch.tensor(1.0), learner.loss_sum),
+        )
+
+    def changes(after: Learner) -> dict[str, Slice]:
+        user, item, head = (
+            x.cpu() - y.cpu() for x, y in zip(after.parameters, starts, strict=True)
+        )
+        slices = row_slices("the users' change", user, shape)
+        slices |= row_slices("the items' change", item, shape)
+        slices |= head_slices("the change of", head, shape)
+        for name, state in zip(("users'", "items'", "head's"), after.states, strict=True):
+            if state.mean is not None:
+                slices[f"the {name} means"] = Slice(state.mean.flatten())
+            if state.square is not None:
+                slices[f"the {name} squares"] = Slice(state.square.flatten())
+        slices["the step"] = Slice(after.rule.step)
+        return slices | {"the loss": Slice(after.loss_sum)}
+
+    def run() -> dict[str, Slice]:
+        ours = fresh()
+        steps.step(ours, examples, objective)
+        return changes(ours)
+
+    theirs = fresh()
+    user, item, head = (RowState(*on_host((each.mean, each.square))) for each in theirs.states)
+    theirs = on_host(theirs._replace(states=(user, item, head), precision="fp32"))
+    theirs = theirs._replace(head_rule=theirs.head_rule._replace(step=theirs.rule.step))
+    with TensorCoreRounding(learner.precision):
+        reference.train_steps(theirs, on_host(examples), on_host(objective), scratch.USERS)
+    is_rounded = learner.parameters[0].dtype != torch.float32
+    return Trial(run, changes(theirs), TOLERANCE["bf16"] if is_rounded else tolerance_of(model))
 
 
 def sample(generator: Generator, pairs: Pairs, positions: Tensor, seed: Tensor) -> Trial:

@@ -1,0 +1,206 @@
+"""Finds the ids that occur more than once among a batch's indices, and sums their gradients.
+
+One place in the batch leads each distinct id. The others add their gradient rows to their leader's,
+which then updates the table's row once. Claiming, resolving and merging are launches of their own,
+since only the end of a launch orders all programs.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..contract import RowState
+from . import tiling
+from .blocks import (
+    Rows,
+    load_each,
+    load_rows,
+    locate,
+    look_up,
+    rows_from,
+    store_each,
+    store_rows,
+)
+from .launch import inline, launch, sweep
+from .plan import Span
+
+ALONE = tl.constexpr(-1)  # the id occurs only here
+IDLE = tl.constexpr(-2)  # this place has no row to update
+FAN_IN = 32  # gradients that one place adds up in a round of the deterministic sum
+
+
+class Occurrences(NamedTuple):
+    """One table's indices in a batch. But for `owners`, each has an entry for each place."""
+
+    ids: Tensor
+    gradients: Tensor  # [places, width]
+    owners: Tensor  # for each row of the table, the place that last claimed it
+    leaders: Tensor  # the place that leads a repeated id, or else ALONE or IDLE
+    queue: Tensor  # in which a program lists the places that it has work for
+
+    @classmethod
+    def of(cls, ids: Tensor, gradients: Tensor, table: Tensor, state: RowState) -> "Occurrences":
+        if state.owners is None:
+            state.owners = table.new_empty(len(table), dtype=torch.int32)
+        leaders, queue = (ids.new_empty(len(ids), dtype=torch.int32) for _ in range(2))
+        return cls(ids, gradients, state.owners, leaders, queue)
+
+
+@inline
+def claim(occurrences: tl.tuple, places: Rows, rows: Rows) -> None:
+    store_each(occurrences.owners, rows, places.numbers)  # among equal ids, any one may win
+    store_each(occurrences.leaders, places, tl.where(rows.valid, ALONE, IDLE))
+
+
+@inline
+def resolve(occurrences: tl.tuple, places: Rows, limit: tl.tensor, own: tl.tensor) -> tl.tensor:
+    """Give each place's leader, and store it for the ids that repeat.
+
+    Places from `own` on always count as repeats: they are shared negatives, which many read.
+    """
+    rows = look_up(occurrences.ids, places, limit)
+    leaders = tl.load(occurrences.owners + rows.numbers, rows.valid, other=IDLE)
+    is_repeat = rows.valid & ((leaders != places.numbers) | (places.numbers >= own))
+    store_each(occurrences.leaders, Rows(places.numbers, is_repeat), leaders)
+    store_each(occurrences.leaders, Rows(leaders, is_repeat), leaders)
+    return leaders
+
+
+@inline
+def enqueue(
+    occurrences: tl.tuple, start: tl.tensor, places: Rows, is_chosen: tl.tensor
+) -> tl.tensor:
+    """List the chosen places from `start` on, and give where the list ends.
+
+    An idle row of a tile costs as many instructions as a busy one, and most would be idle.
+    """
+    counts = is_chosen.to(tl.int32)
+    slots = Rows(start + tl.cumsum(counts, 0) - 1, is_chosen)
+    store_each(occurrences.queue, slots, places.numbers)
+    tl.debug_barrier()
+    return start + tl.sum(counts)
+
+
+@inline
+def dequeue(occurrences: tl.tuple, start: tl.tensor, end: tl.tensor, GROUP: tl.constexpr) -> Rows:
+    slots = rows_from(start, end, GROUP)
+    return Rows(load_each(occurrences.queue, slots), slots.valid)
+
+
+@inline
+def merge(
+    occurrences: tl.tuple,
+    start: tl.tensor,
+    places: Rows,
+    leaders: tl.tensor,
+    SPAN: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    is_follower = places.valid & (leaders >= 0) & (leaders != places.numbers)
+    end = enqueue(occurrences, start, places, is_follower)
+    for group in sweep(start, end, GROUP):
+        followers = dequeue(occurrences, group, end, GROUP)
+        targets = Rows(load_each(occurrences.leaders, followers), followers.valid)
+        for first in range(0, SPAN.width, SPAN.block):
+            gradient = load_rows(occurrences.gradients, SPAN, followers, first)
+            pointers, mask = locate(occurrences.gradients, SPAN, targets, first)
+            tl.atomic_add(pointers, gradient, mask, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["count", "limit"])
+def claim_kernel(
+    occurrences: tl.tuple, fault: tl.tensor, count: tl.int32, limit: tl.int32, TILE: tl.constexpr
+) -> None:
+    places = rows_from(tl.program_id(0) * TILE, count, TILE)
+    claim(occurrences, places, look_up(occurrences.ids, places, limit, fault))
+
+
+@triton.jit(do_not_specialize=["count", "limit"])
+def merge_kernel(
+    occurrences: tl.tuple,
+    count: tl.int32,
+    limit: tl.int32,
+    SPAN: tl.constexpr,
+    TILE: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    start = tl.program_id(0) * TILE
+    places = rows_from(start, count, TILE)
+    merge(occurrences, start, places, resolve(occurrences, places, limit, count), SPAN, GROUP)
+
+
+@triton.jit(do_not_specialize=["count", "limit", "gap"])
+def ordered_merge_kernel(
+    occurrences: tl.tuple,
+    ids: tl.tensor,  # sorted
+    order: tl.tensor,  # their places in the batch
+    starts: tl.tensor,  # where each one's run of equal ids starts
+    fault: tl.tensor,
+    count: tl.int32,
+    limit: tl.int32,
+    gap: tl.int64,
+    SPAN: tl.constexpr,
+    FAN_IN: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Do one level of a fixed tree over each run: add FAN_IN entries that are `gap` apart."""
+    entries, first = rows_from(tl.program_id(0) * TILE, count, TILE), tl.program_id(1) * SPAN.block
+    rows = look_up(ids, entries, limit, fault)
+    rank = entries.numbers - load_each(starts, entries)
+    places = Rows(load_each(order, entries), entries.valid)
+    store_each(
+        occurrences.leaders, places, tl.where(rows.valid & (rank == 0), places.numbers, IDLE)
+    )
+
+    partner = entries.numbers + gap
+    has_more = rows.valid & (rank % (gap * FAN_IN) == 0) & (partner < count)
+    has_more &= tl.load(ids + partner, has_more, other=-1) == rows.numbers
+    sums = Rows(places.numbers, has_more)
+    total = load_rows(occurrences.gradients, SPAN, sums, first)
+    while tl.max(has_more.to(tl.int32)) > 0:
+        addends = Rows(load_each(order, Rows(partner, has_more)), has_more)
+        total += load_rows(occurrences.gradients, SPAN, addends, first)
+        partner += gap
+        has_more &= (partner < count) & (partner < entries.numbers + gap * FAN_IN)
+        has_more &= tl.load(ids + partner, has_more, other=-1) == rows.numbers
+    tl.debug_barrier()
+    store_rows(occurrences.gradients, SPAN, sums, total, first)
+
+
+def launch_claim(occurrences: Occurrences, fault: Tensor) -> None:
+    count, limit = len(occurrences.ids), len(occurrences.owners)
+    tiles = tiling.streaming(count, 1)
+    launch(claim_kernel, (tiles.count(count),), occurrences, fault, count, limit, TILE=tiles.rows)
+
+
+def sum_into_leaders(occurrences: Occurrences, span: Span, fault: Tensor) -> None:
+    count, limit = len(occurrences.ids), len(occurrences.owners)
+    if not torch.are_deterministic_algorithms_enabled():
+        launch_claim(occurrences, fault)
+        tiles = tiling.scanning(count)
+        launch(
+            merge_kernel,
+            (tiles.count(count),),
+            *(occurrences, count, limit),
+            SPAN=span,
+            TILE=tiles.rows,
+            GROUP=tiles.group(2 * span.block),
+            num_warps=tiles.warps,
+        )
+        return
+    ids, order = occurrences.ids.sort(stable=True)
+    starts, tiles, gap = torch.searchsorted(ids, ids), tiling.streaming(count, span.block), 1
+    while gap <= count:
+        launch(
+            ordered_merge_kernel,
+            (tiles.count(count), span.chunks),
+            *(occurrences, ids, order, starts, fault, count, limit, gap),
+            SPAN=span,
+            FAN_IN=FAN_IN,
+            TILE=tiles.rows,
+            num_warps=tiles.warps,
+        )
+        gap *= FAN_IN

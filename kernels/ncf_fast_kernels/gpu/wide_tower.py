@@ -1,0 +1,93 @@
+"""The stages of a tower whose activations lie in memory, and the tensors between them."""
+
+import torch
+from torch import Tensor
+
+from ..contract import Batch, Model
+from . import tiling
+from .linear import Source, Stage, StageShape, StageTensors, input_span
+from .plan import plan_of
+from .records import Outputs, Scratch
+
+
+class WideTower:
+    """`inputs` and `deltas` have an entry for each of `Plan.maps`, `activations` for each layer.
+
+    A map's deltas are the gradient at its output. Without `outputs` there are none.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        batch: Batch,
+        tiles: tiling.Tiling,
+        scratch: Scratch,
+        outputs: Outputs | None,
+    ) -> None:
+        shape, head = model.architecture, model.head
+        self.head = head
+        self.scratch = scratch
+        self.outputs = outputs
+        self.plan = plan_of(model, tiles.block, tiling.gmf_block(shape))
+        self.seed = batch.seed if shape.dropout else None
+        # Products would round their inputs to bf16 anyway. Batch statistics would not.
+        is_narrow = model.precision == "bf16" and shape.hidden and not shape.batch_norm
+        self.weights = head.to(torch.bfloat16) if is_narrow else head
+        pairs = batch.items.numel()
+        self.activations = [self.weights.new_empty(pairs, width) for width in shape.hidden]
+        self.inputs = [
+            Source(model.user.parts[0], batch.users),
+            Source(model.item.parts[0], batch.items),
+            *map(Source, self.activations[:-1]),
+        ]
+        self.deltas: list[Tensor] = []
+        if outputs is not None and shape.hidden:
+            self.deltas.append(self.weights.new_empty(len(batch.users), shape.hidden[0]))
+            self.deltas += [self.weights.new_empty(pairs, width) for width in shape.hidden]
+
+    def forward(self, layer: int) -> Stage:
+        """The stage that fills in this layer's activations."""
+        plan, dense = self.plan, self.plan.maps[layer + 1]
+        tensors = StageTensors(
+            self.activations[layer],
+            self.inputs[layer + 1],
+            self.weights,
+            self.head,
+            users=None if layer else self.inputs[0],
+            seed=None if plan.batch_norm else self.seed,  # BatchNorm comes before the dropout
+        )
+        source = input_span(plan, layer + 1)
+        return Stage(
+            tensors, StageShape(True, dense, dense.outputs.scratch, source, dense.first_unit)
+        )
+
+    def backward(self, index: int) -> Stage:
+        """The stage that takes a map's deltas to those of the layer before, or to a table's."""
+        if index < 2:
+            return self.backward_to_table(index)
+        dense, below = self.plan.maps[index], self.plan.maps[index - 1]
+        tensors = StageTensors(
+            self.deltas[index - 1], Source(self.deltas[index]), self.weights, self.head
+        )
+        if self.plan.batch_norm:
+            tensors = tensors._replace(seed=self.seed)
+        else:
+            tensors = tensors._replace(gate=self.inputs[index].matrix)
+        spans = below.outputs.scratch, dense.outputs.scratch
+        return Stage(tensors, StageShape(False, dense, *spans, below.first_unit))
+
+    def backward_to_table(self, index: int) -> Stage:
+        assert self.outputs is not None
+        plan, dense = self.plan, self.plan.maps[index]
+        outlet = (self.outputs.user, self.outputs.item)[index]
+        decay = (self.scratch.user, self.scratch.item)[index].mlp_decay
+        tensors = StageTensors(
+            outlet.rows,
+            Source(self.deltas[index]),
+            self.weights,
+            self.head,
+            decay=decay,
+            table=None if decay is None else self.inputs[index],
+        )
+        spans = (plan.user, plan.item)[index].mlp_gradient, dense.outputs.scratch
+        return Stage(tensors, StageShape(False, dense, *spans, is_per_pair=index == 1))
