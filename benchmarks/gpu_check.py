@@ -111,7 +111,11 @@ def benchmark_stages(machine: Machine) -> list[Stage]:
         "scale": "scale --only step_time training_memory" + ("" if is_roomy else " --quick"),
     }
     bench = [sys.executable, "-m", "ncf_fast_benchmarks"]
-    return [Stage(name, [*bench, *line.split()]) for name, line in suites.items()]
+    stages = [Stage(name, [*bench, *line.split()]) for name, line in suites.items()]
+    # Tuning comes after the three figures that matter most, which are thus of the fixed table.
+    interpreted = () if machine.gpu else (("TRITON_INTERPRET", "1"),)
+    stages.insert(3, Stage("tune", [*bench, "tune", "--quick"], interpreted))
+    return stages
 
 
 def finish(stage: Stage, limit: float) -> tuple[str, str]:

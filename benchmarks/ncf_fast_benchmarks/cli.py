@@ -16,6 +16,8 @@ SUITES = {
     "scale": "how time and memory grow with tables, data and threads",
     "accuracy": "the defaults against tuned rivals, published results, and time to a target",
     "kernels": "compile every Triton kernel: registers, spills and shared memory (needs no GPU)",
+    "cost": "count a GPU step's launches, bytes and instructions (needs no GPU)",
+    "tune": "time some launch settings on this GPU, and keep the fastest",
 }
 
 
@@ -31,7 +33,7 @@ def build_parser() -> ArgumentParser:
         add = suite.add_argument
         add("--quick", action="store_true", help="a small run, of under a minute")
         add("--json", metavar="FILE", help="also write the environment and the results")
-        if name != "kernels":
+        if name not in ("kernels", "cost"):
             add("--device", help="default: cuda if there is one, else cpu")
             add("--threads", type=int, metavar="N", help="default: torch's")
         if name in ("train", "rank"):
@@ -54,6 +56,14 @@ def build_parser() -> ArgumentParser:
     add("--seeds", type=int, metavar="N", help="default: 3")
     add("--tuned", metavar="FILE", help="take the rivals' settings from this earlier result")
     add("--plot", metavar="FILE", help="draw recall against CPU seconds (needs matplotlib)")
+    add = suites["cost"].add_argument
+    add("--only", nargs="+", metavar="CASE", help="count just these cases")
+    add("--optimizer", choices=("lazy_adam", "rowwise_adagrad", "sgd"), default="lazy_adam")
+    add("--check", metavar="FILE", help="exit 1 if a count is a tenth above this saved result's")
+    add = suites["tune"].add_argument
+    add("--shape", nargs="+", help="default: paper, mf and mlperf")
+    add("--precision", choices=("fp32", "tf32", "bf16"), default="tf32", help="default: tf32")
+    add("--batch-size", type=int, metavar="N", help="default: 65,536")
 
     report = command("report", "tables, and a plot, from saved results")
     report.add_argument("files", nargs="+", metavar="FILE")

@@ -5,13 +5,19 @@ from typing import Any
 
 from .report import COLUMNS, load, table
 
-FIGURES = {"train": "triples_per_second", "rank": "pairs_per_second", "kernels": "spill_bytes"}
+FIGURES = {
+    "train": "triples_per_second",
+    "rank": "pairs_per_second",
+    "kernels": "spill_bytes",
+    "cost": "estimated_bound_per_second",
+    "tune": "seconds",
+}
 LEAST_METRIC_CHANGE = 0.005
 
 
 def verdict(suite: str, old: dict[str, Any], new: dict[str, Any], tolerance: float) -> str:
     before, after = (row[FIGURES.get(suite, "value")] for row in (old, new))
-    better = "lower" if suite == "kernels" else new.get("better", "higher")
+    better = "lower" if suite in ("kernels", "tune") else new.get("better", "higher")
     if before is None or after is None:
         return "same"
     noise = abs(before) * max(tolerance, (old.get("spread", 0) + new.get("spread", 0)) / 2)

@@ -39,8 +39,8 @@ from .shapes import SHAPES
 SIZE = 8  # no kernel is specialised on the size of a batch or a table
 MORE_SHAPES = {
     "taught": Architecture(factors=0, mlp_dim=16, hidden=(16,)),  # the usual BatchNorm variant
-    "fused_limit": Architecture(factors=128, mlp_dim=32, hidden=(128, 64)),
-    "gmf_limit": Architecture(factors=256, mlp_dim=0, hidden=()),
+    "fused_limit": Architecture(factors=128, mlp_dim=16, hidden=(128, 32)),
+    "gmf_limit": Architecture(factors=512, mlp_dim=0, hidden=()),
 }
 
 

@@ -8,12 +8,16 @@ from itertools import product
 import pytest
 import torch
 
+from ncf_fast.ops.allocation import new_state
+from ncf_fast_benchmarks import tune
 from ncf_fast_benchmarks.shapes import SHAPES
 from ncf_fast_kernels import counter, gpu, reference
 from ncf_fast_kernels.architecture import Architecture
 from ncf_fast_kernels.contract import (
     Batch,
+    Draws,
     Halves,
+    Learner,
     Objective,
     Pairs,
     RowState,
@@ -23,6 +27,7 @@ from ncf_fast_kernels.contract import (
 )
 from ncf_fast_kernels.gpu.first_use.comparison import TensorCoreRounding, head_slices, row_slices
 from ncf_fast_kernels.reference.ranking import all_scores
+from ncf_fast_kernels.traits import OPTIMIZERS
 from oracle import Oracle, assert_matches
 from simulator import HARMLESS, simulated
 
@@ -32,9 +37,10 @@ MODELS = {
     "odd_wide": Architecture(70, 9, (130, 7), cosine=True, dropout=0.25),
     "batch_norm": Architecture(3, 16, (16,), batch_norm=True, dropout=0.1),
     "gmf": Architecture(33, 0, (), cosine=True),
+    "wide_mf": Architecture(96, 0, (), has_output=False, cosine=True),
     "very_wide": Architecture(3, 4, (20, 200)),
 }
-USERS = 70  # more than one tile, and ragged
+USERS = 139  # a ragged tile, and more tiles than a persistent pass has programs
 
 
 def assert_as_close(actual, rounded, exact, precision, name):
@@ -162,71 +168,141 @@ def update_in_order(shape, precision):
         torch.use_deterministic_algorithms(False)
 
 
-def sample(shape, precision):
-    users, items = (torch.rand(20, 50) < 0.4).nonzero().T.contiguous()
-    offsets = torch.searchsorted(users, torch.arange(21))
-    mass = torch.randint(1, 100, (50,))
+def pairs_of(num_users, num_items, density, by_mass):
+    users, items = (torch.rand(num_users, num_items) < density).nonzero().T.contiguous()
+    offsets = torch.searchsorted(users, torch.arange(num_users + 1))
+    mass = torch.randint(1, 100, (num_items,))
     running = [torch.nn.functional.pad(each.cumsum(0), (1, 0)) for each in (mass, mass[items])]
-    for masses in ((), running):
-        pairs = Pairs(users.int(), items.int(), offsets, 50, *masses)
-        arguments = pairs, torch.randperm(len(users)), 3, torch.tensor(2**33 + 1)
+    return Pairs(users.int(), items.int(), offsets, num_items, *(running if by_mass else ()))
+
+
+def sample(shape, precision):
+    for by_mass in (False, True):
+        pairs = pairs_of(20, 50, 0.4, by_mass)
+        arguments = pairs, torch.randperm(len(pairs.users)), 3, torch.tensor(2**33 + 1)
         torch.testing.assert_close(gpu.sample(*arguments), reference.sample(*arguments))
 
 
+def step(shape, precision, optimizer="lazy_adam", kind="bpr", shared=False, drawn=True):
+    """Two steps. Changes are compared, since the weights themselves would hide an error."""
+    tables = [torch.randn(150, shape.width) / 2 for _ in range(2)]
+    starts = [*tables, Oracle(shape).as_model().head]
+    examples = Draws(
+        pairs_of(150, 150, 0.03, shared),
+        torch.randperm(500)[: 2 * USERS],
+        2,
+        torch.tensor(3),
+        shared,
+    )
+    objective = Objective(kind, scale=float(USERS))
+    if kind != "bpr":
+        examples = examples._replace(weights=torch.rand(len(examples.pairs.users)) + 0.5)
+        objective = objective._replace(l2=0.01, temperature=0.7)
+    if shared:
+        objective = objective._replace(log_probability=-torch.rand(150))
+    if not drawn:
+        examples = reference.sample(examples.pairs, examples.positions, 2, examples.seed)
+
+    def changes(backend, dtype, precision):
+        traits, parameters = OPTIMIZERS[optimizer], [x.to(dtype, copy=True) for x in starts]
+        states = [new_state(traits.rule, parameter) for parameter in parameters]
+        rule = Rule(traits.rule, torch.tensor(5), torch.tensor(0.05), eps=1.0)
+        loss_sum = torch.zeros((), dtype=torch.float64)
+        learner = Learner(shape, tuple(parameters), tuple(states), rule, rule, loss_sum, precision)
+        given = objective
+        if shared:
+            given = objective._replace(log_probability=objective.log_probability.to(dtype))
+        backend.train_steps(learner, examples, given, USERS)
+        assert rule.step == 7
+        user, item, head = (new.double() - old for new, old in zip(parameters, starts, strict=True))
+        named = row_slices("users", user, shape) | row_slices("items", item, shape)
+        return {
+            name: each.values for name, each in (named | head_slices("head", head, shape)).items()
+        }, loss_sum
+
+    exact, exact_loss = changes(reference, torch.float64, "fp32")
+    with TensorCoreRounding(precision):
+        rounded, _ = changes(reference, torch.float32, "fp32")
+    actual, loss_sum = changes(gpu, torch.float32, precision)
+    assert float(loss_sum) == pytest.approx(
+        float(exact_loss), rel=1e-5 if precision == "fp32" else 5e-3
+    )
+    for name in exact:
+        assert_as_close(actual[name], rounded[name], exact[name], precision, name)
+
+
+def step_by_adagrad(shape, precision):
+    step(shape, precision, "rowwise_adagrad", "bce")
+
+
+def step_on_a_given_batch(shape, precision):
+    step(shape, precision, "sgd", drawn=False)
+
+
+def step_with_shared_negatives(shape, precision):
+    step(shape, precision, kind="softmax", shared=True)
+
+
 # Each check, on a model, with the kernels that it must launch.
+STEP = "sample step_resolve step_merge step_update"
 CASES = {
-    (loss, "mf"): "loss",
-    (loss, "paper"): "loss",
-    (loss, "mid"): "loss",
-    (loss, "mlperf"): "linear logits objective weight_gradient gmf_backward",
-    (loss_with_everything, "gmf"): "loss",
-    (loss_with_everything, "odd"): "loss",
-    (loss_with_everything, "odd_wide"): "linear decay",
-    (bce_on_bf16_tables, "mlperf"): "linear",
-    (bce_on_bf16_tables, "batch_norm"): "linear dropout",
-    (shared_negatives, "gmf"): "shared_users shared_negatives",
-    (shared_negatives, "mf"): "shared_users shared_negatives",
-    (score, "paper"): "score",
-    (top_k, "mf"): "mask_seen rank",
-    (top_k, "paper"): "rank",
-    (top_k, "mid"): "rank",
-    (top_k, "mlperf"): "rank",
-    (top_k, "very_wide"): "linear rank",
-    (top_k_of_one, "paper"): "rank",
-    (update, "paper"): "claim merge update",
+    (loss, "mf"): "chained",
+    (loss, "paper"): "fused",
+    (loss, "mid"): "fused",
+    (loss, "mlperf"): "chained weight_gradient",
+    (loss_with_everything, "gmf"): "chained",
+    (loss_with_everything, "odd"): "fused",
+    (loss_with_everything, "odd_wide"): "chained",
+    (bce_on_bf16_tables, "mlperf"): "chained",
+    (bce_on_bf16_tables, "batch_norm"): "stage dropout chained",
+    (shared_negatives, "gmf"): "shared_squares shared_users shared_negatives",
+    (shared_negatives, "wide_mf"): "shared_users shared_negatives",
+    (score, "paper"): "fused_score",
+    (score, "odd_wide"): "chained",
+    (top_k, "mf"): "mark_seen tile_maxima candidates unpack",
+    (top_k, "paper"): "tile_maxima",
+    (top_k, "mid"): "tile_maxima",
+    (top_k, "mlperf"): "tile_maxima",
+    (top_k, "very_wide"): "stage tile_maxima",
+    (top_k_of_one, "paper"): "tile_maxima",
+    (update, "paper"): "claim merge update dense_update",
     (update_by_sgd, "odd"): "claim merge update",
     (update_in_order, "mlperf"): "ordered_merge update",
     (sample, "mf"): "sample",
+    (step, "mf"): STEP,
+    (step, "paper"): STEP,
+    (step_by_adagrad, "gmf"): STEP,
+    (step_by_adagrad, "odd_wide"): STEP,
+    (step_on_a_given_batch, "gmf"): "claim step_update",
+    (step_with_shared_negatives, "wide_mf"): f"{STEP} shared_users",
+    (step_with_shared_negatives, "odd"): f"{STEP} fused",
 }
-WITHOUT_PRODUCTS = {
-    loss: {"mf"},
-    loss_with_everything: {"gmf"},
-    sample: {"mf"},
-}
+SHARING = shared_negatives, step_with_shared_negatives
 UPDATES = update, update_by_sgd, update_in_order
 
 # These run in every test run, and with those in SAMPLE on other targets and versions of Triton.
 QUICK = {
-    "loss-mf-fp32",
-    "loss-paper-tf32",
     "loss-paper-bf16",
     "loss-mlperf-tf32",
     "loss_with_everything-odd-tf32",
-    "shared_negatives-gmf-tf32",
+    "bce_on_bf16_tables-batch_norm-tf32",
     "score-paper-fp32",
     "top_k-mf-fp32",
     "top_k-mid-tf32",
     "update-paper-fp32",
     "update_in_order-mlperf-bf16",
-    "sample-mf-fp32",
+    "step-mf-fp32",
+    "step-paper-tf32",
+    "step_with_shared_negatives-wide_mf-tf32",
 }
-SAMPLE = QUICK | {"bce_on_bf16_tables-mlperf-bf16", "top_k-paper-tf32"}
+SAMPLE = QUICK | {"bce_on_bf16_tables-mlperf-bf16", "loss-mid-tf32", "top_k-paper-tf32"}
 
 
 def precisions(check, name):
-    if name in WITHOUT_PRODUCTS.get(check, ()):
-        return ["fp32"]
-    return ["fp32", "bf16"] if check in UPDATES else ["fp32", "tf32", "bf16"]
+    if check in UPDATES:
+        return ["fp32", "bf16"]
+    has_products = MODELS[name].hidden or check in (*SHARING, top_k)
+    return ["fp32", "tf32", "bf16"] if has_products else ["fp32"]
 
 
 def variants():
@@ -246,9 +322,32 @@ def variants():
 def test_compiled_kernels(check, name, precision, target):
     with torch.random.fork_rng(devices=[]), simulated(target) as run:
         torch.manual_seed(0)
-        check(MODELS[name], precision)
+        with import_module("ncf_fast_kernels.gpu.tiling").on_one_processor():
+            check(MODELS[name], precision)
     assert not run.races, "\n".join(map(str, run.races))
     assert {f"{kernel}_kernel" for kernel in CASES[check, name].split()} <= set(run.launches)
+
+
+TUNED = {
+    "fused": (step, "paper", "tf32"),
+    "towerless": (step, "mf", "fp32"),
+    "chained": (loss, "odd_wide", "bf16"),
+    "shared": (shared_negatives, "wide_mf", "tf32"),
+    "top_k": (top_k, "paper", "tf32"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "tiles"), [(kind, each) for kind in TUNED for each in tune.CANDIDATES[kind]], ids=str
+)
+def test_every_setting_that_tuning_may_pick(kind, tiles):
+    check, name, precision = TUNED[kind]
+    with torch.random.fork_rng(devices=[]), simulated("sm_90") as run:
+        torch.manual_seed(0)
+        with import_module("ncf_fast_kernels.gpu.tuning").trying(tiles):
+            check(MODELS[name], precision)
+    assert not run.races, "\n".join(map(str, run.races))
 
 
 def test_every_kernel_has_a_case():

@@ -94,14 +94,19 @@ def copy_to_shared(threads: Threads, instruction: Instruction) -> None:
     memory.write(addresses, data)
 
 
-@handles(["shfl"], ["sync", "bfly", "idx"])
+@handles(["shfl"], ["sync", "bfly", "idx", "up"])
 def shuffle(threads: Threads, instruction: Instruction) -> None:
     target, source, selector, clamp, members = instruction.operands
-    if int(clamp, 0) != 31 or members not in WHOLE_WARP:
+    mode = instruction.modifiers[1]
+    if int(clamp, 0) != (0 if mode == "up" else 31) or members not in WHOLE_WARP:
         raise instruction.unknown()
-    chosen = threads.read(selector, "u32") & 31
-    is_butterfly = "bfly" in instruction.modifiers
-    lanes = threads.lanes ^ chosen if is_butterfly else (threads.lanes & ~31) + chosen
+    lanes, chosen = threads.lanes, threads.read(selector, "u32") & 31
+    if mode == "bfly":
+        lanes = lanes ^ chosen
+    elif mode == "idx":
+        lanes = (lanes & ~31) + chosen
+    else:
+        lanes = np.where(lanes % 32 < chosen, lanes, lanes - chosen)
     threads.write(target, threads.read_lanes(source, "b32")[lanes])
 
 
