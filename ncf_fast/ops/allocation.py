@@ -22,6 +22,11 @@ def compute_dtype(table: Tensor) -> torch.dtype:
     return torch.float64 if table.dtype == torch.float64 else torch.float32
 
 
+def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`Tensor.to` parses its arguments for as long as a small operation takes."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 def state_shapes(kind: RuleKind, table: Tensor) -> tuple[torch.Size | None, torch.Size | None]:
     """The shapes of `RowState.mean` and `RowState.square`, with None for one that is absent."""
     traits = rule_traits(kind)

@@ -17,6 +17,7 @@ from torch import Tensor
 from ncf_fast_kernels.contract import Gradients
 from ncf_fast_kernels.summing import TableGradient
 
+from .allocation import as_dtype
 from .call import DIFFERENTIABLE, SCORES, Call, Tensors, batch_of, differentiate, run
 
 _INPUTS = len(Tensors._fields)
@@ -47,11 +48,11 @@ def _of_scores(tensors: Tensors, call: Call, incoming: Tensor) -> tuple[Tensors,
 def _scatter(table: Tensor, ids: Tensor | None, rows: Tensor, sparse: bool) -> Tensor:
     """The table's gradient, from a row for each of `ids`."""
     if ids is None:
-        return rows.to(table.dtype)
+        return as_dtype(rows, table.dtype)
     # A GPU reports a bad index later. Until then its row of zeros must land inside the table.
     ids = ids.clamp(0, table.shape[0] - 1)
     if sparse:
-        values = rows.to(table.dtype).contiguous()
+        values = as_dtype(rows, table.dtype).contiguous()
         return torch.sparse_coo_tensor(ids[None], values, table.shape, check_invariants=False)
     return rows.new_zeros(table.shape).index_add_(0, ids, rows).to(table.dtype)
 

@@ -19,7 +19,7 @@ from . import checks, flat_head
 from .allocation import compute_dtype
 from .head import Head
 from .pinned import Pinned, are_same
-from .row_optimizer import RowOptimizer, as_table, check_rule, names_of, state_of
+from .row_optimizer import RowOptimizer, as_table, check_rule, host_scalar, names_of, state_of
 
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
@@ -193,7 +193,7 @@ class Binding:
             torch.cat(self.pieces, out=self.trained[2])
 
     def after_step(self) -> None:
-        self.counts.add_(1)
+        self.counts.add_(host_scalar(1, torch.int64))
         if self.pieces:
             torch._foreach_copy_(self.pieces, self.flat_pieces)
 

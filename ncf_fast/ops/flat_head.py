@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ncf_fast_kernels.architecture import BATCH_NORM_EPS, Architecture
 
 from . import checks
-from .allocation import compute_dtype
+from .allocation import as_dtype, compute_dtype
 from .head import Head
 
 
@@ -148,7 +148,7 @@ def flatten(head: Head, table: Tensor, training: bool) -> Tensor:
         return table.new_empty(0, dtype=compute_dtype(table))
     tensors = _folded(layers, norms) if norms and not training else _in_flat_order(layers, norms)
     pieces = [tensor if tensor.ndim == 1 else tensor.flatten() for tensor in tensors]
-    return torch.cat(pieces).to(compute_dtype(table))
+    return as_dtype(torch.cat(pieces), compute_dtype(table))
 
 
 def with_modes(shape: Architecture, batch_norm: bool, dropout: float) -> Architecture:

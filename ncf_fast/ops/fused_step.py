@@ -13,7 +13,7 @@ from .arguments import contiguous
 from .binding import Binding, Mode, refusal
 from .door import Door
 from .graph import Graphed
-from .row_optimizer import RowOptimizer
+from .row_optimizer import RowOptimizer, host_scalar
 
 GRAPHED_DEVICES = {"cuda"}
 
@@ -83,7 +83,7 @@ class BoundStep:
         else:
             self._learn(objective, *inputs)
         binding.finish()
-        return binding.loss_sum / positives
+        return binding.loss_sum.div(host_scalar(positives, dtype))
 
     def _door(self) -> Door:
         backend = self.module.backend

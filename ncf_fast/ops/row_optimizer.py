@@ -34,14 +34,15 @@ def _gradient_rows(gradient: Tensor, table: Tensor) -> tuple[Tensor | None, Tens
         # Not coalesced, which would wait for the host.
         ids = gradient._indices()[0].contiguous()
         gradient = gradient._values()
-    rows = gradient.to_dense().to(allocation.compute_dtype(table))
+    rows = allocation.as_dtype(gradient.to_dense(), allocation.compute_dtype(table))
     if rows.ndim != table.ndim:
         rows = rows.reshape(-1, *table.shape[1:])
     return ids, rows.contiguous()
 
 
 @lru_cache(maxsize=8)
-def _host_scalar(value: float, dtype: torch.dtype) -> Tensor:
+def host_scalar(value: float, dtype: torch.dtype) -> Tensor:
+    """Never to be changed. As an operand it costs half of what a Python number does."""
     return torch.full((), value, dtype=dtype, device="cpu")
 
 
@@ -50,7 +51,7 @@ def learning_rate(lr: float | Tensor, table: Tensor) -> Tensor:
     if isinstance(lr, Tensor):
         return lr.to(table.device, dtype).reshape(())
     if table.is_cpu:  # a GPU's is made each time, since a caller's CUDA graph may hold it
-        return _host_scalar(lr, dtype)
+        return host_scalar(lr, dtype)
     return torch.full((), lr, dtype=dtype, device=table.device)
 
 
@@ -93,6 +94,18 @@ class RowOptimizer(torch.optim.Optimizer):
                 self._update(parameter, group)
         return loss
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Reset every gradient.
+
+        Args:
+            set_to_none: Whether to drop them, which is quicker than filling them with zeros.
+        """
+        if not set_to_none:
+            return super().zero_grad(set_to_none)
+        for group in self.param_groups:  # torch's own wraps this loop in costly profiler marks
+            for parameter in group["params"]:
+                parameter.grad = None
+
     def _update_together(self, parameters: list[Any], group: dict[str, Any]) -> list[Any]:
         """Update those that can share a call, and return the others."""
         return parameters
@@ -123,7 +136,7 @@ class RowOptimizer(torch.optim.Optimizer):
             eps=group["eps"],
             weight_decay=group["weight_decay"],
         )
-        rule.step.add_(1)
+        rule.step.add_(host_scalar(1, torch.int64))
         try:
             Door(group["backend"]).update_rows(
                 table, rows, ids, gradients, rule, keep_gradients=True

@@ -48,6 +48,7 @@ class SmallAdam:
         self.means = list(map(Tensor.view_as, aliases[count : 2 * count], parameters))
         self.squares = list(map(Tensor.view_as, aliases[2 * count : 3 * count], parameters))
         self.steps = aliases[3 * count :]
+        self.ones = [torch.ones_like(self.steps[0])] * count
 
     def serves(self, parameters: list[Tensor], states: list[dict[str, Any]]) -> bool:
         """Whether these are still the tensors that were checked."""
@@ -56,7 +57,7 @@ class SmallAdam:
     def step(self, gradients: list[Any], group: dict[str, Any]) -> None:
         first, lr = self.parameters[0], group["lr"]
         beta1, beta2 = group["betas"]
-        torch._foreach_add_(self.steps, 1)
+        torch._foreach_add_(self.steps, self.ones)
         # On a GPU the kernel reads the counts as float32.
         steps = self.steps if first.is_cpu else list(torch.stack(self.steps).float().unbind())
         torch._fused_adam_(

@@ -1,11 +1,11 @@
-"""The three ways in which a function here is compiled."""
+"""The three ways in which a function here is compiled, and a quick way to call one."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
-from numba import njit
+from numba import njit, typeof
 from numba.core import event
 from numba.extending import register_jitable
 
@@ -51,3 +51,18 @@ def kernel(function: Callable[..., Any]) -> Any:
     function.__qualname__ += f"_{_VERSION:08x}"
     options: Any = {"error_model": "numpy", "inline": "always", "no_cfunc_wrapper": True}
     return njit(nogil=True, cache=True, **options)(function)
+
+
+_ENTRY_POINTS: dict[tuple[Any, Hashable], Any] = {}
+
+
+def call(function: Any, variant: Hashable, *arguments: Any) -> Any:
+    """Call a kernel whose arguments have the same types whenever `variant` is the same.
+
+    Numba would work the types out from every field of every record, for longer than a small batch
+    takes to score.
+    """
+    key = function, variant
+    if key not in _ENTRY_POINTS:
+        _ENTRY_POINTS[key] = function.compile(tuple(map(typeof, arguments)))
+    return _ENTRY_POINTS[key](*arguments)

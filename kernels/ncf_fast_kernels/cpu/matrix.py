@@ -4,9 +4,11 @@ Scratch matrices are padded, to whole vectors across and whole blocks down, so o
 own tensors need the `_part` functions.
 """
 
+import ctypes
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..pages import CACHE_LINE, HUGE_PAGE, zero_bytes
@@ -15,6 +17,11 @@ from .jit import helper, inlined
 from .simd import BLOCK_ROWS, FREE_MASKS, LANES, Vector
 
 PANEL = 128  # rows and columns of a matmul's left operand that are taken at a time
+_C_TYPES: dict[torch.dtype, Any] = {
+    torch.int64: ctypes.c_int64,
+    torch.float32: ctypes.c_float,
+    torch.float64: ctypes.c_double,
+}
 
 
 class Matrix(NamedTuple):
@@ -33,6 +40,11 @@ class Rows(NamedTuple):
 
 def address_of(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def scalar_of(tensor: Tensor) -> Any:
+    """Its `value` reads and writes the tensor's one element, for a tenth of torch's cost."""
+    return _C_TYPES[tensor.dtype].from_address(tensor.data_ptr())
 
 
 def matrix_of(tensor: Tensor | None) -> Matrix:

@@ -21,8 +21,9 @@ from ..contract import (
 )
 from . import fused, ranking, sampling, slots, updates
 from .fused import Inputs, Outputs, raw_table
+from .jit import call
 from .losses import SCORES, RawObjective, raw_objective
-from .matrix import address_of, matrix_of, padded
+from .matrix import address_of, matrix_of, padded, scalar_of
 from .rows import RawTable, Sink
 from .threads import run_tasks, share, threads_for
 from .workspace import workspace_for
@@ -88,7 +89,8 @@ def run_pass(
     def task(thread: int) -> None:
         ws = workspace_for(shape, inputs.columns, inputs.shared_count, users)
         rows = share(users, thread, threads)
-        losses[thread] = fused.run(ws, inputs, objective, outputs[thread], rows.start, rows.stop)
+        arguments = ws, inputs, objective, outputs[thread], rows.start, rows.stop
+        losses[thread] = call(fused.run, shape.batch_norm, *arguments)
 
     run_tasks(task, threads)
     return sum(losses)
@@ -96,6 +98,12 @@ def run_pass(
 
 def empty(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.float32, device=_CPU)
+
+
+def holding(value: float) -> Tensor:
+    tensor = empty()
+    scalar_of(tensor).value = value
+    return tensor
 
 
 def new_statistics(shape: Architecture, *steps: int) -> Tensor | None:
@@ -129,7 +137,7 @@ def loss(model: Model, batch: Batch, objective: Objective, gradients: bool) -> R
     statistics = new_statistics(shape)
     if not gradients:
         outputs = [Outputs(statistics=address_of(statistics))] * threads
-        return Result(empty().fill_(run_pass(shape, inputs, raw, users, outputs)), statistics)
+        return Result(holding(run_pass(shape, inputs, raw, users, outputs)), statistics)
 
     pairs = batch.items.numel()
     user_rows = empty(users, shape.width)
@@ -156,7 +164,7 @@ def loss(model: Model, batch: Batch, objective: Objective, gradients: bool) -> R
         _add_into_first(heads)
         if inputs.shared_count:
             _add_into_first(shared_rows)
-    return Result(empty().fill_(value), statistics, Gradients(user_rows, item_rows, heads[0]))
+    return Result(holding(value), statistics, Gradients(user_rows, item_rows, heads[0]))
 
 
 def update_rows(
@@ -173,12 +181,14 @@ def update_rows(
         gradients = gradients[:, None]
     count, width = gradients.shape
     threads = 1 if ids is None else threads_for(ROW_FLOAT_FLOPS * gradients.numel())
-    raw, step = updates.raw_rule(rule), int(rule.step)
+    raw, step = updates.raw_rule(rule), scalar_of(rule.step).value
 
     def task(thread: int) -> None:
         scratch = None if ids is None else empty(slots.scratch_size(count, width))
         staging = empty(padded(width)) if table.dtype == torch.bfloat16 else None
-        updates.update(
+        call(
+            updates.update,
+            None,
             updates.target_of(table, state, address_of(staging)),
             raw,
             step,
@@ -255,7 +265,9 @@ def top_k(
 
     def task(number: int) -> None:
         rows = share(users.rows, number, tasks)
-        ranking.rank(
+        call(
+            ranking.rank,
+            None,
             ranking.scratch_for(model.architecture, rows.stop - rows.start),
             address_of(model.head),
             _raw_halves(users.sliced(rows)),

@@ -7,8 +7,9 @@ from ..contract import Batch, Draws, Learner, Objective, RowState
 from ..reference.steps import Operations, drawn_batch, drawn_objective, loop_over_steps
 from . import operations, slots, step_kernels
 from .fused import packed_table
+from .jit import call
 from .losses import raw_objective
-from .matrix import Arena, Matrix, at, matrix_of, padded
+from .matrix import Arena, Matrix, at, matrix_of, padded, scalar_of
 from .operations import check_batch, flops_per_positive, new_statistics, raw_inputs
 from .step_kernels import Buffers, Steps, Summed, Targets
 from .threads import run_tasks, share, threads_for
@@ -70,10 +71,14 @@ def _step_on_threads(
 
     def differentiate(thread: int) -> None:
         ws = workspace_for(shape, columns, shared, positives)
-        losses[thread] = step_kernels.differentiate(ws, steps, number, thread)[0]
+        losses[thread] = call(
+            step_kernels.differentiate, shape.batch_norm, ws, steps, number, thread
+        )[0]
 
     def update(thread: int) -> None:
-        step_kernels.update(steps, targets[thread], number, thread, positives, item_rows)
+        call(
+            step_kernels.update, None, steps, targets[thread], number, thread, positives, item_rows
+        )
 
     run_tasks(differentiate, steps.threads)
     run_tasks(update, steps.threads)
@@ -96,6 +101,7 @@ def _fused_steps(
     flops = largest * flops_per_positive(shape, columns, shared) / 2
     threads = 1 if shape.batch_norm else threads_for(flops)
     statistics = new_statistics(shape, count)
+    next_step = scalar_of(learner.rule.step)
     steps = Steps(
         inputs=inputs,
         shared_stride=8 * shared if batch.shared is not None and batch.shared.dim() == 2 else 0,
@@ -103,7 +109,7 @@ def _fused_steps(
         objective=raw_objective(objective, columns),
         positives=positives,
         batch_size=batch_size,
-        first_step=int(learner.rule.step),
+        first_step=next_step.value,
         threads=threads,
         rule=raw_rule(learner.rule),
         head_rule=raw_rule(learner.head_rule),
@@ -111,12 +117,13 @@ def _fused_steps(
     )
     if threads == 1:
         ws = workspace_for(shape, columns, shared, largest)
-        loss_sum = step_kernels.on_one_thread(ws, steps, _targets(learner, steps, 0))
+        mine = _targets(learner, steps, 0)
+        loss_sum = call(step_kernels.on_one_thread, shape.batch_norm, ws, steps, mine)
     else:
         targets = [_targets(learner, steps, thread) for thread in range(threads)]
         loss_sum = sum(_step_on_threads(shape, steps, targets, number) for number in range(count))
-    learner.loss_sum.add_(loss_sum)
-    learner.rule.step.add_(count)
+    scalar_of(learner.loss_sum).value += loss_sum
+    next_step.value += count
     return statistics
 
 

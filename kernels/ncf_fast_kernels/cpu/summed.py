@@ -10,7 +10,15 @@ from .fused import Outputs
 from .jit import kernel
 from .losses import raw_objective
 from .matrix import address_of, matrix_of
-from .operations import check_batch, empty, inputs_of, new_statistics, run_pass, threads_for_pass
+from .operations import (
+    check_batch,
+    empty,
+    holding,
+    inputs_of,
+    new_statistics,
+    run_pass,
+    threads_for_pass,
+)
 from .rows import Sink
 
 # Of table rows to the batch's indices. A dense gradient has to be zeroed whoever fills it, but a
@@ -62,4 +70,4 @@ def summed_loss(
         gradients=True,
     )
     value = run_pass(shape, inputs, raw_objective(objective, inputs.columns), users, [outputs])
-    return Differentiated(empty().fill_(value), statistics, user, item, head)
+    return Differentiated(holding(value), statistics, user, item, head)

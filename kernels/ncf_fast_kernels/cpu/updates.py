@@ -21,6 +21,7 @@ from .matrix import (
     prefetch_row,
     read_row,
     rows_of,
+    scalar_of,
     store_part,
 )
 from .simd import LANES, Vector, single
@@ -55,7 +56,7 @@ class Target(NamedTuple):
 def raw_rule(rule: Rule) -> RawRule:
     return RawRule(
         kind=look_up("update rule", KINDS, rule.kind),
-        lr=float(rule.lr),
+        lr=scalar_of(rule.lr).value,
         beta1=float(rule.betas[0]),
         beta2=float(rule.betas[1]),
         eps=float(rule.eps),
