@@ -20,7 +20,7 @@ from ..traits import look_up, loss_traits, terms_per_user
 from . import simd
 from .elementary import exp, softplus_and_sigmoid
 from .jit import helper, inlined
-from .matrix import address_of, at, load_part
+from .matrix import address_of, at, load_part, whole_vectors
 from .simd import LANES
 from .workspace import Workspace
 
@@ -147,7 +147,7 @@ def pointwise(
 @inlined
 def largest(address: int, count: int, so_far: float) -> float:
     """The largest of `so_far` and `count` floats."""
-    whole = count & -LANES
+    whole = whole_vectors(count)
     if whole:
         best = simd.splat(so_far)
         for start in range(0, whole, LANES):

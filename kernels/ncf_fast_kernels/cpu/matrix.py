@@ -1,7 +1,8 @@
 """Matrices in raw memory, and the linear algebra that the kernels are written in.
 
 Scratch matrices are padded, to whole vectors across and whole blocks down, so only the callers'
-own tensors need the `_part` functions.
+own tensors need the `_part` functions. A hot loop takes a row's `whole_vectors` first, with a
+constant count from which the tests of length drop out, and then what is left.
 """
 
 import ctypes
@@ -61,6 +62,12 @@ def rows_of(part: Tensor | None) -> Rows:
 @inlined
 def round_up(count: int, multiple: int) -> int:
     return (count + multiple - 1) // multiple * multiple
+
+
+@inlined
+def whole_vectors(width: int) -> int:
+    """The floats of a row that fill vectors."""
+    return width & -LANES
 
 
 @inlined
@@ -138,8 +145,11 @@ def read_row(out: int, table: Rows, row: int) -> None:
     """Copy a table's row into scratch, as fp32 and padded with zeros."""
     source, width = table.address + row * table.stride, table.width
     if table.element_size == 4:
-        for column in range(0, width, LANES):
-            simd.store_all(out + 4 * column, load_part(source + 4 * column, width - column))
+        whole = whole_vectors(width)
+        for offset in range(0, 4 * whole, 4 * LANES):
+            simd.store_all(out + offset, simd.load_all(source + offset))
+        if whole < width:
+            simd.store_all(out + 4 * whole, simd.load_first(source + 4 * whole, width - whole))
     else:
         for column in range(0, width, LANES):
             value = simd.load_first_bf16(source + 2 * column, width - column)

@@ -17,15 +17,14 @@ from .matrix import (
     at,
     dot,
     load,
-    load_part,
     prefetch_bytes,
     prefetch_row,
     read_row,
     store,
-    store_part,
+    whole_vectors,
 )
 from .network import Network
-from .simd import LANES, Vector
+from .simd import LANES
 from .workspace import Side
 
 PREFETCH_DISTANCE = 16
@@ -89,8 +88,20 @@ def squared_norms(net: Network, side: Side, count: int) -> float:
 
 
 @inlined
-def _put(address: int, count: int, value: Vector, adding: int) -> None:
-    store_part(address, count, value + load_part(address, count) if adding else value)
+def _put(
+    target: int, width: int, adding: int, gradient: int, scale: float, values: int, decay: float
+) -> None:
+    """Write scale * gradient + decay * values to a row's part, or add it."""
+    whole = whole_vectors(width)
+    for offset in range(0, 4 * whole, 4 * LANES):
+        value = scale * simd.load_all(gradient + offset) + decay * simd.load_all(values + offset)
+        simd.store_all(target + offset, value + simd.load_all(target + offset) if adding else value)
+    if whole < width:
+        offset, rest = 4 * whole, width - whole
+        value = scale * simd.load_all(gradient + offset) + decay * simd.load_all(values + offset)
+        if adding:
+            value += simd.load_first(target + offset, rest)
+        simd.store_first(target + offset, rest, value)
 
 
 @helper
@@ -105,17 +116,14 @@ def emit_gradients(net: Network, side: Side, out: Sink, first: int, count: int, 
         adding = slot & 1
         decay = np.float32(2 * l2) * l2_weights[row]
         scale = np.float32(1)
-        for column in range(0, net.mlp_dim, LANES):
-            value = load(side.mlp_gradient, row, column) + decay * load(side.mlp, row, column)
-            _put(target + 4 * column, net.mlp_dim - column, value, adding)
+        gradient, values = at(side.mlp_gradient, row, 0), at(side.mlp, row, 0)
+        _put(target, net.mlp_dim, adding, gradient, scale, values, decay)
         if net.cosine:  # scaling to unit length removes the gradient's part along the row
             scale /= norms[row]
             along = dot(side.gmf_gradient, row, side.gmf, row, net.factors)
             decay = decay * norms[row] - along * scale
-        for column in range(0, net.factors, LANES):
-            gradient, values = load(side.gmf_gradient, row, column), load(side.gmf, row, column)
-            value = scale * gradient + decay * values
-            _put(target + 4 * (net.mlp_dim + column), net.factors - column, value, adding)
+        gradient, values = at(side.gmf_gradient, row, 0), at(side.gmf, row, 0)
+        _put(target + 4 * net.mlp_dim, net.factors, adding, gradient, scale, values, decay)
 
 
 @helper

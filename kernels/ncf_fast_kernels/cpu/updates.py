@@ -23,6 +23,7 @@ from .matrix import (
     rows_of,
     scalar_of,
     store_part,
+    whole_vectors,
 )
 from .simd import LANES, Vector, single
 from .slots import sum_duplicates
@@ -120,9 +121,9 @@ def step_of(rule: RawRule, step: int, sparse: bool) -> Step:
 
 
 @inlined
-def value_and_gradient(row: Row, column: int, rule: Step) -> tuple[Vector, Vector]:
-    value = load_part(row.values + 4 * column, row.width - column)
-    gradient = load_part(row.gradient + 4 * column, row.width - column)
+def value_and_gradient(row: Row, column: int, count: int, rule: Step) -> tuple[Vector, Vector]:
+    value = load_part(row.values + 4 * column, count)
+    gradient = load_part(row.gradient + 4 * column, count)
     return value, gradient + rule.weight_decay * value
 
 
@@ -135,20 +136,28 @@ def moving_average(address: int, count: int, value: Vector, share: float) -> Vec
 
 
 @inlined
+def _adam_vector(row: Row, mean: int, square: int, rule: Step, column: int, count: int) -> None:
+    offset = 4 * column
+    value, gradient = value_and_gradient(row, column, count, rule)
+    first = moving_average(mean + offset, count, gradient, rule.mean_share)
+    second = moving_average(square + offset, count, gradient * gradient, rule.square_share)
+    store_part(row.values + offset, count, value - rule.lr * first / (sqrt(second) + rule.eps))
+
+
+@inlined
 def adam(row: Row, mean: int, square: int, rule: Step) -> None:
-    for column in range(0, row.width, LANES):
-        rest, offset = row.width - column, 4 * column
-        value, gradient = value_and_gradient(row, column, rule)
-        first = moving_average(mean + offset, rest, gradient, rule.mean_share)
-        second = moving_average(square + offset, rest, gradient * gradient, rule.square_share)
-        store_part(row.values + offset, rest, value - rule.lr * first / (sqrt(second) + rule.eps))
+    whole = whole_vectors(row.width)
+    for column in range(0, whole, LANES):
+        _adam_vector(row, mean, square, rule, column, LANES)
+    if whole < row.width:
+        _adam_vector(row, mean, square, rule, whole, row.width - whole)
 
 
 @inlined
 def elementwise_adagrad(row: Row, square: int, rule: Step) -> None:
     for column in range(0, row.width, LANES):
         rest, offset = row.width - column, 4 * column
-        value, gradient = value_and_gradient(row, column, rule)
+        value, gradient = value_and_gradient(row, column, rest, rule)
         total = load_part(square + offset, rest) + gradient * gradient
         store_part(square + offset, rest, total)
         store_part(row.values + offset, rest, value - rule.lr * gradient / (sqrt(total) + rule.eps))
@@ -156,9 +165,13 @@ def elementwise_adagrad(row: Row, square: int, rule: Step) -> None:
 
 @inlined
 def row_wise_rate(row: Row, square: int, rule: Step) -> float:
+    whole = whole_vectors(row.width)
     squares = simd.splat(0)
-    for column in range(0, row.width, LANES):
-        gradient = value_and_gradient(row, column, rule)[1]
+    for column in range(0, whole, LANES):
+        gradient = value_and_gradient(row, column, LANES, rule)[1]
+        squares += gradient * gradient
+    if whole < row.width:
+        gradient = value_and_gradient(row, whole, row.width - whole, rule)[1]
         squares += gradient * gradient
     simd.floats(square)[0] += simd.total(squares) / np.float32(row.width)
     return rule.lr / (np.sqrt(simd.floats(square)[0]) + rule.eps)
@@ -166,9 +179,13 @@ def row_wise_rate(row: Row, square: int, rule: Step) -> float:
 
 @inlined
 def descend(row: Row, rate: float, rule: Step) -> None:
-    for column in range(0, row.width, LANES):
-        value, gradient = value_and_gradient(row, column, rule)
-        store_part(row.values + 4 * column, row.width - column, value - rate * gradient)
+    whole = whole_vectors(row.width)
+    for column in range(0, whole, LANES):
+        value, gradient = value_and_gradient(row, column, LANES, rule)
+        simd.store_all(row.values + 4 * column, value - rate * gradient)
+    if whole < row.width:
+        value, gradient = value_and_gradient(row, whole, row.width - whole, rule)
+        store_part(row.values + 4 * whole, row.width - whole, value - rate * gradient)
 
 
 @inlined
