@@ -17,6 +17,7 @@ from .fitted.serving import Ranked
 from .nn import NCF
 from .ops import dispatch
 from .options import OPTION_NAMES, Options, checked_values
+from .training.adoption import adopted
 from .training.arguments import Callback, FitArguments, PathLike
 from .training.fit import Fit
 from .training.fold_in import fold_in
@@ -305,6 +306,19 @@ class Recommender(Options, HoldsFitted):
             path: Where to write. A crash leaves the old file or the new one, whole.
         """
         storage.save(path, storage.Saved(fitted_of(self), checked_values(self)))
+
+    @classmethod
+    def from_module(cls, module: NCF, data: Interactions) -> Self:
+        """A fitted model with a copy of weights that were trained elsewhere.
+
+        Args:
+            module: Trained on `data.user_rows` and `data.item_rows`.
+            data: What gives each row its id, and each user the items that they have seen.
+        """
+        fitted, options = adopted(module, data)
+        recommender = cls(**options)
+        recommender._fitted = fitted
+        return recommender
 
     @classmethod
     def load(cls, path: PathLike, *, device: Any = None) -> Self:
