@@ -9,13 +9,12 @@ from ncf_fast import nn, optim
 def train(model: nn.NCF, data: Planted, epochs: int = 5) -> None:
     criterion = nn.BPRLoss(model, l2=1e-3)
     optimizer = optim.LazyAdam(model.parameters(), lr=0.01)
+    step = optim.FusedStep(criterion, optimizer)  # zero_grad, backward and step in one call
     device = model.user_embedding.weight.device
     for _ in range(epochs):
         for batch in data:
             users, positives, negatives = (indices.to(device) for indices in batch)
-            optimizer.zero_grad()
-            criterion(users, positives, negatives).backward()
-            optimizer.step()
+            step(users, positives, negatives)
 
 
 def recall(model: nn.NCF, data: Planted) -> float:

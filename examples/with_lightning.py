@@ -23,6 +23,23 @@ class LightningNCF(lightning.LightningModule):
         return optim.LazyAdam(self.parameters(), lr=0.01)
 
 
+class FusedLightningNCF(LightningNCF):
+    """Faster, but without gradients there is nothing for Lightning to accumulate or clip."""
+
+    def __init__(self, model: nn.NCF) -> None:
+        super().__init__(model)
+        self.automatic_optimization = False
+
+    def on_train_start(self) -> None:
+        self.fused_step = optim.FusedStep(self.criterion, self.trainer.optimizers[0])
+
+    def training_step(self, batch: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+        loss = self.fused_step(*batch)
+        optimizer: Any = self.optimizers()
+        optimizer.step()  # finds no gradients, but advances the `global_step` of checkpoints
+        return loss
+
+
 def new_trainer(epochs: int = 5, **options: Any) -> lightning.Trainer:
     return lightning.Trainer(
         max_epochs=epochs, devices=1, logger=False, enable_checkpointing=False, **options
@@ -32,5 +49,5 @@ def new_trainer(epochs: int = 5, **options: Any) -> lightning.Trainer:
 if __name__ == "__main__":
     data = Planted()
     model = new_model(data)
-    new_trainer().fit(LightningNCF(model), data)
+    new_trainer().fit(FusedLightningNCF(model), data)
     print(f"recall@10 on generated data: {recall(model, data):.4f}")

@@ -102,3 +102,16 @@ def test_lightning_resumes_with_mixed_precision_and_accumulation(example):
     example.new_trainer(2, **options).fit(resumed, batches, ckpt_path="half.ckpt")
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict())
     assert example.recall(resumed.criterion.model, data) > TRAINED_RECALL
+
+
+def test_lightning_counts_fused_steps_and_resumes_them(example):
+    data = example.Planted()
+    batches = torch.utils.data.DataLoader(list(data)[:3], batch_size=None)
+    whole, half, resumed = (example.FusedLightningNCF(example.new_model(data)) for _ in range(3))
+    example.new_trainer(2, accelerator="cpu").fit(whole, batches)
+    trainer = example.new_trainer(1, accelerator="cpu")
+    trainer.fit(half, batches)
+    assert trainer.global_step == 3
+    trainer.save_checkpoint("half.ckpt")
+    example.new_trainer(2, accelerator="cpu").fit(resumed, batches, ckpt_path="half.ckpt")
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict())
