@@ -48,6 +48,25 @@ def test_train_gives_ratios_to_the_best_baseline_which_report_and_compare_read(t
     assert main(["compare", "new.json", "old.json", "--check"]) == 0
 
 
+@pytest.mark.parametrize(
+    ("flags", "names"),
+    [
+        ("--shape paper --loss bce", "ncf_fast_fused_step ncf_fast_autograd torch_four_tables"),
+        ("--shape paper --batch-norm", "ncf_fast_reference torch_four_tables"),
+        ("--shape 8 --loss softmax --shared-negatives --negatives 9", "ncf_fast_fused_step"),
+        ("--shape 8", "ncf_fast_sgd ncf_fast_adagrad ncf_fast_one_thread"),
+        ("--shape default --tables 200x200", ""),
+        ("--shape default --tables 200x200 --shared-negatives", ""),
+    ],
+)
+def test_train_checks_each_way_under_other_losses_and_models(tmp_path, monkeypatch, flags, names):
+    monkeypatch.setattr(workload, "DEFAULT_PAIRS", 2000)
+    monkeypatch.setattr(workload, "POOL_PAIRS", 2000)
+    names = {"ncf_fast", "torch_sparse", *names.split()}
+    rows = saved_by(f"train {TINY} --batch-size 64 {flags} --only {' '.join(names)}", tmp_path)
+    assert {row["implementation"] for row in rows["results"]} == names
+
+
 def test_a_wrong_implementation_is_never_timed(monkeypatch):
     def wrong(work, update):
         right = steppers.torch_dense(work, update)

@@ -37,7 +37,7 @@ def build_parser() -> ArgumentParser:
             add("--device", help="default: cuda if there is one, else cpu")
             add("--threads", type=int, metavar="N", help="default: torch's")
         if name in ("train", "rank"):
-            add("--shape", nargs="+", help="mf, paper, mid, mlperf, or widths such as 16/32/64,32")
+            add("--shape", nargs="+", help="mf, paper, mid, mlperf, default, or e.g. 16/32/64,32")
             add("--tables", nargs="+", help="ml-1m, 1m, 10m, or sizes such as 5000x2000")
             add("--data", metavar="FILE", help="take table sizes and ids from your interactions")
             add("--only", nargs="+", metavar="NAME", help="run just these implementations")
@@ -49,7 +49,11 @@ def build_parser() -> ArgumentParser:
             add("--only", nargs="+", metavar="NAME", help="run just the rows whose names start so")
     add = suites["train"].add_argument
     add("--batch-size", type=int, nargs="+", metavar="N", help="positives in a step")
-    add("--negatives", type=int, default=1, metavar="N", help="for each positive; default: 1")
+    add("--negatives", type=int, metavar="N", help="for each positive; default: 1")
+    add("--skip", nargs="+", default=[], metavar="NAME", help="leave out these implementations")
+    add("--loss", choices=("bpr", "bce", "softmax"), help="default: bpr")
+    add("--shared-negatives", action="store_true", help="one set for a batch, under softmax")
+    add("--batch-norm", action="store_true", help="after each of the tower's layers")
     add("--no-update", action="store_true", help="time forward and backward, with no optimizer")
     suites["rank"].add_argument("-k", type=int, default=10, metavar="N", help="default: 10")
     add = suites["accuracy"].add_argument

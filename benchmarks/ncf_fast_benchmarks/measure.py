@@ -88,22 +88,6 @@ def resident_bytes(field: str = "VmHWM") -> int | None:
     return None
 
 
-def extra_memory(work: Callable[[], Any], device: torch.device) -> int | None:
-    """How far above the present level memory rises during `work`."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        work()
-        return torch.cuda.max_memory_allocated(device) - before
-    try:
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    except OSError:
-        return None
-    start = resident_bytes("VmRSS")
-    work()
-    return max(0, (resident_bytes() or 0) - (start or 0))
-
-
 class Roofline(NamedTuple):
     flops: float  # a second, of a large matmul
     bandwidth: float  # bytes a second, of a large in-place scaling

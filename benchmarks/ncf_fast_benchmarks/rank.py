@@ -1,17 +1,19 @@
 """`ncf-bench rank`: each user's top k unseen items, in (user, item) pairs a second."""
 
+import warnings
 from argparse import Namespace
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
+import torch._dynamo
 import torch.nn.functional as F
 from torch import Tensor
 
 from ncf_fast.common.limits import checked_count
-from ncf_fast.ops.flat_head import linears
+from ncf_fast.ops.flat_head import Weights, linears
 from ncf_fast.training.initial import new_module
 from ncf_fast.training.settings import device_of
 
@@ -20,6 +22,15 @@ from .workload import Case, cases
 
 SEEN_PER_USER = 100
 Scores = Callable[[Tensor, slice], Tensor]  # of user rows, against a range of items
+
+
+def _pair_scores(
+    user_half: Tensor, item_half: Tensor, layers: list[Weights], h_tower: Tensor, gmf: Tensor
+) -> Tensor:
+    x = (user_half[:, None] + item_half).relu_()
+    for layer in layers:
+        x = F.linear(x, layer.weight, layer.bias).relu_()
+    return x @ h_tower + gmf
 
 
 class Ranking:
@@ -69,7 +80,7 @@ class Ranking:
 
         return self._by_blocks(count, scores_of, 2 * head.embedding_dim)
 
-    def torch_halves(self, count: int) -> Tensor:
+    def torch_halves(self, count: int, pair_scores: Callable[..., Tensor] = _pair_scores) -> Tensor:
         """The first layer's item half computed once, and GMF by matmul. For MF, just the matmul."""
         items, head = self.module.item_embedding.weight, self.module.head
         shape, output = head.architecture, head.output
@@ -81,12 +92,18 @@ class Ranking:
 
         def scores_of(p: Tensor, chunk: slice) -> Tensor:
             user_half = F.linear(p[:, :split], first.weight[:, :split], first.bias)
-            x = (user_half[:, None] + item_half[chunk]).relu_()
-            for layer in layers:
-                x = F.linear(x, layer.weight, layer.bias).relu_()
-            return x @ h_tower + (p[:, split:] * h_gmf) @ items[chunk, split:].T + output.bias
+            gmf = torch.addmm(output.bias, p[:, split:] * h_gmf, items[chunk, split:].T)
+            return pair_scores(user_half, item_half[chunk], layers, h_tower, gmf)
 
         return self._by_blocks(count, scores_of, 2 * shape.hidden[0])
+
+    def torch_compile_halves(self, count: int) -> Tensor:
+        """The same, with the part that is done for each pair compiled."""
+        return self.torch_halves(count, self.compiled)
+
+    @cached_property
+    def compiled(self) -> Callable[..., Tensor]:
+        return torch.compile(_pair_scores, dynamic=False)
 
 
 def run_case(ranking: Ranking, quick: bool, only: list[str] | None) -> list[dict[str, Any]]:
@@ -98,7 +115,9 @@ def run_case(ranking: Ranking, quick: bool, only: list[str] | None) -> list[dict
     }
     if shape.hidden:
         counts["torch_naive"] = max(1, everyone // 32)
-    if unknown := set(only or ()) - {*counts, "torch_naive"}:
+        if only or not quick:  # it compiles for longer than the rest of a quick run takes
+            counts["torch_compile_halves"] = counts["torch_halves"]
+    if unknown := set(only or ()) - {*counts, "torch_naive", "torch_compile_halves"}:
         raise ValueError(f"no implementation {min(unknown)!r}; there are {', '.join(counts)}")
     calls = {
         name: partial(getattr(ranking, name), n)
@@ -107,7 +126,13 @@ def run_case(ranking: Ranking, quick: bool, only: list[str] | None) -> list[dict
     }
     expected = ranking.torch_naive(1)
     tolerance = {"fp32": 1e-4, "tf32": 2e-2, "bf16": 1e-1}[case.precision]
-    first_calls = {name: measure.seconds(call, case.device) for name, call in calls.items()}
+    first_calls = {}
+    for name, call in list(calls.items()):
+        try:
+            first_calls[name] = measure.seconds(call, case.device)
+        except torch._dynamo.exc.ShortenTraceback as error:  # no C++ compiler, most often
+            warnings.warn(f"left out {name}, which did not compile: {error}", stacklevel=1)
+            del calls[name]
     for name, call in calls.items():
         torch.testing.assert_close(
             call()[:1], expected, rtol=tolerance, atol=tolerance, msg=f"{name} is wrong"
@@ -132,7 +157,6 @@ def run_case(ranking: Ranking, quick: bool, only: list[str] | None) -> list[dict
                 "first_call_seconds": first_calls[name],
             }
             | {"gflops": rate * flops / 1e9, "roofline_share": rate * flops / roof.flops}
-            | {"peak_step_bytes": measure.extra_memory(calls[name], case.device)}
         )
     measure.add_ratios(rows, "pairs_per_second")
     return rows
@@ -146,4 +170,5 @@ def run(arguments: Namespace) -> list[dict[str, Any]]:
         measure.note(f"{case.shape}, {case.num_users:,} x {case.num_items:,}")
         with torch.autocast(device.type, torch.bfloat16, enabled=case.precision == "bf16"):
             rows += run_case(Ranking(case, arguments.k, quick), quick, arguments.only)
+        torch.compiler.reset()
     return rows

@@ -1,4 +1,4 @@
-"""Ways to take a training step with BPR and Adam, all on the workload's own weights."""
+"""Ways to take a training step with Adam, all on the workload's own weights."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,9 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ncf_fast import functional, optim
+from ncf_fast import nn, optim
+from ncf_fast.ops.flat_head import track_statistics
+from ncf_fast.training.trainer import Trainer
 from ncf_fast_kernels.contract import Batch
 from ncf_fast_kernels.reference.steps import averaged
+from ncf_fast_kernels.traits import loss_traits
 
 from . import plain
 from .measure import Repeatable, repeating
@@ -72,68 +75,101 @@ def _compiled(function: Callable[..., Tensor], work: Workload) -> Callable[..., 
 
 def torch_dense(work: Workload, update: bool, compiled: bool = False) -> Stepper:
     parameters, head = list(work.module.parameters()), work.module.head
-    loss = _compiled(plain.bpr_of_ids, work) if compiled else plain.bpr_of_ids
+    objective = work.trainer.objective
+    loss = _compiled(plain.loss_of_tables, work) if compiled else plain.loss_of_tables
     adam = _optimizer(torch.optim.Adam, work, [*parameters], fused=True)
-    return looping(
-        work,
-        "dense adam",
-        lambda b: loss(head, parameters[0], parameters[1], b.users, b.items),
-        [adam],
-        update,
-    )
+
+    def loss_of(batch: Batch) -> Tensor:
+        return loss(head, objective, batch, parameters[0], parameters[1])
+
+    return looping(work, "dense adam", loss_of, [adam], update)
 
 
 def torch_sparse(work: Workload, update: bool, compiled: bool = False) -> Stepper:
     """Lookups stay outside the compiled part, which cannot give sparse gradients."""
     (user, item, *dense), head = work.module.parameters(), work.module.head
-    loss = _compiled(plain.bpr, work) if compiled else plain.bpr
+    objective = work.trainer.objective
+    loss = _compiled(plain.loss, work) if compiled else plain.loss
     optimizers = [_optimizer(torch.optim.SparseAdam, work, [user, item])]
     if dense:
         optimizers.append(torch.optim.Adam(dense, lr=LEARNING_RATE, fused=True))
 
     def loss_of(batch: Batch) -> Tensor:
-        rows = (
-            F.embedding(batch.users, user, sparse=True),
-            F.embedding(batch.items, item, sparse=True),
-        )
-        return loss(head, *rows)
+        p = F.embedding(batch.users, user, sparse=True)
+        q = F.embedding(plain.item_ids(batch), item, sparse=True)
+        return loss(head, objective, batch, p, q)
 
     return looping(work, "lazy adam", loss_of, optimizers, update)
 
 
+def _criterion(work: Workload) -> tuple[torch.nn.Module, Callable[[Batch], tuple[Tensor, ...]]]:
+    """One of `nn`'s losses, and what gives a batch as its arguments."""
+    module, objective = work.module, work.trainer.objective
+
+    def triples(batch: Batch) -> tuple[Tensor, ...]:
+        negatives = batch.items[:, 1:] if batch.shared is None else batch.shared[None]
+        return batch.users, batch.items[:, 0], negatives
+
+    if objective.kind == "bpr":
+        return nn.BPRLoss(module), triples
+    if objective.kind == "softmax":
+        return nn.SoftmaxLoss(module, temperature=objective.temperature), triples
+    labels = work.labels[: work.batch_size]
+    return nn.BCEWithLogitsLoss(module), lambda batch: (batch.users, batch.items, labels)
+
+
 def ncf_fast_autograd(work: Workload, update: bool) -> Stepper:
-    """`functional.bpr_loss` and `optim.LazyAdam` in the usual loop."""
-    parameters, head = list(work.module.parameters()), work.module.head
-
-    def loss_of(batch: Batch) -> Tensor:
-        ids = batch.users, batch.items[:, 0], batch.items[:, 1:]
-        return functional.bpr_loss(parameters[0], parameters[1], head, *ids, sparse=True)
-
-    return looping(
-        work, "lazy adam", loss_of, [_optimizer(optim.LazyAdam, work, [*parameters])], update
-    )
+    """One of `nn`'s losses and `optim.LazyAdam` in the usual loop."""
+    criterion, arguments = _criterion(work)
+    adam = _optimizer(optim.LazyAdam, work, list(work.module.parameters()))
+    return looping(work, "lazy adam", lambda batch: criterion(*arguments(batch)), [adam], update)
 
 
-def ncf_fast(work: Workload, update: bool = True) -> Stepper:
+def ncf_fast_fused_step(work: Workload, update: bool = True) -> Stepper:
+    """The same loss and optimizer in `optim.FusedStep`, which always updates."""
+    criterion, arguments = _criterion(work)
+    adam = _optimizer(optim.LazyAdam, work, list(work.module.parameters()))
+    fused = optim.FusedStep(criterion, adam)
+
+    def step(batch: Batch) -> Tensor:
+        return fused(*arguments(batch))
+
+    if work.case.precision == "bf16":
+        step = torch.autocast(work.case.device.type, torch.bfloat16)(step)
+    return Stepper("lazy adam", repeating(lambda: step(work.take())), step)
+
+
+def optimizer_label(trainer: Trainer) -> str:
+    return trainer.settings.optimizer.replace("rowwise", "row-wise").replace("_", " ")
+
+
+def ncf_fast(work: Workload, update: bool = True, trainer: Trainer | None = None) -> Stepper:
     """What `Recommender.fit` runs once a batch is drawn."""
-    trainer = work.trainer
+    trainer = trainer or work.trainer
     door, learner = trainer.door, trainer.learner
     steps_per_call = trainer.steps_per_call if update else 1
+    has_labels = loss_traits(trainer.objective.kind).needs_target
 
-    def learn(users: Tensor, items: Tensor) -> None:
-        batch = Batch(users, items, seed=trainer.seed)
+    def learn(users: Tensor, items: Tensor, shared: Tensor | None = None) -> None:
+        batch = Batch(users, items, shared, trainer.seed)
+        objective = trainer.objective
+        if has_labels:
+            objective = objective._replace(target=work.labels[: len(users)])
         if update:
-            door.train_steps(learner, batch, trainer.objective, work.batch_size)
+            statistics = door.train_steps(learner, batch, objective, work.batch_size)
+            for of_step in () if statistics is None else statistics:
+                track_statistics(work.module.head, of_step, work.batch_size * items.shape[1])
         else:
-            mean = averaged(trainer.objective, *items.shape)
+            mean = averaged(objective, *items.shape)
             result = door.loss(trainer.model, batch, mean, gradients=True)
             learner.loss_sum.add_(result.value, alpha=len(users))
 
     def advance(batch: Batch) -> None:
+        indices = [tensor for tensor in batch if tensor is not None]
         if trainer.graph is None:
-            learn(batch.users, batch.items)
+            learn(*indices)
         else:
-            trainer.graph(learn, batch.users, batch.items)
+            trainer.graph(learn, *indices)
 
     def run(steps: int) -> None:
         while steps:
@@ -142,15 +178,17 @@ def ncf_fast(work: Workload, update: bool = True) -> Stepper:
 
     def step(batch: Batch) -> Tensor:
         learner.loss_sum.zero_()
+        trainer.model.head.copy_(work.trainer.model.head)
         advance(batch)
         trainer.publish()
         return learner.loss_sum / work.batch_size
 
-    return Stepper("lazy adam" if update else "none", run, step)
+    return Stepper(optimizer_label(trainer) if update else "none", run, step)
 
 
 STEPPERS: dict[str, Callable[[Workload, bool], Stepper]] = {
     "ncf_fast": ncf_fast,
+    "ncf_fast_fused_step": ncf_fast_fused_step,
     "ncf_fast_autograd": ncf_fast_autograd,
     "torch_dense": torch_dense,
     "torch_sparse": torch_sparse,

@@ -13,24 +13,25 @@ from torch import Tensor
 from torch._inductor import config as inductor_config
 
 from ncf_fast.training.settings import device_of
-from ncf_fast_kernels.architecture import Architecture
 
 from . import measure, plain
 from .libraries import LIBRARIES
 from .shapes import TABLES
 from .steppers import STEPPERS, Stepper
-from .workload import Case, Workload, cases
+from .variants import VARIANTS, usual_variants
+from .workload import DEFAULT, Case, Workload, cases
 
-FIT = "ncf_fast_fit"
 QUICK = ("ncf_fast", "torch_dense", "torch_sparse", "torch_compile_dense")
 
 
-def step_cost(shape: Architecture, negatives: int) -> tuple[float, float]:
+def step_cost(work: Workload) -> tuple[float, float]:
     """The least FLOPs and bytes a triple: the user's half once, and rows with Adam's moments."""
+    shape, negatives = work.settings.architecture, work.negatives
     user_half = shape.mlp_dim * sum(shape.hidden[:1])
     pair = shape.head_size - user_half if shape.hidden else shape.factors
-    flops, moved = 6 * (user_half + (1 + negatives) * pair), 24 * shape.width * (2 + negatives)
-    return flops / negatives, moved / negatives
+    flops = 6 * (user_half + (1 + negatives) * pair)
+    rows = 2 + negatives / (work.batch_size if work.settings.shared_negatives else 1)
+    return flops / negatives, 24 * shape.width * rows / negatives
 
 
 def check(name: str, stepper: Stepper, work: Workload, head: Tensor, update: bool) -> None:
@@ -42,7 +43,7 @@ def check(name: str, stepper: Stepper, work: Workload, head: Tensor, update: boo
 
     @torch.no_grad()
     def plain_loss() -> float:
-        return float(plain.bpr_of_ids(module.head, *tables, batch.users, batch.items))
+        return float(plain.loss_of_tables(module.head, work.trainer.objective, batch, *tables))
 
     before, given, after = plain_loss(), float(stepper.step(batch)), plain_loss()
     tolerance = {"fp32": 1e-4, "tf32": 2e-3, "bf16": 2e-2}[work.case.precision]
@@ -50,23 +51,26 @@ def check(name: str, stepper: Stepper, work: Workload, head: Tensor, update: boo
         raise RuntimeError(f"{name} is wrong: it gave {given} for {before}, and left {after}")
 
 
-def _steppers(work: Workload, update: bool, only: Sequence[str] | None) -> dict[str, Stepper]:
+def _steppers(
+    work: Workload, update: bool, only: Sequence[str] | None, skip: Sequence[str]
+) -> dict[str, Stepper]:
+    known = [*STEPPERS, *VARIANTS, *LIBRARIES]
+    if unknown := {*(only or ()), *skip} - set(known):
+        raise ValueError(f"no implementation {min(unknown)!r} here; there are {', '.join(known)}")
     makers: dict[str, Any] = {name: partial(make, work, update) for name, make in STEPPERS.items()}
     if update:
+        variants = usual_variants(work) if only is None else VARIANTS
+        makers |= {name: partial(VARIANTS[name], work) for name in variants}
+    else:
+        del makers["ncf_fast_fused_step"]
+    if update and work.is_plain:
         makers |= {name: partial(make, work) for name, make in LIBRARIES.items()}
-        if work.case.data is not None:
-            makers[FIT] = partial(_whole_epochs, work)
-    if unknown := set(only or ()) - {*STEPPERS, *LIBRARIES, FIT}:
-        raise ValueError(f"no implementation {min(unknown)!r} here; there are {', '.join(makers)}")
-    made = {name: make() for name, make in makers.items() if only is None or name in only}
+    if work.trainer.objective.log_probability is not None:  # which `nn`'s losses do not take
+        makers.pop("ncf_fast_fused_step", None)
+        del makers["ncf_fast_autograd"]
+    chosen = set(only or makers) - set(skip)
+    made = {name: make() for name, make in makers.items() if name in chosen}
     return {name: stepper for name, stepper in made.items() if stepper is not None}
-
-
-def _whole_epochs(work: Workload) -> Stepper:
-    """As `fit` runs them, shuffling and sampling included."""
-    trainer = type(work.trainer)(work.module, work.trainer.examples, work.settings)
-    run = measure.repeating(lambda: max(trainer.epoch(0)))
-    return Stepper("lazy adam", run, triples=trainer.examples.count * work.negatives)
 
 
 def _compile(names: list[str], case: Case, batch_size: int, negatives: int, update: bool) -> None:
@@ -110,29 +114,23 @@ def _first_calls(
 
 
 def run_case(
-    work: Workload, quick: bool, update: bool, only: Sequence[str] | None
+    work: Workload, quick: bool, update: bool, only: Sequence[str] | None, skip: Sequence[str]
 ) -> list[dict[str, Any]]:
-    device, case, steppers = work.case.device, work.case, _steppers(work, update, only)
+    device, case, steppers = work.case.device, work.case, _steppers(work, update, only, skip)
     first_calls = _first_calls(steppers, work, quick, update)
     steppers = {name: stepper for name, stepper in steppers.items() if name in first_calls}
     timings = measure.interleaved({name: s.run for name, s in steppers.items()}, device, quick)
     roof = measure.roofline(device, case.precision)
-    flops, moved = step_cost(work.settings.architecture, work.negatives)
+    flops, moved = step_cost(work)
     rows = []
     for name, stepper in steppers.items():
         rate = (stepper.triples or work.batch_size * work.negatives) / timings[name].seconds
         rows.append(
-            {"implementation": name, **case.describe()}
-            | {
-                "batch_size": work.batch_size,
-                "negatives": work.negatives,
-                "optimizer": stepper.optimizer,
-            }
+            {"implementation": name, **work.describe(), "optimizer": stepper.optimizer}
             | {"triples_per_second": rate, "spread": timings[name].spread}
             | {"first_call_seconds": first_calls[name], "gflops": rate * flops / 1e9}
             | {"roofline_share": roof.share(flops, moved if update else moved / 3, 1 / rate)}
             | {"roofline_gflops": roof.flops / 1e9, "roofline_gb_per_second": roof.bandwidth / 1e9}
-            | {"peak_step_bytes": measure.extra_memory(partial(stepper.run, 1), device)}
         )
     measure.add_ratios(rows, "triples_per_second")
     _label_dense_gains(rows, work)
@@ -147,25 +145,30 @@ def _label_dense_gains(rows: list[dict[str, Any]], work: Workload) -> None:
             row["note"] = "part of this gain is from skipping dense Adam, not from the kernels"
 
 
+def _options(arguments: Namespace) -> dict[str, Any]:
+    """The `Recommender` options that flags have set."""
+    names = ("loss", "shared_negatives", "batch_norm")
+    return {name: value for name in names if (value := getattr(arguments, name))}
+
+
 def run(arguments: Namespace) -> list[dict[str, Any]]:
     quick, on_gpu = arguments.quick, device_of(arguments.device).type == "cuda"
     shapes = ["paper"] if quick else ["paper", "mlperf", "mf"]
+    if not (quick or arguments.negatives or _options(arguments)):
+        shapes.append(DEFAULT)
     tables = ["ml-1m"] if quick else ["ml-1m", "10m" if on_gpu else "1m"]
     sizes = [1024, 65_536] if on_gpu else [256, 8192]
     only = arguments.only or (QUICK if quick else None)
     torch.set_flush_denormal(True)  # ours does, so the baselines should
     rows = []
     for case in cases(arguments, shapes, tables):
-        for batch_size in arguments.batch_size or sizes[quick:]:
-            measure.note(
-                f"{case.shape}, {case.num_users:,} x {case.num_items:,}, batch {batch_size:,}"
-            )
-            rows += run_case(
-                Workload(case, batch_size, arguments.negatives),
-                quick,
-                not arguments.no_update,
-                only,
-            )
+        batch_sizes = arguments.batch_size or ([None] if case.is_default else sizes[quick:])
+        for batch_size in batch_sizes:
+            work = Workload(case, batch_size, arguments.negatives, **_options(arguments))
+            sides = f"{case.num_users:,} x {case.num_items:,}"
+            measure.note(f"{case.shape}, {sides}, batch {work.batch_size:,}")
+            rows += run_case(work, quick, not arguments.no_update, only, arguments.skip)
+            del work
             torch.compiler.reset()
             gc.collect()
     torch.set_flush_denormal(False)

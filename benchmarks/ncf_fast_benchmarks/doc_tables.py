@@ -1,0 +1,167 @@
+"""Rewrite the tables of docs/benchmarks.md from the saved results of `train` and `rank`.
+
+Run it from the repository's root: python -m ncf_fast_benchmarks.doc_tables
+"""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .report import hardware_of, load
+from .shapes import TABLES
+
+Row = dict[str, Any]
+Case = dict[str, Row]  # its row for each implementation
+Cell = Callable[[Case], str]  # raises KeyError for what was not measured
+
+PAGE, RESULTS = Path("docs/benchmarks.md"), Path("benchmarks/results")
+_BLOCK = re.compile(r"(<!-- generated: (\S+) -->\n).*?(<!-- end -->)", re.S)
+_NAMING = ("users", "items", "shape", "loss", "batch_size", "negatives")
+_TABLE_NAMES = {TABLES["ml-1m"]: "ML-1M", TABLES["1m"]: "1M x 1M"}
+
+
+def _rate(row: Row) -> float:
+    return row["triples_per_second"] if "triples_per_second" in row else row["pairs_per_second"]
+
+
+def rate(name: str, unit: float) -> Cell:
+    def cell(case: Case) -> str:
+        value = _rate(case[name]) / unit
+        return f"{value:,.0f}" if value >= 10 else f"{value:.2f}"
+
+    return cell
+
+
+def ratio(name: str, baseline: str) -> Cell:
+    return lambda case: f"{_rate(case[name]) / _rate(case[baseline]):.2f}x"
+
+
+def over_pytorch(name: str) -> Cell:
+    return lambda case: f"{case[name]['speedup_over_pytorch']:.1f}x"
+
+
+def named(field: str, form: str = "{:,}") -> Cell:
+    return lambda case: form.format(case["ncf_fast"][field])
+
+
+def _tables(case: Case) -> str:
+    sizes = case["ncf_fast"]["users"], case["ncf_fast"]["items"]
+    return _TABLE_NAMES.get(sizes, "{:,} x {:,}".format(*sizes))
+
+
+def _over_the_best(case: Case) -> str:
+    return "{speedup:.1f}x (`{best_baseline}`)".format(**case["ncf_fast"])
+
+
+def _share_of_sgemm(case: Case) -> str:
+    return f"{case['ncf_fast']['gflops'] / case['ncf_fast']['roofline_gflops']:.0%}"
+
+
+class Table(NamedTuple):
+    files: tuple[str, ...]
+    columns: dict[str, Cell]
+    needs: str = "ncf_fast"  # a case without this implementation is left out
+
+
+_CASE = {"tables": _tables, "shape": named("shape", "`{}`"), "batch": named("batch_size")}
+_STEP = _CASE | {"thousand triples/s": rate("ncf_fast", 1e3)}
+_BPR_FILES = ("train-ml-1m", "train-1m")
+GENERATED = {
+    "step": Table(
+        _BPR_FILES,
+        _STEP
+        | {
+            "over the best PyTorch": over_pytorch("ncf_fast"),
+            "over the best of all": _over_the_best,
+            "share of roofline": named("roofline_share", "{:.0%}"),
+            "`FusedStep` over the best PyTorch": over_pytorch("ncf_fast_fused_step"),
+            "`FusedStep` over the step": ratio("ncf_fast_fused_step", "ncf_fast"),
+            "autograd over the best PyTorch": over_pytorch("ncf_fast_autograd"),
+        },
+    ),
+    "implicit": Table(
+        _BPR_FILES,
+        _CASE
+        | {
+            "lazy Adam": ratio("ncf_fast", "implicit"),
+            "SGD": ratio("ncf_fast_sgd", "implicit"),
+            "row-wise Adagrad": ratio("ncf_fast_adagrad", "implicit"),
+            "SGD, whole epochs": ratio("ncf_fast_fit_sgd", "implicit"),
+            "row-wise Adagrad, whole epochs": ratio("ncf_fast_fit_adagrad", "implicit"),
+        },
+        needs="implicit",
+    ),
+    "epochs": Table(
+        ("train-fit",), _STEP | {"whole epochs over the step": ratio("ncf_fast_fit", "ncf_fast")}
+    ),
+    "losses": Table(
+        ("train-defaults", "train-shared", "train-batch-norm"),
+        _CASE
+        | {
+            "factors": named("factors"),
+            "loss": lambda case: case["ncf_fast"].get("loss", "bpr"),
+            "negatives": named("negatives"),
+            "thousand triples/s": rate("ncf_fast", 1e3),
+            "share of sgemm": _share_of_sgemm,
+            "over the best PyTorch": over_pytorch("ncf_fast"),
+            "over our reference": ratio("ncf_fast", "ncf_fast_reference"),
+            "whole epochs over the step": ratio("ncf_fast_fit", "ncf_fast"),
+        },
+    ),
+    "threads": Table(
+        ("train-threads-defaults", "train-threads"),
+        _CASE
+        | {
+            "threads": named("threads"),
+            "the step over one thread's": ratio("ncf_fast", "ncf_fast_one_thread"),
+            "whole epochs over one thread's": ratio("ncf_fast_fit", "ncf_fast_fit_one_thread"),
+        },
+    ),
+    "rank": Table(
+        ("rank",),
+        {
+            "shape": _CASE["shape"],
+            "million pairs/s": rate("ncf_fast", 1e6),
+            "over halves": ratio("ncf_fast", "torch_halves"),
+            "over compiled halves": ratio("ncf_fast", "torch_compile_halves"),
+            "over scoring every pair whole": ratio("ncf_fast", "torch_naive"),
+        },
+    ),
+}
+
+
+def _cell(column: Cell, case: Case) -> str:
+    try:
+        return column(case)
+    except KeyError:
+        return ""
+
+
+def markdown(table: Table, results: Path) -> str:
+    """The table, less any column that nothing was measured for, and where it came from."""
+    paths = [path for name in table.files if (path := results / f"{name}.json").exists()]
+    files = [load(str(path)) for path in paths]
+    cases: dict[tuple[Any, ...], Case] = {}
+    for row in (row for saved in files for row in saved["results"]):
+        cases.setdefault(tuple(map(row.get, _NAMING)), {})[row["implementation"]] = row
+    chosen = [case for case in cases.values() if table.needs in case]
+    if not chosen:
+        return "No results are saved for this table.\n"
+    cells = {name: [_cell(make, case) for case in chosen] for name, make in table.columns.items()}
+    columns = [[name, "---", *values] for name, values in cells.items() if any(values)]
+    lines = [f"| {' | '.join(line)} |" for line in zip(*columns, strict=True)]
+    links = ", ".join(f"[{path.name}](../{RESULTS.as_posix()}/{path.name})" for path in paths)
+    machines = " and ".join(dict.fromkeys(map(hardware_of, files)))
+    return "\n".join([*lines, "", f"From {links} ({machines}).", ""])
+
+
+def regenerated(page: str, results: Path) -> str:
+    """The page, with each `<!-- generated: NAME -->` block written anew."""
+    return _BLOCK.sub(
+        lambda block: f"{block[1]}\n{markdown(GENERATED[block[2]], results)}\n{block[3]}", page
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(regenerated(PAGE.read_text(), RESULTS))
