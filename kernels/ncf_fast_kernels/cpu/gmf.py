@@ -10,7 +10,7 @@ A score is (h * p) . q, for output weights h, a user's part p and an item's part
 
 from . import simd
 from .jit import helper
-from .matrix import Matrix, add, add_transposed_product, at, dot, load, multiply, store
+from .matrix import add, add_transposed_product, dot, load, multiply, store
 from .network import output_in
 from .simd import LANES
 from .workspace import Workspace
@@ -37,27 +37,23 @@ def backward(ws: Workspace, users: int, columns: int, shared: int) -> None:
     """From `ws.d_scores` to the gradients of the GMF parts and of h."""
     factors = ws.net.factors
     d_scores = simd.floats(ws.d_scores)
-    d_users, weighted_users = ws.users.gmf_gradient, ws.weighted_users
-    d_items, items = ws.items.gmf_gradient, ws.items.gmf
+    d_users = ws.users.gmf_gradient
     if shared:
         d_shared_scores = ws.shared_scores
         # For now `d_users` holds what the shared negatives add to d (h * p).
         multiply(d_users, ws.zeros, d_shared_scores, ws.shared.gmf, users, shared, factors)
         add_transposed_product(
-            ws.shared.gmf_gradient, d_shared_scores, weighted_users, shared, users, factors
+            ws.shared.gmf_gradient, d_shared_scores, ws.weighted_users, shared, users, factors
         )
     h = output_in(ws.weights.packed, ws.net).gmf
     d_h = output_in(ws.head_gradient, ws.net).gmf
     for user in range(users):  # row by row, since a tile of wide rows is larger than L1
-        for pair in range(user * columns, (user + 1) * columns):
-            d_score = d_scores[pair]
-            is_first = pair == user * columns and not shared
-            so_far = ws.zeros if is_first else Matrix(at(d_users, user, 0), 0)
-            for factor in range(0, factors, LANES):
-                d_weighted_user = load(so_far, 0, factor) + d_score * load(items, pair, factor)
-                store(d_users, user, factor, d_weighted_user)
-                store(d_items, pair, factor, d_score * load(weighted_users, user, factor))
         for factor in range(0, factors, LANES):
-            d_weighted_user = load(d_users, user, factor)
+            weighted_user = load(ws.weighted_users, user, factor)
+            d_weighted_user = load(d_users, user, factor) if shared else simd.splat(0)
+            for pair in range(user * columns, (user + 1) * columns):
+                d_score = d_scores[pair]
+                d_weighted_user += d_score * load(ws.items.gmf, pair, factor)
+                store(ws.items.gmf_gradient, pair, factor, d_score * weighted_user)
             add(d_h, 0, factor, d_weighted_user * load(ws.users.gmf, user, factor))
             store(d_users, user, factor, d_weighted_user * load(h, 0, factor))

@@ -24,7 +24,7 @@ from .matrix import (
     whole_vectors,
 )
 from .network import Network
-from .simd import LANES
+from .simd import LANES, single
 from .workspace import Side
 
 PREFETCH_DISTANCE = 16
@@ -115,7 +115,7 @@ def emit_gradients(net: Network, side: Side, out: Sink, first: int, count: int, 
         target = at(out.rows, slot >> 1, 0)
         adding = slot & 1
         decay = np.float32(2 * l2) * l2_weights[row]
-        scale = np.float32(1)
+        scale = single(1)
         gradient, values = at(side.mlp_gradient, row, 0), at(side.mlp, row, 0)
         _put(target, net.mlp_dim, adding, gradient, scale, values, decay)
         if net.cosine:  # scaling to unit length removes the gradient's part along the row
