@@ -12,9 +12,9 @@ def run(arguments: Namespace) -> None:
     data = planted_interactions()
     print(f"Generated (synthetic) data: {data.num_users:,} listeners, {data.num_items:,} tracks.")
     print("Each listener favours one genre. The ids show it to you, but not to the model.")
-    print("Training NeuMF with BPR. A first run also compiles the kernels.\n", flush=True)
+    print("Training with no options. A first run also compiles the kernels.\n", flush=True)
     train, test = split(data, random_state=0)
-    recommender = Recommender(loss="bpr", epochs=8, random_state=0).fit(train, show_progress=True)
+    recommender = Recommender(random_state=0).fit(train, show_progress=True)
 
     print("\nOn held-out plays, ranking the whole catalog:")
     print_metrics(evaluate(recommender, test, baseline=True))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ncf_fast_kernels.contract import Gradients, Model
 from ncf_fast_kernels.reference.steps import averaged, drawn_objective, update_of
+from ncf_fast_kernels.traits import optimizer_traits
 
 from ..fitted.record import Fitted
 from ..nn import NCF, as_model
@@ -80,9 +81,13 @@ class TowerTrainer(Trainer):
         count = max(int(SHARE_OF_AN_EPOCH * examples.count), FEWEST_POSITIVES)
         examples = replace(examples, usable=examples.shuffled(seed)[:count].clone())
         batch_size = min(settings.batch_size, max(1, examples.count // FEWEST_STEPS))
+        rate = settings.learning_rate
+        if not optimizer_traits(settings.optimizer).rescales_gradients:
+            rate *= batch_size / settings.batch_size
+        settings = replace(settings, random_state=seed, batch_size=batch_size, learning_rate=rate)
         mlp = _view(whole, settings, slice(settings.mlp_dim))
         silence_tower(mlp)
-        super().__init__(mlp, examples, replace(settings, random_state=seed, batch_size=batch_size))
+        super().__init__(mlp, examples, settings)
         self.whole = as_model(whole, precision=settings.precision)
         self.graph = None  # the turn is too short to repay a capture
 

@@ -17,7 +17,7 @@ from ..options import Options
 from . import tower
 from .defaults import tower_settings
 from .examples import examples_of
-from .loop import Position, Run
+from .loop import DIVERGED_LOSS, Position, Run
 from .processes import OneProcess
 from .progress import Display
 from .schedule import usual_boost
@@ -115,6 +115,8 @@ class Trials:
         examples = examples_of(validation.seen, len(fitted.item_ids), settings, weights)
         trainer = tower.TowerTrainer(fitted.module, examples, settings)
         record = Run(fitted, trainer, Position("tower", 1), self.display).train_epoch()
+        if not record["loss"] <= DIVERGED_LOSS:  # which must not cost the fit its GMF part
+            return TowerTurn(record | {"kept": False}, trainer.served_by, None)
 
         started = working_time()
         joined = Scorer(trainer.joined, fitted.module.backend)

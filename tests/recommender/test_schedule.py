@@ -14,7 +14,7 @@ from ncf_fast.fitted.record import fitted_of
 from ncf_fast.ops.door import Door
 from ncf_fast.options import Options
 from ncf_fast.training import trials
-from ncf_fast.training.defaults import resolve
+from ncf_fast.training.defaults import LEARNING_RATES, resolve
 from ncf_fast.training.fit import CATCH_UP_VISITS
 from ncf_fast.training.recipe import Sizes
 from ncf_fast.training.trainer import Trainer
@@ -203,6 +203,14 @@ def test_a_tower_that_helps_is_kept_and_leaves_the_gmf_part_alone(capsys):
     tables = (each.module_.item_embedding.weight[:, 32:] for each in (model, alone))
     assert torch.equal(*tables)
     assert len(model.recommend_from_history(model.item_ids_[:3])[0]) == 10
+
+
+def test_a_tower_that_diverges_costs_the_fit_nothing(halves, monkeypatch):
+    expected = Recommender(random_state=0).fit(halves[0]).recommend_many()
+    monkeypatch.setitem(LEARNING_RATES, "lazy_adam", 1e30)
+    model = Recommender(random_state=0).fit(halves[0])
+    assert not model.history_[-2]["loss"] < 100
+    assert model.recommend_many().equals(expected)
 
 
 def test_validation_overrules_a_boost_and_a_smoothing_that_mislead(halves):
