@@ -60,11 +60,8 @@ def _rows(name: str, model: str, recipe: Recipe, trials: list[Trial]) -> list[Ro
 
 
 def trained(recipe: Recipe, device: Any, data: Interactions, seed: int) -> Recommender:
-    def fit(options: dict[str, Any], init: Any = None) -> Recommender:
-        model = Recommender(**options, device=device, random_state=seed)
-        return model.fit(data, init=init, show_progress=False)
-
-    return fit(recipe.options, tuple(map(fit, recipe.pretraining)) or None)
+    model = Recommender(**recipe.options, device=device, random_state=seed)
+    return model.fit(data, show_progress=False)
 
 
 def described(model: Recommender) -> str:

@@ -39,6 +39,7 @@ def plot(rows: list[dict[str, Any]], hardware: str, path: str) -> None:
                 s=50 if rival else 200,
             )
         axes.set(xscale="log", xlabel="CPU seconds of one fit", ylabel=models[""]["metric"])
+        axes.tick_params(axis="x", which="minor", labelbottom=False)
         axes.margins(0.15)
         axes.grid(which="both", alpha=0.2)
     figure.suptitle(f"Time to a good model ({hardware})", fontsize=10)

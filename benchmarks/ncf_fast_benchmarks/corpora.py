@@ -5,12 +5,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from ncf_fast import Interactions, split
 from ncf_fast.data import planted_interactions
-
-THINNED_SHARE = 0.25  # leaves a Gowalla user about seven pairs
 
 
 class Corpus(NamedTuple):
@@ -32,11 +28,6 @@ def _gowalla(folder: Path) -> Corpus:
     return Corpus(train, test)
 
 
-def _thin_gowalla(folder: Path) -> Corpus:
-    train, test, _ = _gowalla(folder)
-    return Corpus(train.select(np.random.default_rng(0).random(len(train)) < THINNED_SHARE), test)
-
-
 def _at_random(data: Interactions) -> Corpus:
     return Corpus(*split(data, random_state=0))
 
@@ -55,7 +46,6 @@ def _a_fifth_of(name: str) -> Callable[[Path], Corpus]:
 CORPORA: dict[str, tuple[str | None, Callable[[Path], Corpus]]] = {
     "ml-1m": ("ml-1m-ncf", _ml_1m),
     "gowalla": ("gowalla", _gowalla),
-    "thin-gowalla": ("gowalla", _thin_gowalla),
     "lastfm": ("lastfm", _a_fifth_of("user_artists.dat")),
     "citeulike": ("citeulike-a", _a_fifth_of("pairs.csv.gz")),
     "amazon-toys": ("amazon-toys", _a_fifth_of("pairs.csv.gz")),

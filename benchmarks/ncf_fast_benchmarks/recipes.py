@@ -15,7 +15,6 @@ class Recipe(NamedTuple):
     metrics: tuple[str, ...]
     options: dict[str, Any]
     published: tuple[float, ...] = ()
-    pretraining: tuple[dict[str, Any], ...] = ()  # options of a GMF and an MLP
     remark: str = ""  # what the fitted model's settings do not say about it
     has_rivals: bool = False
 
@@ -28,8 +27,8 @@ def _schedule(rate: float, decay: float, epochs: int, **options: Any) -> dict[st
     return {"learning_rate": rate, "learning_rate_decay": decay, "epochs": epochs, **options}
 
 
-def _ml_1m(options: dict[str, Any], *published: float, **more: Any) -> Recipe:
-    return Recipe("ml-1m", SAMPLED, options, published, **more)
+def _ml_1m(options: dict[str, Any], *published: float) -> Recipe:
+    return Recipe("ml-1m", SAMPLED, options, published)
 
 
 def _defaults(corpus: str) -> Recipe:
@@ -64,13 +63,6 @@ RECIPES = {
     "parts/unsmoothed": Recipe("citeulike", AT_10, {"smoothing": 0}),
     # A row that cites the paper has the paper's model and loss, a random start and no smoothing.
     "paper/neumf-8": _ml_1m({"factors": 8, **_TOWER, "loss": "bce"}, 0.688, 0.410),
-    "paper/pretrained-8": _ml_1m(
-        {"loss": "bce", "negatives": 4, "optimizer": "sgd", "epochs": 2},
-        0.684,
-        0.403,
-        pretraining=(_GMF_8, _MLP_8),
-        remark="joined from the GMF and the MLP of the paper's rows, then tuned by SGD",
-    ),
     "paper/gmf-8": _ml_1m(_GMF_8, 0.643, 0.371),
     "paper/mlp-8": _ml_1m(_MLP_8, 0.671, 0.399),
     "paper/mf-bpr-8": _ml_1m(
@@ -79,7 +71,8 @@ RECIPES = {
     "paper/mf-bpr-64": _ml_1m(
         _schedule(0.01, 0.15, 15, model="mf", loss="bpr", l2=3e-3), 0.690, 0.419
     ),
-    "ml-1m/best": _ml_1m(
+    "ml-1m/best": _ml_1m(_schedule(0.01, 0.17, 18, model="mf", factors=192, l2=7e-3), 0.731, 0.452),
+    "ml-1m/smoothed": _ml_1m(
         {"model": "mf", "factors": 192, "epochs": 6, "popularity_boost": 0.05}, 0.731, 0.452
     ),
     "gowalla/defaults": Recipe("gowalla", AT_20, {}),
@@ -90,5 +83,4 @@ RECIPES = {
         (0.1872, 0.1557),
     ),
     "gowalla/64": Recipe("gowalla", AT_20, {"model": "mf", "factors": 64}, (0.1872, 0.1557)),
-    "thin-gowalla": Recipe("thin-gowalla", AT_20, {}),
 }
