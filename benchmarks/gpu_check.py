@@ -82,13 +82,17 @@ def test_stages(machine: Machine) -> list[Stage]:
 
     few, many = (3, max(4, machine.workers - 6)) if machine.gpu else (1, 1)
     kernels = "triton" if machine.gpu else "triton and (whole_job or ragged or hot_rows)"
-    training = ["tests/recommender/test_step.py", "tests/recommender/test_training.py"]
+    training = [
+        "tests/gpu/test_lean_step.py",
+        "tests/recommender/test_step.py",
+        "tests/recommender/test_training.py",
+    ]
     # Without torch's caching allocator, a stray access lands outside every allocation.
     sanitizer = ["compute-sanitizer", "--error-exitcode", "1"] if machine.gpu else []
     uncached = (("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),)
     return [
         *shared_out("full batches", few, "tests/gpu/test_first_use.py", "-k", "full_batch"),
-        *shared_out("training", few, *(training if machine.gpu else training[:1])),
+        *shared_out("training", few, *(training if machine.gpu else training[:2])),
         *shared_out(
             "kernels", many, "tests/kernels", "tests/modules", "-k", kernels, "-m", "not exhaustive"
         ),

@@ -87,7 +87,7 @@ def test_an_unknown_instruction_is_an_error(planted):
 def test_a_pipelined_wgmma_races_and_the_launcher_refuses_it(planted, left_kind, expected):
     with simulated("sm_90") as run:
         launch = import_module("ncf_fast_kernels.gpu.launch")
-        launch.refuse_pipelined_wgmma(multiply(planted, left_kind, launch.safe_stages(2)))
+        launch.refuse_pipelined_wgmma(multiply(planted, left_kind, 1))
         assert not run.races
         with pytest.raises(KernelError, match="pipelines a wgmma in product"):
             launch.refuse_pipelined_wgmma(multiply(planted, left_kind, 2))

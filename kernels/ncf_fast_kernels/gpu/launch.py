@@ -55,13 +55,6 @@ def as_constant(value: Any) -> Any:
     return tl.constexpr(value) if isinstance(value, str) else value
 
 
-def safe_stages(wanted: int) -> int:
-    """From sm_90 on, no loop is pipelined: Triton refills a wgmma's inputs while it still runs."""
-    if wanted > 1 and triton.runtime.driver.active.get_current_target().arch < 90:
-        return wanted
-    return 1
-
-
 @cache
 def refuse_pipelined_wgmma(compiled: Any) -> None:
     """A newer Triton might pipeline unasked. It shows as a wait that leaves products in flight.
@@ -95,8 +88,8 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) 
             key: as_constant(options[key]).value for key, x in options.items() if is_dataclass(x)
         }
         with torch.cuda.device_of(like):
-            stages = {"num_stages": safe_stages(options.get("num_stages", 1))}
-            refuse_pipelined_wgmma(kernel[grid](*arguments, **options | plans | stages))
+            # In a pipelined loop, Triton refills a wgmma's inputs while it still reads them.
+            refuse_pipelined_wgmma(kernel[grid](*arguments, **options | plans, num_stages=1))
 
 
 class Fault:
