@@ -31,8 +31,8 @@ def loss_arguments(name, precision="tf32", device=DEVICE):
 
 def top_k_arguments(name, precision="tf32", device=DEVICE):
     shape = SHAPES[name]
-    halves = Halves(*(torch.ones(2, n, device=device) for n in (shape.hidden[0], shape.factors)))
-    return Oracle(shape).as_model(device, precision=precision), halves, halves
+    halves = Halves(*(torch.ones(600, n, device=device) for n in (shape.hidden[0], shape.factors)))
+    return Oracle(shape).as_model(device, precision=precision), halves, halves, None, 1
 
 
 def faults(shape):
@@ -132,6 +132,6 @@ def test_a_full_batch_again_and_again(monkeypatch, name, precision):
     with torch.no_grad():
         for trial in (
             first_use.trials.loss(generator, *loss_arguments(name, precision)),
-            first_use.trials.top_k(generator, *top_k_arguments(name, precision)),
+            first_use.trials.top_k(generator, *top_k_arguments(name, precision)[:3], True, False),
         ):
             assert [first_use.fault_of(trial) for _ in range(repeats)] == [None] * repeats

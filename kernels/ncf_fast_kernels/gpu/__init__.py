@@ -85,7 +85,7 @@ def loss(model: Model, batch: Batch, objective: Objective, gradients: bool) -> R
 def top_k(
     model: Model, users: Halves, items: Halves, seen: Seen | None, k: int
 ) -> tuple[Tensor, Tensor]:
-    first_use.check_top_k(model, users, items)
+    first_use.check_top_k(model, users, items, seen, k)
     return ranking.top_k(model, users, items, seen, k)
 
 

@@ -42,7 +42,7 @@ def rows_from(start: tl.tensor, end: tl.tensor, TILE: tl.constexpr) -> Rows:
 @inline
 def look_up(ids: tl.tensor, places: Rows, limit: tl.tensor, fault: tl.tensor = None) -> Rows:
     """The table rows that `ids` holds at these places. A bad id sets `fault`, if that is given."""
-    index = tl.load(ids + places.numbers, places.valid, other=-1)
+    index = tl.load(ids + places.numbers, places.valid, other=None if places.valid is None else -1)
     UNSIGNED: tl.constexpr = tl.uint64 if index.dtype == tl.int64 else tl.uint32
     valid = index.to(UNSIGNED) < limit.to(UNSIGNED)
     if fault is not None:

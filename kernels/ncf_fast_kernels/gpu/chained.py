@@ -69,21 +69,6 @@ link_shapes = cache(LinkShapes)
 
 
 @inline
-def run_stages(
-    stages: tl.tuple,
-    sizes: Sizes,
-    start: tl.tensor,
-    end: tl.tensor,
-    SHAPES: tl.constexpr,
-    PLAN: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    for index in tl.static_range(len(stages)):
-        run_stage(stages[index], sizes, start, end, SHAPES[index], PLAN, TILE)
-        tl.debug_barrier()
-
-
-@inline
 def output_forward(
     last: tl.tensor,
     inputs: tl.tuple,
@@ -199,7 +184,9 @@ def chained_kernel(
     sizes, start = Sizes(size, columns, num_users, num_items), tl.program_id(0) * share
     end = tl.minimum(start + share, size)
     if PLAN.depth > 0:
-        run_stages(links.forward, sizes, start, end, LINKS.forward, PLAN, TILE)
+        for index in tl.static_range(len(LINKS.forward)):
+            run_stage(links.forward[index], sizes, start, end, LINKS.forward[index], PLAN, TILE)
+            tl.debug_barrier()
         output_forward(
             links.last, inputs, scratch, start * columns, end * columns, PLAN, TOWER_GROUP
         )
@@ -207,27 +194,31 @@ def chained_kernel(
     tl.debug_barrier()
 
     places = rows_from(start, end, TILE)
-    if objective is None:
+    if KIND is None:
         store_scores(results, inputs, sizes, scratch, places, PLAN)
     else:
         tally = take_loss(inputs, sizes, scratch, objective, places, PLAN, KIND)
         store_totals(results, tally.loss, tally.d_score, PLAN)
         tl.debug_barrier()
 
-    if outputs is not None and PLAN.gmf_output.width > 0:
+    if scratch.d_scores is not None and PLAN.gmf_output.width > 0:
         gmf_backward_by_blocks(
             inputs, sizes, scratch, outputs, results, None, start, end, PLAN, RULE, GMF_GROUP
         )
-    if outputs is not None and PLAN.depth > 0:
+    if scratch.d_scores is not None and PLAN.depth > 0:
         row = output_share(results, PLAN)
         output_backward(
             links, inputs, scratch, row, start * columns, end * columns, PLAN, TOWER_GROUP
         )
         if links.user_deltas is not None:
             tl.debug_barrier()
-            run_stages(links.backward, sizes, start, end, LINKS.backward, PLAN, TILE)
+            for index in tl.static_range(len(LINKS.backward)):
+                run_stage(
+                    links.backward[index], sizes, start, end, LINKS.backward[index], PLAN, TILE
+                )
+                tl.debug_barrier()
             sum_user_deltas(links, sizes, start, end, PLAN.maps[0].outputs.scratch, TOWER_GROUP)
-            run_stages(links.user_backward, sizes, start, end, LINKS.user_backward, PLAN, TILE)
+            run_stage(links.user_backward[0], sizes, start, end, LINKS.user_backward[0], PLAN, TILE)
 
 
 class Chain:

@@ -177,6 +177,7 @@ def fused_kernel(
     IS_STAGED: tl.constexpr,
 ) -> None:
     sizes = Sizes(size, columns, num_users, num_items)
+    HAS_GRADIENTS: tl.constexpr = scratch.d_scores is not None
     staged = stage_weights(inputs.head, PLAN) if IS_STAGED else None
     sums, d_h = no_sums(TILE, PLAN), zeros(GROUP, PLAN.gmf_output.block)
     loss = tl.full((TILE,), 0.0, tl.float32)
@@ -189,7 +190,7 @@ def fused_kernel(
         tally = take_loss(inputs, sizes, scratch, objective, places, PLAN, KIND)
         loss += tally.loss
         d_bias += tally.d_score
-        if outputs is not None:
+        if HAS_GRADIENTS:
             tl.debug_barrier()
             sums = tower_backward(
                 sums, inputs, sizes, scratch, outputs, staged, places, user_half, PLAN
@@ -201,7 +202,7 @@ def fused_kernel(
                 )
 
     store_totals(partials, loss, d_bias, PLAN)
-    if outputs is not None:
+    if HAS_GRADIENTS:
         store_layer_sums(partials.layers + tl.program_id(0) * PLAN.layers_stride, sums, PLAN)
         store_column_sums(output_share(partials, PLAN), PLAN.tower_output, sums.output)
         store_column_sums(output_share(partials, PLAN), PLAN.gmf_output, d_h)

@@ -154,7 +154,7 @@ def deliver(
     if outlet.leaders is not None:
         is_stored = is_stored & (load_each(outlet.leaders, places) >= 0)
     store_rows(outlet.rows, SIDE.gmf_gradient, Rows(places.numbers, is_stored), gradient, first)
-    if outlet.table is not None:
+    if outlet.table.weights is not None:
         own = Rows(rows.numbers, rows.valid & ~is_stored)
         update_at_once(
             outlet.table, own, values, gradient, rule, size, SIDE.gmf, SIDE.gmf_gradient, RULE
@@ -178,7 +178,7 @@ def gmf_backward(
     """Deliver one block of columns of the GMF gradients, and give `d_h` with theirs added."""
     GROUP: tl.constexpr = d_h.shape[0]
     size = 0.0
-    if outputs.rule is not None:
+    if RULE is not None:
         size = step_size(outputs.rule, RULE, IS_DENSE=False)
     for group in sweep(start, end, GROUP):
         places = rows_from(group, end, GROUP)

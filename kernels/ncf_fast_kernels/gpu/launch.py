@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import astuple, fields, is_dataclass, replace
 from functools import cache, lru_cache
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
 
 from ..contract import KernelError
+from .plan import Span
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -44,11 +45,25 @@ def is_abstract(tensor: Tensor) -> bool:
     return tensor.is_meta or isinstance(tensor, FakeTensor)
 
 
+class ConstantSpan(Span):
+    """A span whose derived spans are constexpr too."""
+
+    @property
+    def scratch(self) -> Span:
+        return as_constant(super().scratch)
+
+    @property
+    def element(self) -> Span:
+        return as_constant(super().element)
+
+
 @lru_cache(maxsize=None, typed=True)
 def as_constant(value: Any) -> Any:
     """A plan whose parts are constexpr too, or Triton 3.6 could not pass them on to a helper."""
     if isinstance(value, tuple):
         return tuple(map(as_constant, value))
+    if isinstance(value, Span):
+        return tl.constexpr(ConstantSpan(*astuple(value)))
     if is_dataclass(value) and not isinstance(value, type):
         parts = {part.name: as_constant(getattr(value, part.name)) for part in fields(value)}
         return tl.constexpr(replace(value, **parts))

@@ -70,17 +70,6 @@ class Stage(NamedTuple):
 
 
 @inline
-def rows_of(source: tl.tuple, places: Rows, limit: tl.tensor) -> Rows:
-    if source.ids is not None:
-        is_any = tl.full(places.numbers.shape, True, tl.int1)
-        valid = is_any if places.valid is None else places.valid
-        rows = look_up(source.ids, Rows(places.numbers, valid), limit)
-    else:
-        rows = places
-    return rows
-
-
-@inline
 def add_layer_product(
     total: tl.tensor,
     matrix: tl.tensor,
@@ -120,7 +109,7 @@ def finished(
         total = through_gate(total, load_operand(stage.gate, STAGE.out, places, first), PLAN)
     if stage.decay is not None:
         TABLE: tl.constexpr = PLAN.item.mlp if STAGE.is_per_pair else PLAN.user.mlp
-        x = load_rows(stage.table.matrix, TABLE, rows_of(stage.table, places, limit), first)
+        x = load_rows(stage.table.matrix, TABLE, look_up(stage.table.ids, places, limit), first)
         total = with_decay(total, x, stage.decay, places)
     return total
 
@@ -142,9 +131,10 @@ def run_stage(
     for tile in sweep(start, end, TILE, disable_licm=True):
         places = rows_from(tile, end, TILE)
         read = Rows(tl.minimum(places.numbers, end - 1), None)  # the surplus is never stored
-        rows = rows_of(stage.source, read, limit)
+        rows = read if stage.source.ids is None else look_up(stage.source.ids, read, limit)
         if stage.users is not None:
-            users = rows_of(stage.users, Rows(read.numbers // sizes.columns, None), sizes.num_users)
+            user_places = Rows(read.numbers // sizes.columns, None)
+            users = look_up(stage.users.ids, user_places, sizes.num_users)
         for first in range(0, STAGE.out.width, STAGE.out.block):
             total = zeros(TILE, STAGE.out.block)
             if stage.users is not None:
@@ -211,7 +201,8 @@ def weight_gradient_kernel(
     for tile in sweep(tl.program_id(2) * TILE, count, tl.num_programs(2) * TILE):
         places = rows_from(tile, count, TILE)
         delta = load_operand(deltas, LAYER.outputs.scratch, places, first_output)
-        x = load_operand(source.matrix, SOURCE, rows_of(source, places, limit), first_input)
+        rows = places if source.ids is None else look_up(source.ids, places, limit)
+        x = load_operand(source.matrix, SOURCE, rows, first_input)
         total = dot(tl.trans(delta), x, PLAN.precision, total)
         bias += delta.to(tl.float32)
 

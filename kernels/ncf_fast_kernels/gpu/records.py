@@ -1,7 +1,8 @@
 """What a pass over a batch reads and writes, as named tuples that kernels take whole.
 
 A field that is None is compiled out. No record holds an integer, since Triton would compile a
-variant for each that 16 divides. Sizes are arguments of their own.
+variant for each that 16 divides. Sizes are arguments of their own. Triton 3.6 cannot compare a
+record that holds a None with None, so kernels test one of its tensors or a constant.
 """
 
 from typing import NamedTuple
@@ -67,7 +68,8 @@ class Outlet(NamedTuple):
     rows: Tensor  # [indices, width]
     # With `Occurrences.leaders`, the GMF part is stored only for an id that repeats.
     leaders: Tensor | None = None
-    table: Trainable | None = None  # the other rows are then updated in place, or else rebuilt
+    # The other rows are then updated in place if there are weights here, and are else rebuilt.
+    table: Trainable = Trainable(None, None, None)
 
 
 class Outputs(NamedTuple):
@@ -146,7 +148,7 @@ def rebuilds(outputs: Outputs | None, shape: Architecture) -> bool:
     """Whether the update makes the GMF gradient of an item that occurs once from `Scratch`."""
     if outputs is None or not shape.factors:
         return False
-    return outputs.item.leaders is not None and outputs.item.table is None
+    return outputs.item.leaders is not None and outputs.item.table.weights is None
 
 
 class Pass(NamedTuple):

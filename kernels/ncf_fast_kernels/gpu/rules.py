@@ -27,7 +27,7 @@ from .launch import inline
 class Trainable(NamedTuple):
     """A table with its optimizer's state."""
 
-    weights: Tensor
+    weights: Tensor | None
     means: Tensor | None
     squares: Tensor | None
 

@@ -188,7 +188,7 @@ def shared_users_kernel(
     loss = weight * (top - logit + tl.log(total) + tl.sum(penalties))
     loss += settle_pair(scratch, positive, d_score, weight, user_factor, objective, PLAN)
     d_gmf_times_gmf = d_score * positive.gmf
-    if outputs is not None:
+    if shared.d_weighted is not None:
         store_each(shared.log_sum_exps, places, log_sum_exp)
         store_each(shared.weights, places, weight)
         for first in sweep(0, negatives, CHUNK):
@@ -219,7 +219,7 @@ def shared_users_kernel(
             )
     loss += settle_row(scratch.user, places, weight, d_gmf_times_gmf, user_factor, objective, PLAN)
     store_totals(partials, loss, tl.full((TILE,), 0.0, tl.float32), PLAN)
-    if outputs is not None:
+    if shared.d_weighted is not None:
         tl.debug_barrier()
         gmf_backward_by_blocks(
             inputs,

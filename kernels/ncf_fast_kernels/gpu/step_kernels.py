@@ -117,7 +117,7 @@ def step_update_kernel(
     users: tl.tuple,
     items: tl.tuple,
     partials: tl.tuple,
-    scratch: tl.tuple,  # to rebuild gradients from, or None
+    scratch: tl.tuple,
     loss_sum: tl.tensor,
     rule: tl.tuple,
     head_rule: tl.tuple,
@@ -132,7 +132,7 @@ def step_update_kernel(
     ITEM: tl.constexpr,
     ALONE_USER: tl.constexpr,
     ALONE_ITEM: tl.constexpr,
-    GMF: tl.constexpr,
+    REBUILT: tl.constexpr,  # the columns of the items' gradients that are made from `scratch`
     RULE: tl.constexpr,
     TILE: tl.constexpr,
     GROUP: tl.constexpr,
@@ -166,13 +166,13 @@ def step_update_kernel(
             rule,
             USER,
             ALONE_USER,
-            GMF,
+            None,
             RULE,
             TILE,
             GROUP,
         )
     else:
-        rebuilding = None if scratch is None else Rebuilding(scratch, items.leaders, columns)
+        rebuilding = Rebuilding(scratch, items.leaders, columns)
         update_leaders(
             item_table,
             items,
@@ -182,7 +182,7 @@ def step_update_kernel(
             rule,
             ITEM,
             ALONE_ITEM,
-            GMF,
+            REBUILT,
             RULE,
             TILE,
             GROUP,

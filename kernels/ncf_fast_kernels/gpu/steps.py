@@ -152,12 +152,13 @@ def merge_and_update(
         head_part(shape.tower_output, shape.head_size),
     )
     partials = done.partials
+    gmf_span = Span(shape.mlp_dim, shape.factors, shape.width, item_span.block)
     mlp_span = Span(0, shape.mlp_dim, shape.width, padded(shape.mlp_dim))
     launch(
         step_update_kernel,
         (1 + output.chunks + layers.chunks + table_programs,),
         *map(Trainable.of, learner.parameters, learner.states),
-        *(users, items, partials, done.scratch if rebuilds(outputs, shape) else None),
+        *(users, items, partials, done.scratch),
         learner.loss_sum,
         RuleArgument.of(learner.rule._replace(step=step)),
         RuleArgument.of(learner.head_rule._replace(step=step)),
@@ -167,9 +168,9 @@ def merge_and_update(
         OUTPUT=output,
         USER=user_span,
         ITEM=item_span,
-        ALONE_USER=user_span if outputs.user.table is None else mlp_span,
-        ALONE_ITEM=item_span if outputs.item.table is None else mlp_span,
-        GMF=Span(shape.mlp_dim, shape.factors, shape.width, item_span.block),
+        ALONE_USER=user_span if outputs.user.table.weights is None else mlp_span,
+        ALONE_ITEM=item_span if outputs.item.table.weights is None else mlp_span,
+        REBUILT=gmf_span if rebuilds(outputs, shape) else None,
         RULE=learner.rule.kind,
         TILE=tiles.rows,
         GROUP=tiles.group(user_span.block),
@@ -193,7 +194,8 @@ def step(learner: Learner, examples: Draws | Batch, objective: Objective) -> Ten
         number, seed = resolve(learner, claimed)
         batch, outputs = claimed.batch._replace(seed=seed), outputs_of(learner, claimed, number)
         mean = averaged(claimed.objective, *batch.items.shape)
-        done = run_pass(learner.model, batch, mean, outputs, learner.rule.kind, fault)
+        rule = None if outputs.rule is None else learner.rule.kind
+        done = run_pass(learner.model, batch, mean, outputs, rule, fault)
         merge_and_update(learner, claimed, number, outputs, done)
         torch.autograd.graph.increment_version(learner.parameters)
     return done.statistics

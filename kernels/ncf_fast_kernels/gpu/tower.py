@@ -30,10 +30,10 @@ ITEM_HALF = tl.constexpr(1)
 
 
 class Operands(NamedTuple):
-    """A map's weights, as the right operand of each direction."""
+    """Each map's weights, as the right operand of each direction."""
 
-    forward: tl.tensor  # [inputs, outputs]
-    backward: tl.tensor  # [outputs, inputs]
+    forward: tl.tuple  # [inputs, outputs]
+    backward: tl.tuple  # [outputs, inputs]
 
 
 class Sums(NamedTuple):
@@ -46,31 +46,31 @@ class Sums(NamedTuple):
 
 
 @inline
-def ordered(x: tl.tensor, staged: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
+def ordered(x: tl.tensor, IS_STAGED: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     """Only staged weights are reordered, since that costs more than it saves on one use."""
-    if staged is not None and PLAN.precision == "tf32":
+    if IS_STAGED and PLAN.precision == "tf32":
         x = in_operand_order(x)
     return x
 
 
 @inline
-def stage_weights(head: tl.tensor, PLAN: tl.constexpr) -> tl.tuple:
+def stage_weights(head: tl.tensor, PLAN: tl.constexpr) -> Operands:
     """Load each map once, for a program's whole life. The compiler keeps them in shared memory."""
-    staged: tl.tuple = ()
+    forward: tl.tuple = ()
+    backward: tl.tuple = ()
     for index in tl.static_range(PLAN.depth + 1):
         weights = load_weights(head, PLAN.maps[index])
         # The halves read gathered rows, which are no product and so stay in the plain order.
-        forward = weights if index <= ITEM_HALF else ordered(weights, (), PLAN)
-        backward = ordered(tl.trans(weights), (), PLAN)
-        staged += (Operands(tl.trans(forward), tl.trans(backward)),)
-    return staged
+        forward += (tl.trans(weights if index <= ITEM_HALF else ordered(weights, True, PLAN)),)
+        backward += (tl.trans(ordered(tl.trans(weights), True, PLAN)),)
+    return Operands(forward, backward)
 
 
 @inline
 def times_transposed(
     x: tl.tensor,
     total: tl.tensor,
-    staged: tl.tuple,
+    staged: Operands,
     head: tl.tensor,
     INDEX: tl.constexpr,
     PLAN: tl.constexpr,
@@ -79,15 +79,15 @@ def times_transposed(
     if staged is None:
         weights = tl.trans(load_weights(head, PLAN.maps[INDEX]))
     else:
-        weights = staged[INDEX].forward
+        weights = staged.forward[INDEX]
     if INDEX > ITEM_HALF:
-        x = ordered(x, staged, PLAN)
+        x = ordered(x, staged is not None, PLAN)
     return dot(x, weights, PLAN.precision, total)
 
 
 @inline
 def affine(
-    x: tl.tensor, staged: tl.tuple, head: tl.tensor, INDEX: tl.constexpr, PLAN: tl.constexpr
+    x: tl.tensor, staged: Operands, head: tl.tensor, INDEX: tl.constexpr, PLAN: tl.constexpr
 ) -> tl.tensor:
     product = times_transposed(x, None, staged, head, INDEX, PLAN)
     return product + load_vector(head, PLAN.maps[INDEX].outputs)
@@ -95,11 +95,11 @@ def affine(
 
 @inline
 def back_through(
-    delta: tl.tensor, staged: tl.tuple, head: tl.tensor, INDEX: tl.constexpr, PLAN: tl.constexpr
+    delta: tl.tensor, staged: Operands, head: tl.tensor, INDEX: tl.constexpr, PLAN: tl.constexpr
 ) -> tl.tensor:
     """delta W."""
-    weights = load_weights(head, PLAN.maps[INDEX]) if staged is None else staged[INDEX].backward
-    return dot(ordered(delta, staged, PLAN), weights, PLAN.precision)
+    weights = load_weights(head, PLAN.maps[INDEX]) if staged is None else staged.backward[INDEX]
+    return dot(ordered(delta, staged is not None, PLAN), weights, PLAN.precision)
 
 
 @inline
@@ -107,7 +107,7 @@ def activations_of(
     item_rows: tl.tensor,
     user_half: tl.tensor,
     pairs: Rows,
-    staged: tl.tuple,
+    staged: Operands,
     inputs: tl.tuple,
     PLAN: tl.constexpr,
 ) -> tl.tuple:
@@ -149,7 +149,7 @@ def backward_to_first_layer(
     d_score: tl.tensor,
     item_rows: tl.tensor,
     activations: tl.tuple,
-    staged: tl.tuple,
+    staged: Operands,
     head: tl.tensor,
     PLAN: tl.constexpr,
 ) -> tuple[Sums, tl.tensor]:

@@ -41,9 +41,9 @@ def gradient_block(
     values: tl.tensor,
     rebuilding: Rebuilding,
     PACKED: tl.constexpr,
-    GMF: tl.constexpr,  # where that part lies in a row
+    REBUILT: tl.constexpr,  # where the GMF part lies in a row, or None if it is stored
 ) -> tl.tensor:
-    if rebuilding is None:
+    if REBUILT is None:
         gradient = load_rows(gradients, PACKED, places, first)
     else:
         scratch = rebuilding.scratch
@@ -52,10 +52,10 @@ def gradient_block(
         )
         columns = block_of(PACKED, first, 0)[None, :]
         pointers, mask = locate(gradients, PACKED, places, first)
-        is_rebuilt = mask & pairs.valid[:, None] & ~(columns < GMF.start)
+        is_rebuilt = mask & pairs.valid[:, None] & ~(columns < REBUILT.start)
         gradient = tl.load(pointers, mask & ~is_rebuilt, other=0.0)
         users = (pairs.numbers // rebuilding.columns).to(tl.int64)[:, None]
-        weighted = scratch.weighted + users * GMF.width + (columns - GMF.start)
+        weighted = scratch.weighted + users * REBUILT.width + (columns - REBUILT.start)
         rebuilt = load_each(scratch.d_products, pairs)[:, None] * tl.load(weighted, is_rebuilt, 0.0)
         if scratch.item.gmf_decay is not None:
             rebuilt += load_each(scratch.item.gmf_decay, pairs)[:, None] * values
@@ -74,20 +74,20 @@ def update_tile(
     size: StepSize,
     SPAN: tl.constexpr,
     PACKED: tl.constexpr,  # the same columns of the gradients and of the state
-    GMF: tl.constexpr,
+    REBUILT: tl.constexpr,
     RULE: tl.constexpr,
 ) -> None:
     totals = tl.full(rows.numbers.shape, 0.0, tl.float32)
     if RULE == "adagrad":
         for first in range(0, SPAN.width, SPAN.block):
             values = load_rows(table.weights, SPAN, rows, first)
-            gradient = gradient_block(gradients, places, first, values, rebuilding, PACKED, GMF)
+            gradient = gradient_block(gradients, places, first, values, rebuilding, PACKED, REBUILT)
             gradient = with_weight_decay(gradient, values, rule)
             totals += tl.sum(gradient * gradient, 1)
         totals = accumulate(table, rows, totals / SPAN.width)
     for first in range(0, SPAN.width, SPAN.block):
         values = load_rows(table.weights, SPAN, rows, first)
-        gradient = gradient_block(gradients, places, first, values, rebuilding, PACKED, GMF)
+        gradient = gradient_block(gradients, places, first, values, rebuilding, PACKED, REBUILT)
         gradient = with_weight_decay(gradient, values, rule)
         update_block(table, rows, first, values, gradient, totals, rule, size, SPAN, PACKED, RULE)
 
@@ -103,7 +103,7 @@ def update_chosen(
     rule: tl.tuple,
     SPAN: tl.constexpr,
     PACKED: tl.constexpr,
-    GMF: tl.constexpr,
+    REBUILT: tl.constexpr,
     RULE: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
@@ -112,7 +112,9 @@ def update_chosen(
     for group in sweep(start, end, GROUP):
         chosen = dequeue(occurrences, group, end, GROUP)
         rows = Rows(load_each(occurrences.ids, chosen).to(tl.int32), chosen.valid)
-        update_tile(table, rows, gradients, chosen, rebuilding, rule, size, SPAN, PACKED, GMF, RULE)
+        update_tile(
+            table, rows, gradients, chosen, rebuilding, rule, size, SPAN, PACKED, REBUILT, RULE
+        )
 
 
 @inline
@@ -125,7 +127,7 @@ def update_leaders(
     rule: tl.tuple,
     SPAN: tl.constexpr,
     REST: tl.constexpr,  # the columns of a row that occurs once which the pass has not updated
-    GMF: tl.constexpr,
+    REBUILT: tl.constexpr,
     RULE: tl.constexpr,
     TILE: tl.constexpr,
     GROUP: tl.constexpr,
@@ -145,7 +147,7 @@ def update_leaders(
         rule,
         SPAN,
         SPAN.scratch,
-        GMF,
+        REBUILT,
         RULE,
         GROUP,
     )
@@ -161,7 +163,7 @@ def update_leaders(
             rule,
             REST,
             REST,
-            GMF,
+            REBUILT,
             RULE,
             GROUP,
         )

@@ -23,6 +23,7 @@ from ...contract import (
     Pairs,
     RowState,
     Rule,
+    Seen,
     Table,
 )
 from .. import tiling
@@ -104,9 +105,10 @@ def check_loss(model: Model, batch: Batch, objective: Objective, gradients: bool
     check("the loss", model.head, trials.loss, *arguments, detail=tiles_of(model, batch))
 
 
-def check_top_k(model: Model, users: Halves, items: Halves) -> None:
-    detail = tiling.of_ranking(model), users.rows == 1
-    check("top-k", model.head, trials.top_k, model, users, items, detail=detail)
+def check_top_k(model: Model, users: Halves, items: Halves, seen: Seen | None, k: int) -> None:
+    cut = tiling.of_ranking(model)
+    arguments = model, users, items, seen is not None, cut.count(items.rows) <= k
+    check("top-k", model.head, trials.top_k, *arguments, detail=(cut, users.rows == 1))
 
 
 def check_update(

@@ -19,7 +19,7 @@ from ...contract import (
     Table,
 )
 from ...reference.ranking import all_scores
-from .. import operations, ranking, steps
+from .. import operations, ranking, steps, tiling
 from . import scratch
 from .comparison import TOLERANCE, Slice, TensorCoreRounding, Trial, head_slices, row_slices
 from .scratch import COLUMNS, ROWS, noise, on_host, placed, placed_rows
@@ -78,8 +78,15 @@ def loss(
     )
 
 
-def top_k(generator: Generator, model: Model, users: Halves, items: Halves) -> Trial:
-    """Each user has seen their best item. Near-ties may swap, so scores stand for positions."""
+def top_k(
+    generator: Generator,
+    model: Model,
+    users: Halves,
+    items: Halves,
+    has_seen: bool,
+    takes_every_tile: bool,
+) -> Trial:
+    """A user has seen their best item, if any. Near-ties may swap, so scores stand for places."""
     shape = model.architecture
 
     def halves(rows: int, like: Halves) -> Halves:
@@ -94,10 +101,13 @@ def top_k(generator: Generator, model: Model, users: Halves, items: Halves) -> T
     with TensorCoreRounding(model.precision):
         scores = all_scores(unrounded(model), on_host(users), on_host(items))
     centre = scores.mean(1, keepdim=True)  # so that a large bias hides no error
-    best = scores.argmax(1)
-    scores.scatter_(1, best[:, None], -torch.inf)
-    offsets = torch.arange(users.rows + 1, device=model.head.device)
-    seen = Seen(offsets[:-1], offsets[1:], best.to(offsets.device, torch.int32))
+    k = tiling.of_ranking(model).count(items.rows) if takes_every_tile else 2
+    seen = None
+    if has_seen:
+        best = scores.argmax(1)
+        scores.scatter_(1, best[:, None], -torch.inf)
+        offsets = torch.arange(users.rows + 1, device=model.head.device)
+        seen = Seen(offsets[:-1], offsets[1:], best.to(offsets.device, torch.int32))
 
     def slices(values: Tensor, positions: Tensor) -> dict[str, Slice]:
         chosen = scores.gather(1, positions.cpu())
@@ -107,8 +117,8 @@ def top_k(generator: Generator, model: Model, users: Halves, items: Halves) -> T
         }
 
     return Trial(
-        lambda: slices(*ranking.top_k(model, users, items, seen, 2)),
-        slices(*scores.topk(2)),
+        lambda: slices(*ranking.top_k(model, users, items, seen, k)),
+        slices(*scores.topk(k)),
         tolerance_of(model),
     )
 
