@@ -26,7 +26,9 @@ def disassemble(binary: Binary) -> list[Operation]:
     """Leave out the subroutines after the kernel, which are the slow paths of division."""
     code: list[Operation] = []
     labels, ptx_line = {}, 0
-    for line in binary.inspect("nvdisasm", "--print-code", "--print-line-info-ptx").splitlines():
+    for line in binary.inspect(
+        "nvdisasm", "--print-code", "--no-dataflow", "--print-line-info-ptx"
+    ).splitlines():
         if line.startswith("$"):
             break
         if label := LABEL.match(line):

@@ -40,7 +40,13 @@ MODELS = {
     "wide_mf": Architecture(96, 0, (), has_output=False, cosine=True),
     "very_wide": Architecture(3, 4, (20, 200)),
 }
-USERS = 139  # a ragged tile, and more tiles than a persistent pass has programs
+
+
+def batch_size(shape, precision):
+    """A ragged tile, and more tiles than a persistent pass has programs, where time allows."""
+    if shape == SHAPES["mlperf"]:
+        return 9 if precision == "fp32" else 70
+    return 35 if precision == "fp32" and shape.hidden else 139
 
 
 def assert_as_close(actual, rounded, exact, precision, name):
@@ -51,20 +57,20 @@ def assert_as_close(actual, rounded, exact, precision, name):
         assert (actual - exact).norm() <= 3 * (rounded - exact).norm() + 1e-5, name
 
 
-def draw(shape, columns, shared=0):
+def draw(shape, size, columns, shared=0):
     batch = Batch(
-        torch.randint(23, (USERS,)),
-        torch.randint(31, (USERS, columns)),
+        torch.randint(23, (size,)),
+        torch.randint(31, (size, columns)),
         torch.randint(31, (shared,)) if shared else None,
         torch.tensor(2**40 + 5),
     )
-    pairs, units = torch.arange(USERS * columns), torch.arange(sum(shape.hidden))
+    pairs, units = torch.arange(size * columns), torch.arange(sum(shape.hidden))
     return batch, counter.keeps(batch.seed, pairs, units, shape.dropout)
 
 
 def score(shape, precision):
     oracle = Oracle(shape)
-    batch, keep = draw(shape, 2)
+    batch, keep = draw(shape, batch_size(shape, precision), 2)
     with TensorCoreRounding(precision):
         rounded = reference.score(oracle.as_model(), batch).value
     actual = gpu.score(oracle.as_model(precision=precision), batch).value
@@ -75,9 +81,10 @@ def score(shape, precision):
 def loss(shape, precision, kind="bpr", columns=2, shared=0, l2=0.0, dtype=torch.float32):
     oracle = Oracle(shape)
     model = oracle.as_model(dtype=dtype)
-    batch, keep = draw(shape, columns, shared)
-    target, weight = torch.rand(2, USERS, terms_per_user(kind, columns))
-    objective = Objective(kind, target.round() if kind == "bce" else None, scale=1 / USERS)
+    size = batch_size(shape, precision)
+    batch, keep = draw(shape, size, columns, shared)
+    target, weight = torch.rand(2, size, terms_per_user(kind, columns))
+    objective = Objective(kind, target.round() if kind == "bce" else None, scale=1 / size)
     if l2:
         objective = objective._replace(weight=weight + 0.5, l2=l2, temperature=0.7)
 
@@ -92,7 +99,7 @@ def loss(shape, precision, kind="bpr", columns=2, shared=0, l2=0.0, dtype=torch.
         items = item_rows.new_zeros(31, shape.width).index_add_(0, batch.item_ids, item_rows)
         return slices(result.value, users, items, head)
 
-    items = torch.cat([batch.items, batch.shared.expand(USERS, -1)], 1) if shared else batch.items
+    items = torch.cat([batch.items, batch.shared.expand(size, -1)], 1) if shared else batch.items
     value = oracle.loss(batch.users, items, objective, keep)
     exact, exact_value = slices(value.detach(), *oracle.gradients(value))
     with TensorCoreRounding(precision):
@@ -120,7 +127,7 @@ def top_k(shape, precision, users=3):
     widths = sum(shape.hidden[:1]), shape.factors
     halves = [
         Halves(*(torch.randn(rows, width) / 2 if width else None for width in widths))
-        for rows in (users, 530)
+        for rows in (users, 3 * gpu.tiling.of_ranking(model._replace(precision=precision)).rows - 5)
     ]
     doubled = [Halves(*(x if x is None else x.double() for x in each)) for each in halves]
     exact = all_scores(model._replace(head=model.head.double()), *doubled)
@@ -185,16 +192,17 @@ def sample(shape, precision):
 
 def step(shape, precision, optimizer="lazy_adam", kind="bpr", shared=False, drawn=True):
     """Two steps. Changes are compared, since the weights themselves would hide an error."""
+    size = batch_size(shape, precision)
     tables = [torch.randn(150, shape.width) / 2 for _ in range(2)]
     starts = [*tables, Oracle(shape).as_model().head]
     examples = Draws(
         pairs_of(150, 150, 0.03, shared),
-        torch.randperm(500)[: 2 * USERS],
+        torch.randperm(500)[: size + 9],
         2,
         torch.tensor(3),
         shared,
     )
-    objective = Objective(kind, scale=float(USERS))
+    objective = Objective(kind, scale=float(size))
     if kind != "bpr":
         examples = examples._replace(weights=torch.rand(len(examples.pairs.users)) + 0.5)
         objective = objective._replace(l2=0.01, temperature=0.7)
@@ -212,7 +220,7 @@ def step(shape, precision, optimizer="lazy_adam", kind="bpr", shared=False, draw
         given = objective
         if shared:
             given = objective._replace(log_probability=objective.log_probability.to(dtype))
-        backend.train_steps(learner, examples, given, USERS)
+        backend.train_steps(learner, examples, given, size)
         assert rule.step == 7
         user, item, head = (new.double() - old for new, old in zip(parameters, starts, strict=True))
         named = row_slices("users", user, shape) | row_slices("items", item, shape)

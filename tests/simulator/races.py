@@ -137,7 +137,7 @@ class RaceDetector(Observer):
         self.is_unfenced = np.zeros(self.shared_cells, bool)
 
     def report(self, kind: str, where: np.ndarray | bool) -> None:
-        if np.any(where):
+        if np.count_nonzero(where):
             self.races[Race(self.kernel.name, kind, self.current.source)] = None
 
     def instruction(self, instruction: Instruction, active: np.ndarray | None) -> None:
