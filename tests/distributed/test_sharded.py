@@ -85,7 +85,7 @@ def test_each_rank_holds_about_half_of_the_tables(seen):
 def test_the_defaults_give_an_ordinary_model_and_leave_nothing_else(work, seen):
     model = Recommender.load(work.folder / "defaults")
     assert model.settings_["optimizer"] == "rowwise_adagrad"
-    assert f"trains for {len(model.history_)}\n" in seen["defaults"][0]["printed"]
+    assert f"trains for {len(model.history_)}  [" in seen["defaults"][0]["printed"]
     assert len(set(model.recommend(0, k=3)[0])) == 3
     assert not list(work.folder.glob("*.shards"))
 
