@@ -1,4 +1,4 @@
-"""Rewrite the tables of docs/benchmarks.md from the saved results of `train` and `rank`.
+"""Rewrite the tables of docs/benchmarks.md from the saved results of `train`, `rank` and `cost`.
 
 Run it from the repository's root: python -m ncf_fast_benchmarks.doc_tables
 """
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .report import hardware_of, load
+from .report import cell, hardware_of, load
 from .shapes import TABLES
 
 Row = dict[str, Any]
@@ -26,11 +26,11 @@ def _rate(row: Row) -> float:
 
 
 def rate(name: str, unit: float) -> Cell:
-    def cell(case: Case) -> str:
+    def formatted(case: Case) -> str:
         value = _rate(case[name]) / unit
         return f"{value:,.0f}" if value >= 10 else f"{value:.2f}"
 
-    return cell
+    return formatted
 
 
 def ratio(name: str, baseline: str) -> Cell:
@@ -156,11 +156,29 @@ def markdown(table: Table, results: Path) -> str:
     return "\n".join([*lines, "", f"From {links} ({machines}).", ""])
 
 
+def cost_markdown(results: Path) -> str:
+    headings = {
+        "launches": "launches",
+        "bytes_per_triple": "bytes",
+        "loss_instructions_per_triple": "instructions of the pass",
+        "instructions_per_triple": "all instructions",
+    }
+    lines = [["case", *headings.values(), "estimated bound, million/s"], ["---"] * 6]
+    for row in load(str(results / "cost.json"))["results"]:
+        bound = f"{row['estimated_bound_per_second'] / 1e6:,.0f}"
+        lines.append([f"`{row['case']}`", *(cell(name, row[name]) for name in headings), bound])
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
 def regenerated(page: str, results: Path) -> str:
     """The page, with each `<!-- generated: NAME -->` block written anew."""
-    return _BLOCK.sub(
-        lambda block: f"{block[1]}\n{markdown(GENERATED[block[2]], results)}\n{block[3]}", page
-    )
+
+    def written(block: re.Match[str]) -> str:
+        name = block[2]
+        table = cost_markdown(results) if name == "cost" else markdown(GENERATED[name], results)
+        return f"{block[1]}\n{table}\n{block[3]}"
+
+    return _BLOCK.sub(written, page)
 
 
 if __name__ == "__main__":
