@@ -15,8 +15,7 @@ _HERE = Path(__file__).parent
 _SOURCES = sorted([*_HERE.glob("*.py"), *_HERE.parent.glob("*.py")])
 _VERSION = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
 
-# Called from kernels. Left unsaid, `forceinline` is inherited from an `inlined` caller.
-helper = register_jitable(error_model="numpy", forceinline=False)
+helper = register_jitable(error_model="numpy")  # called from kernels
 inlined = register_jitable(error_model="numpy", forceinline=True)
 
 

@@ -17,7 +17,6 @@ from . import simd
 from .jit import helper, inlined
 from .simd import BLOCK_ROWS, FREE_MASKS, LANES, Vector
 
-PANEL = 128  # rows and columns of a matmul's left operand that are taken at a time
 _C_TYPES: dict[torch.dtype, Any] = {
     torch.int64: ctypes.c_int64,
     torch.float32: ctypes.c_float,
@@ -201,42 +200,20 @@ def transpose(out: Matrix, source: Matrix, rows: int, width: int) -> None:
                 target[row] = simd.floats(at(source, row, column))[0]
 
 
-@inlined
-def _panel_product(
-    out: Matrix, start: Matrix, a: Matrix, a_step: int, b: Matrix, rows: int, depth: int, width: int
-) -> None:
-    """Each strip of `b` stays in L1 while all the rows of `a` pass it."""
-    column = 0
-    while column < width:
-        left = (width - column + LANES - 1) // LANES
-        # A block of one vector waits for its own sums, so four go as two and two.
-        vectors = 2 if left == 4 else min(left, 3)
-        for row in range(0, rows, BLOCK_ROWS):
-            target = (at(out, row, column), out.stride, at(start, row, column), start.stride)
-            factors = (at(a, row, 0), a.stride, a_step, at(b, 0, column), b.stride, depth)
-            if vectors == 3:
-                simd.triple_block(*(target + factors))
-            elif vectors == 2:
-                simd.double_block(*(target + factors))
-            else:
-                simd.single_block(*(target + factors))
-        column += vectors * LANES
-
-
 @helper
 def _product(
     out: Matrix, start: Matrix, a: Matrix, a_step: int, b: Matrix, rows: int, depth: int, width: int
 ) -> None:
     """One square panel of `a` after another, each of which stays in L2."""
-    for row in range(0, rows, PANEL):
-        target = Matrix(at(out, row, 0), out.stride)
-        so_far = Matrix(at(start, row, 0), start.stride)
-        for done in range(0, max(depth, 1), PANEL):
-            panel = Matrix(at(a, row, 0) + done * a_step, a.stride)
-            strips = Matrix(at(b, done, 0), b.stride)
-            height, length = min(PANEL, rows - row), min(PANEL, depth - done)
-            _panel_product(target, so_far, panel, a_step, strips, height, length, width)
-            so_far = target
+    """Each strip of `b` stays in L1 while all the rows of `a` pass it."""
+    for column in range(0, width, 2 * LANES):
+        for row in range(0, rows, BLOCK_ROWS):
+            target = (at(out, row, column), out.stride, at(start, row, column), start.stride)
+            factors = (at(a, row, 0), a.stride, a_step, at(b, 0, column), b.stride, depth)
+            if width - column > LANES:
+                simd.double_block(*(target + factors))
+            else:
+                simd.single_block(*(target + factors))
 
 
 @inlined

@@ -20,7 +20,7 @@ from numba.extending import intrinsic, models, overload, register_model
 
 _TARGET = config.CPU_FEATURES  # type: ignore[attr-defined]
 _FEATURES = get_host_cpu_features() if _TARGET is None else _TARGET
-# A matmul block is BLOCK_ROWS x 3 vectors at most: 3/4 of the registers, on all three targets.
+# A matmul block is BLOCK_ROWS x 2 vectors: half of the registers, on each of the three targets.
 LANES, BLOCK_ROWS = (16, 8) if "+avx512f" in _FEATURES else (8, 4)
 FREE_MASKS = "+avx512f" in _FEATURES  # elsewhere a masked access is slow, or is not one instruction
 
@@ -242,7 +242,7 @@ def _block_product(vectors: int) -> Any:
     return _instruction(types.void, *[_INT] * 10)(emit)
 
 
-single_block, double_block, triple_block = map(_block_product, (1, 2, 3))
+single_block, double_block = map(_block_product, (1, 2))
 
 
 @_instruction(_INT, _INT)
