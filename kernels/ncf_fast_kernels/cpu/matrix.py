@@ -204,7 +204,6 @@ def transpose(out: Matrix, source: Matrix, rows: int, width: int) -> None:
 def _product(
     out: Matrix, start: Matrix, a: Matrix, a_step: int, b: Matrix, rows: int, depth: int, width: int
 ) -> None:
-    """One square panel of `a` after another, each of which stays in L2."""
     """Each strip of `b` stays in L1 while all the rows of `a` pass it."""
     for column in range(0, width, 2 * LANES):
         for row in range(0, rows, BLOCK_ROWS):

@@ -71,6 +71,10 @@ def judge(prepare: Callable[..., Trial], arguments: tuple[Any, ...]) -> str | No
         return f"could not be compiled or run ({type(error).__name__}: {error})"
 
 
+def is_checked(like: Tensor) -> bool:
+    return like.device.type in CHECKED_DEVICES and not is_abstract(like)
+
+
 def check(
     name: str,
     like: Tensor,
@@ -79,7 +83,7 @@ def check(
     detail: Hashable = None,
 ) -> None:
     """Raise KernelError if this variant, on the device of `like`, fails its trial."""
-    if like.device.type not in CHECKED_DEVICES or is_abstract(like):
+    if not is_checked(like):
         return
     key = name, like.device, variant(arguments), detail
     if key not in VERDICTS:
@@ -120,6 +124,8 @@ def check_update(
 
 def check_step(learner: Learner, examples: Draws | Batch, objective: Objective) -> None:
     model = learner.model
+    if not is_checked(model.head):
+        return
     if isinstance(examples, Draws):
         is_shared = examples.shared and model.architecture.shares_negatives
         ids = examples.positions
