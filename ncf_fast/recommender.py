@@ -1,19 +1,19 @@
 """Fit, then recommend, under your own ids."""
 
-from collections.abc import Iterable
 from dataclasses import fields, replace
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
+
+from ncf_fast_kernels.contract import Model
 
 from .common.limits import MAX_EPOCHS, checked_count
 from .data import Interactions
 from .data.lists import Lists
-from .fitted import export, serving, storage
-from .fitted.record import HoldsFitted, fitted_of
-from .fitted.scorer import Scorer
-from .fitted.serving import Ranked
+from .fitted import storage
+from .fitted.container import Place
+from .fitted.record import Fitted, fitted_of
+from .fitted.serves import Serves
 from .nn import NCF
 from .ops import dispatch
 from .options import OPTION_NAMES, Options, checked_values
@@ -22,10 +22,10 @@ from .training.arguments import Callback, FitArguments, PathLike
 from .training.fit import Fit
 from .training.fold_in import fold_in
 from .training.incremental import continued
-from .training.settings import device_of, settings_of
+from .training.settings import device_of
 
 
-class Recommender(Options, HoldsFitted):
+class Recommender(Options, Serves):
     """MF, GMF, MLP or NeuMF on implicit feedback, under your own user and item ids.
 
     Each user and each item has a row of weights. Its GMF part is multiplied with the other's, and
@@ -185,121 +185,10 @@ class Recommender(Options, HoldsFitted):
             self._fitted = continued(self._fitted, self, data, epochs, show_progress)
         return self
 
-    def predict(self, users: Any, items: Any) -> np.ndarray:
-        """The logit of each (user, item) pair.
+    def _folded_in(self, fitted: Fitted, history: Lists, weights: np.ndarray | None) -> Model:
+        return fold_in(fitted, history, weights)
 
-        Args:
-            users: User ids, or one that goes with all of the items.
-            items: As many item ids, or one that goes with all of the users.
-        """
-        return serving.pair_scores(fitted_of(self), users, items)
-
-    def recommend(
-        self,
-        user: Any,
-        k: int = 10,
-        *,
-        exclude_seen: bool = True,
-        items: Iterable[Any] | None = None,
-        exclude: Iterable[Any] | None = None,
-    ) -> Ranked:
-        """A user's best item ids and their scores, best first.
-
-        Args:
-            user: The id of a user who was in training.
-            k: The most items to return.
-            exclude_seen: Whether to leave out the user's training items.
-            items: Recommend only these.
-            exclude: Never recommend these.
-        """
-        fitted = fitted_of(self)
-        rows = fitted.user_ids.rows([user])
-        masked = fitted.seen.of_users(rows) if exclude_seen else None
-        return serving.one_list(
-            fitted.scorer(), fitted.item_ids, rows[0], k, masked, allowed=items, denied=exclude
-        )
-
-    def recommend_many(
-        self,
-        users: Iterable[Any] | None = None,
-        k: int = 10,
-        *,
-        exclude_seen: bool = True,
-        items: Iterable[Any] | None = None,
-        exclude: Iterable[Any] | None = None,
-        output: PathLike | None = None,
-        escape_formulas: bool = False,
-    ) -> pd.DataFrame | None:
-        """Many users' lists, as a frame of user, item, rank and score.
-
-        Args:
-            users: User ids. None is every user.
-            k: The most items for each user.
-            exclude_seen: Whether to leave out each user's training items.
-            items: Recommend only these.
-            exclude: Never recommend these.
-            output: A CSV or Parquet file to stream the rows to. Nothing is returned then.
-            escape_formulas: Whether to put ' before CSV text that a spreadsheet would run.
-        """
-        frames = serving.many_lists(
-            fitted_of(self), users, k, exclude_seen, allowed=items, denied=exclude
-        )
-        if output is None:
-            return pd.concat(frames, ignore_index=True)
-        export.write_frames(frames, output, escape_formulas)
-        return None
-
-    def recommend_from_history(
-        self,
-        history: Iterable[Any],
-        k: int = 10,
-        *,
-        exclude_seen: bool = True,
-        items: Iterable[Any] | None = None,
-        exclude: Iterable[Any] | None = None,
-    ) -> Ranked:
-        """`recommend` for someone who was not in training. The model does not change.
-
-        Args:
-            history: The ids of the items that they liked. Unknown ones are left out.
-            k: The most items to return.
-            exclude_seen: Whether to leave out the items of the history.
-            items: Recommend only these.
-            exclude: Never recommend these.
-        """
-        fitted = fitted_of(self)
-        seen = serving.history_of(fitted, history)
-        scorer = Scorer(fold_in(fitted, settings_of(fitted), seen), fitted.module.backend)
-        masked = seen if exclude_seen else None
-        return serving.one_list(
-            scorer, fitted.item_ids, 0, k, masked, allowed=items, denied=exclude
-        )
-
-    def similar_items(
-        self,
-        item: Any,
-        k: int = 10,
-        *,
-        items: Iterable[Any] | None = None,
-        exclude: Iterable[Any] | None = None,
-    ) -> Ranked:
-        """The ids of the other items that are most like this one, and their cosines with it.
-
-        Args:
-            item: The id of an item that was in training.
-            k: The most items to return.
-            items: Return only these.
-            exclude: Never return these.
-        """
-        fitted = fitted_of(self)
-        rows = fitted.item_ids.rows([item], "item")
-        itself = Lists.of(np.zeros_like(rows), rows, 1)
-        scorer = serving.similarity(fitted)
-        return serving.one_list(
-            scorer, fitted.item_ids, rows[0], k, itself, allowed=items, denied=exclude
-        )
-
-    def save(self, path: PathLike) -> None:
+    def save(self, path: Place) -> None:
         """Write the model, with its ids and options, as one safetensors file.
 
         Args:
@@ -321,7 +210,7 @@ class Recommender(Options, HoldsFitted):
         return recommender
 
     @classmethod
-    def load(cls, path: PathLike, *, device: Any = None) -> Self:
+    def load(cls, path: Place, *, device: Any = None) -> Self:
         """Open a model. A damaged or impossible file raises ValueError.
 
         Args:

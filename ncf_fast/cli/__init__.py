@@ -40,4 +40,5 @@ def run_command(command: Callable[[], int | None]) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     # Each command is a module, loaded only now: --help must not wait for torch.
-    return run_command(lambda: import_module(f".{arguments.command}", __name__).run(arguments))
+    module = "." + arguments.command.replace("-", "_")
+    return run_command(lambda: import_module(module, __name__).run(arguments))

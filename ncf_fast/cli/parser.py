@@ -6,6 +6,7 @@ from typing import Any
 
 from .. import __version__
 from ..options import Options
+from .serving_flags import add_serving_commands
 
 COLUMNS = ("user", "item", "rating", "weight", "timestamp")
 READ_OPTIONS: dict[str, dict[str, Any]] = {
@@ -91,26 +92,6 @@ def _add_evaluate(parser: ArgumentParser) -> None:
     add_read_flags(parser)
 
 
-def _add_recommend(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    ids: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "ID"}
-    add("model", metavar="MODEL")
-    whom = parser.add_mutually_exclusive_group(required=True).add_argument
-    whom("--user", help="these users", **ids)
-    whom("--all", action="store_true", help="every user")
-    whom("--from-history", help="someone new, who liked these items", **ids)
-    whom("--similar-items", metavar="ID", help="the items most like this one")
-    add("-k", "--k", type=int, default=10, metavar="N", help="default: 10")
-    add("-o", "--output", metavar="FILE", help="CSV or .parquet; default: CSV on stdout")
-    add("--items", help="recommend only these", **ids)
-    add("--exclude", help="never recommend these", **ids)
-    add("--exclude-seen", action=BooleanOptionalAction, default=True, help="default: yes")
-    add("--titles", metavar="FILE", help="add a title column, from a table of ids and titles")
-    add("--encoding", help="of the titles; default: UTF-8")
-    add("--escape-formulas", action="store_true", help="put ' before text like =1+1 in CSV")
-    add("--device")
-
-
 def _add_split(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("data", metavar="DATA", help=DATA_HELP)
@@ -150,7 +131,7 @@ def build_parser() -> ArgumentParser:
     command("demo", "train on generated data, and show metrics and recommendations")
     _add_fit(command("fit", "train a model on a file of interactions"))
     _add_evaluate(command("evaluate", "measure a model, beside a popularity baseline"))
-    _add_recommend(command("recommend", "write user,item,rank,score rows"))
+    add_serving_commands(command)
     _add_split(command("split", "divide interactions into a training file and a test file"))
     _add_consolidate(command("consolidate", "turn a sharded checkpoint into a model file"))
     _add_info(command("info", "versions, usable back ends, and a model's summary"))

@@ -21,7 +21,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from ..common.files import check_writable, replacing
-from ..fitted import storage
+from ..fitted import container, storage
 from ..fitted.saved_settings import checked_settings
 from .job import Job
 
@@ -122,4 +122,4 @@ def consolidate(folder: Path, output: Path) -> None:
             if not name.startswith("training.")
         }
         dcp.load(tensors, storage_reader=reader, no_dist=True)
-    storage.write(output, description | {"progress": None}, tensors)
+    container.write(output, description | {"progress": None}, tensors)

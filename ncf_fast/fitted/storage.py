@@ -1,27 +1,21 @@
-"""A fitted model as one safetensors file. docs/data.md describes the format."""
+"""What a saved model holds, and how it becomes a model again. See docs/data.md."""
 
-import json
-import os
-import zlib
 from collections.abc import Mapping
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from ..common.files import sibling_of
 from ..data import Ids
 from ..data.lists import Lists
 from ..nn import NCF, module_holding
 from ..options import shape_options_of
+from . import container
 from .record import Fitted
 from .saved_settings import checked_options, checked_settings
 
 FORMAT_VERSION = 1
-_KEY = "ncf_fast"
 
 
 class Snapshot(NamedTuple):
@@ -35,11 +29,6 @@ class Saved(NamedTuple):
     fitted: Fitted
     options: dict[str, Any]
     snapshot: Snapshot | None = None
-
-
-def _checksum(tensor: Tensor) -> list[Any]:
-    raw = tensor.reshape(-1).view(torch.uint8).numpy()
-    return [str(tensor.dtype), list(tensor.shape), zlib.crc32(raw.data)]
 
 
 def _prefixed(prefix: str, values: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -74,42 +63,8 @@ def contents(saved: Saved) -> tuple[dict[str, Any], dict[str, Tensor]]:
     )
 
 
-def save(path: str | os.PathLike[str], saved: Saved) -> None:
-    write(path, *contents(saved))
-
-
-def write(
-    path: str | os.PathLike[str], description: dict[str, Any], tensors: dict[str, Tensor]
-) -> None:
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    checksums = {name: _checksum(tensor) for name, tensor in tensors.items()}
-    text = json.dumps(description | {"tensors": checksums})
-    metadata = {_KEY: text, "checksum": str(zlib.crc32(text.encode()))}
-    with sibling_of(Path(path)) as sibling:
-        try:
-            save_file(tensors, sibling, metadata)
-        except SafetensorError as error:
-            raise OSError(f"cannot write {path}: {error}") from None
-
-
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    with safe_open(path, "pt") as file:
-        metadata = file.metadata() or {}
-        if _KEY not in metadata:
-            raise ValueError("it is a safetensors file, but not an ncf_fast model")
-        description = json.loads(metadata[_KEY])
-        if description["version"] != FORMAT_VERSION:
-            raise ValueError(
-                f"it has format version {description['version']}, and this release reads "
-                f"version {FORMAT_VERSION}; upgrade ncf_fast"
-            )
-        if metadata.get("checksum") != str(zlib.crc32(metadata[_KEY].encode())):
-            raise ValueError("its description fails its checksum, so the file was altered")
-        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    for name in sorted(tensors.keys() | description["tensors"].keys()):
-        if name not in tensors or _checksum(tensors[name]) != description["tensors"].get(name):
-            raise ValueError(f"{name} fails its checksum, so the file was altered")
-    return description, tensors
+def save(path: container.Place, saved: Saved) -> None:
+    container.write(path, *contents(saved))
 
 
 def _checked_history(history: Any) -> list[dict[str, Any]]:
@@ -154,15 +109,6 @@ def _rebuild(
     return Saved(Fitted(module, user_ids, item_ids, seen, settings, history), options, snapshot)
 
 
-def load(path: str | os.PathLike[str], device: torch.device) -> Saved:
+def load(path: container.Place, device: torch.device) -> Saved:
     """Everything is checked before a kernel can see it."""
-    open(path, "rb").close()  # for the usual OSError, which names the file
-    try:
-        return _rebuild(*_read(Path(path)), device)
-    except SafetensorError as error:
-        reason = f"it is truncated, or not a safetensors file ({error})"
-    except (KeyError, TypeError, json.JSONDecodeError) as error:
-        reason = f"its description is damaged ({type(error).__name__}: {error})"
-    except ValueError as error:
-        reason = str(error)
-    raise ValueError(f"cannot load the model {path}: {reason}")
+    return container.load(path, FORMAT_VERSION, partial(_rebuild, device=device))

@@ -17,7 +17,7 @@ from ..ops.allocation import new_state
 from ..ops.door import Door
 from ..ops.ranking import without_silent_tower
 from .examples import examples_of
-from .settings import Settings
+from .settings import Settings, settings_of
 from .smoothing import smooth_newcomer
 from .tower import was_trained_gmf_first, without_tower
 
@@ -58,11 +58,12 @@ def _learn(model: Model, row: Tensor, size: Tensor, settings: Settings, history:
         Door("reference").update_rows(row, state, None, gradient, rule)
 
 
-def fold_in(fitted: Fitted, settings: Settings, history: Lists) -> Model:
+def fold_in(fitted: Fitted, history: Lists, weights: np.ndarray | None) -> Model:
     """The model with this one user in place of all its own.
 
     The user goes the way that the others went: they are trained as those were, and then smoothed.
     """
+    settings = settings_of(fitted)
     served = as_model(fitted.module)
     table = fitted.module.user_embedding.weight.detach()
     known_rows = table[:: max(1, len(table) // USERS_AVERAGED)].to(served.head.dtype)

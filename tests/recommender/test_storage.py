@@ -14,7 +14,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from ncf_fast import Interactions, Recommender
-from ncf_fast.fitted import storage
+from ncf_fast.fitted import container
 from ncf_fast.fitted.record import fitted_of
 from ncf_fast.fitted.saved_settings import WITHOUT_THE_OPTION
 from ncf_fast.options import OPTION_NAMES
@@ -34,7 +34,7 @@ def rewrite(path, change):
         description = json.loads(file.metadata()["ncf_fast"])
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     change(description, tensors)
-    description["tensors"] = {name: storage._checksum(tensor) for name, tensor in tensors.items()}
+    description["tensors"] = {name: container._checksum(tensor) for name, tensor in tensors.items()}
     text = json.dumps(description)
     save_file(tensors, path, {"ncf_fast": text, "checksum": str(zlib.crc32(text.encode()))})
 
@@ -192,7 +192,7 @@ def test_a_kill_while_saving_leaves_the_old_file_and_a_new_process_can_use_it(tr
     script = """
 import os, sys
 from ncf_fast import Recommender
-from ncf_fast.fitted import storage
+from ncf_fast.fitted import container
 model = Recommender.load(sys.argv[1])
 print(*model.recommend(model.user_ids_[0])[0], flush=True)
 
@@ -201,7 +201,7 @@ def write_half_and_die(tensors, name, metadata):
         file.write(b"half")
     os.kill(os.getpid(), 9)
 
-storage.save_file = write_half_and_die
+container.save_file = write_half_and_die
 model.save(sys.argv[1])
 """
     before = path.read_bytes()

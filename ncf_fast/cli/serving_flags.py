@@ -1,0 +1,29 @@
+"""The commands that serve a saved model, and their flags."""
+
+from argparse import ArgumentParser, BooleanOptionalAction
+from collections.abc import Callable
+from typing import Any
+
+
+def _add_recommend(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    ids: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "ID"}
+    add("model", metavar="MODEL")
+    whom = parser.add_mutually_exclusive_group(required=True).add_argument
+    whom("--user", help="these users", **ids)
+    whom("--all", action="store_true", help="every user")
+    whom("--from-history", help="someone new, who liked these items", **ids)
+    whom("--similar-items", metavar="ID", help="the items most like this one")
+    add("-k", "--k", type=int, default=10, metavar="N", help="default: 10")
+    add("-o", "--output", metavar="FILE", help="CSV or .parquet; default: CSV on stdout")
+    add("--items", help="recommend only these", **ids)
+    add("--exclude", help="never recommend these", **ids)
+    add("--exclude-seen", action=BooleanOptionalAction, default=True, help="default: yes")
+    add("--titles", metavar="FILE", help="add a title column, from a table of ids and titles")
+    add("--encoding", help="of the titles; default: UTF-8")
+    add("--escape-formulas", action="store_true", help="put ' before text like =1+1 in CSV")
+    add("--device")
+
+
+def add_serving_commands(command: Callable[[str, str], ArgumentParser]) -> None:
+    _add_recommend(command("recommend", "write user,item,rank,score rows"))
