@@ -23,6 +23,10 @@ class Lists(NamedTuple):
         keys = keys[np.diff(keys, prepend=-1) != 0]
         return cls.of_sorted(keys >> 32, keys.astype(np.int32), num_users)
 
+    @classmethod
+    def empty(cls, num_users: int) -> "Lists":
+        return cls(np.zeros(num_users + 1, np.int64), np.empty(0, np.int32))
+
     @property
     def counts(self) -> np.ndarray:
         return np.diff(self.offsets)

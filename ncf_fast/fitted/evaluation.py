@@ -1,7 +1,8 @@
 """Score a fitted model on held-out interactions, given under the user's own ids."""
 
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,8 +16,12 @@ from ..data import Ids, Interactions
 from ..data.interactions import rows_of
 from ..data.lists import Lists
 from . import metrics
+from .negatives import drawn_outside
 from .record import Fitted, HoldsFitted, fitted_of
 from .scorer import Scorer
+from .serving import as_list
+
+BLOCK_NEGATIVES = 1 << 16  # which stay in the cache
 
 
 class HeldOut(NamedTuple):
@@ -33,31 +38,44 @@ def _warn(text: str, count: int | np.integer, noun: str) -> None:
         logger.warning(text, counted(int(count), noun))
 
 
-def held_out(test: Interactions, user_ids: Ids, item_ids: Ids, seen: Lists) -> HeldOut:
+def held_out(
+    test: Interactions,
+    user_ids: Ids,
+    item_ids: Ids,
+    masked: Lists,
+    among: np.ndarray | None = None,
+) -> HeldOut:
+    """The pairs of known users, or only those whose item rows are `among` these."""
     users, items = rows_of(test, user_ids, item_ids)
-    known = users >= 0
-    if not known.any():
+    counted_pairs = users >= 0
+    if not counted_pairs.any():
         raise ValueError("none of the held-out users occurs in the training data")
-    users, places, totals = np.unique(users[known], return_inverse=True, return_counts=True)
-    items = items[known]
-    repeats = np.count_nonzero(seen.of_users(users).find(places, items) >= 0)
-    _warn("skipped %s that training never saw", test.num_users - len(users), "held-out user")
+    strangers = len(np.unique(test.user_rows[~counted_pairs]))
+    if among is not None:
+        counted_pairs &= np.isin(items, among)
+        if not counted_pairs.any():
+            raise ValueError("no held-out pair of a known user has one of the given items")
+    users, places, totals = np.unique(users[counted_pairs], return_inverse=True, return_counts=True)
+    items = items[counted_pairs]
+    repeats = np.count_nonzero(masked.of_users(users).find(places, items) >= 0)
+    _warn("skipped %s that training never saw", strangers, "held-out user")
     unknown = np.count_nonzero(items < 0)
     _warn("%s with an item that training never saw: counted as missed", unknown, "held-out pair")
     repeated = "%s also in the training data: full ranking counts those as missed"
-    _warn(repeated, repeats, "held-out pair")
+    _warn(repeated + ", unless evaluate has exclude_seen=False", repeats, "held-out pair")
     return HeldOut(users, Lists.of(places[items >= 0], items[items >= 0], len(users)), totals)
 
 
-def _drawn_negatives(fitted: Fitted, test: HeldOut, count: int, seed: int | None) -> Lists:
+def _with_drawn_negatives(
+    test: HeldOut, masked: Lists, num_items: int, count: int, seed: int | None
+) -> Iterator[tuple[HeldOut, Lists]]:
+    """A block of users at a time, so that memory does not grow with their number."""
     rng = np.random.default_rng(seed)
-    taken = fitted.seen.of_users(test.users).union(test.relevant)
-    lists = []
-    for items in np.split(taken.items, taken.offsets[1:-1]):
-        free = len(fitted.item_ids) - len(items)
-        nth = np.sort(rng.choice(free, min(count, free), replace=False, shuffle=False))
-        lists.append(nth + np.searchsorted(items - np.arange(len(items)), nth, "right"))
-    return Lists(np.cumsum([0, *map(len, lists)]), np.concatenate(lists).astype(np.int32))
+    step = max(1, BLOCK_NEGATIVES // min(count, num_items))
+    for start in range(0, len(test.users), step):
+        block = test.subset(np.arange(start, min(start + step, len(test.users))))
+        taken = masked.of_users(block.users).union(block.relevant)
+        yield block, drawn_outside(taken, num_items, count, rng)
 
 
 def _listed_negatives(fitted: Fitted, test: HeldOut, listed: Interactions) -> tuple[HeldOut, Lists]:
@@ -83,6 +101,22 @@ def popularity(fitted: Fitted) -> Scorer:
     return Scorer(Model(shape, Table(None, users), Table(None, items), items.new_empty(0)), "auto")
 
 
+def _sampled_means(
+    scorers: dict[str, Scorer], blocks: Iterable[tuple[HeldOut, Lists]], ks: list[int]
+) -> dict[str, float]:
+    sums: dict[str, float] = defaultdict(float)
+    users = 0
+    for held, lists in blocks:
+        users += len(held.users)
+        for prefix, scorer in scorers.items():
+            values = metrics.sampled_ranking(
+                scorer, held.users, lists, held.relevant, held.totals, ks
+            )
+            for name, value in values.items():
+                sums[prefix + name] += value
+    return {name: min(1.0, total / users) for name, total in sums.items()}
+
+
 def evaluate(
     recommender: HoldsFitted,
     test: Interactions,
@@ -91,6 +125,8 @@ def evaluate(
     negatives: int | Interactions | None = None,
     baseline: bool = False,
     random_state: int | None = None,
+    exclude_seen: bool = True,
+    items: Iterable[Any] | None = None,
 ) -> dict[str, float]:
     """Metrics at each k, over the whole catalog less the user's training items.
 
@@ -103,27 +139,37 @@ def evaluate(
         baseline: Whether to add the same metrics for ranking by popularity, under keys that start
             with "popularity_".
         random_state: Seed of the drawn negatives.
+        exclude_seen: Whether a user's training items are left out. Pass False where people take
+            the same item again, as with groceries.
+        items: Rank only the items with these ids, such as new ones, and count only the held-out
+            pairs that have one of them.
     """
     asked = dict.fromkeys(k if isinstance(k, Iterable) else [k])  # each once, in the order given
     ks = [checked_count("k", length, MAX_K) for length in asked]
     if not ks:
         raise ValueError("k must hold at least one cut-off")
+    if items is not None and negatives is not None:
+        raise ValueError("items and negatives both say what to rank among, so give only one")
     fitted = fitted_of(recommender)
-    held = held_out(test, fitted.user_ids, fitted.item_ids, fitted.seen)
-    measure: Callable[..., dict[str, float]] = metrics.sampled_ranking
-    if negatives is None:
-        measure = metrics.full_ranking
-        lists = fitted.seen
-    elif isinstance(negatives, Interactions):
-        held, lists = _listed_negatives(fitted, held, negatives)
-    else:
-        count = checked_count("negatives", negatives, MAX_NEGATIVES)
-        lists = _drawn_negatives(fitted, held, count, random_state)
+    masked = fitted.seen if exclude_seen else Lists.empty(len(fitted.user_ids))
+    among = None if items is None else np.unique(fitted.item_ids.rows(as_list(items), "item"))
+    held = held_out(test, fitted.user_ids, fitted.item_ids, masked, among)
     scorers = {"": fitted.scorer()}
     if baseline:
         scorers["popularity_"] = popularity(fitted)
+
+    if isinstance(negatives, Interactions):
+        return _sampled_means(scorers, [_listed_negatives(fitted, held, negatives)], ks)
+    if negatives is not None:
+        count = checked_count("negatives", negatives, MAX_NEGATIVES)
+        blocks = _with_drawn_negatives(held, masked, len(fitted.item_ids), count, random_state)
+        return _sampled_means(scorers, blocks, ks)
+    device = scorers[""].model.head.device
+    candidates = None if among is None else torch.from_numpy(among).to(device, torch.int64)
     results: dict[str, float] = {}
     for prefix, scorer in scorers.items():
-        values = measure(scorer, held.users, lists, held.relevant, held.totals, ks)
+        values = metrics.full_ranking(
+            scorer, held.users, masked, held.relevant, held.totals, ks, candidates
+        )
         results |= {prefix + name: value for name, value in values.items()}
     return results

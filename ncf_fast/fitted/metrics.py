@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from torch import Tensor
 
 from ..data.lists import Lists
 from .scorer import Scorer
@@ -15,17 +16,22 @@ def _hits(relevant: Lists, items: np.ndarray) -> np.ndarray:
 
 
 def ranked_lists(
-    scorer: Scorer, users: np.ndarray, seen: Lists, relevant: Lists, k: int
+    scorer: Scorer,
+    users: np.ndarray,
+    seen: Lists,
+    relevant: Lists,
+    k: int,
+    candidates: Tensor | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The top k items, and which are relevant. `seen` and `relevant` have a list for each user."""
-    scores, items = scorer.top_k(users, k + 1, seen)
+    scores, items = scorer.top_k(users, k + 1, seen, candidates)
     hits = _hits(relevant, items)
     if items.shape[1] > k:
         # A tie across the cut hides rivals that must go first. Fetch them in the others' place.
         tied = np.flatnonzero((scores[:, k - 1] == scores[:, k]) & (items[:, k] >= 0))
         if len(tied):
             masked = seen.of_users(tied).union(relevant.of_users(tied))
-            rival_scores, rivals = scorer.top_k(users[tied], k + 1, masked)
+            rival_scores, rivals = scorer.top_k(users[tied], k + 1, masked, candidates)
             both = np.hstack([rival_scores, np.where(hits[tied], scores[tied], -np.inf)])
             order = np.argsort(-both, 1, kind="stable")[:, : k + 1]
             scores[tied] = np.take_along_axis(both, order, 1)
@@ -57,17 +63,19 @@ def full_ranking(
     relevant: Lists,
     totals: np.ndarray,
     ks: Sequence[int],
+    candidates: Tensor | None = None,
 ) -> dict[str, float]:
     """`seen` is by user row. `relevant` and `totals` follow `users`; totals include sure misses."""
     num_items = scorer.model.item.rows
-    longest = min(max(ks), num_items)
+    ranked = num_items if candidates is None else len(candidates)
+    longest = min(max(ks), ranked)
     listed = {k: np.zeros(num_items + 1, bool) for k in ks}  # the spare entry takes the padding
     sums: dict[tuple[int, str], float] = {}
     step = max(1, BLOCK_ENTRIES // max(longest, 16))
     for start in range(0, len(users), step):
         block = np.arange(start, min(start + step, len(users)))
         lists = seen.of_users(users[block]), relevant.of_users(block)
-        items, hits = ranked_lists(scorer, users[block], *lists, longest)
+        items, hits = ranked_lists(scorer, users[block], *lists, longest, candidates)
         for k in ks:
             listed[k][items[:, :k]] = True
             for name, values in per_user(hits[:, :k], totals[block], k).items():
@@ -77,8 +85,17 @@ def full_ranking(
         metrics |= {
             f"{name}@{k}": total / len(users) for (at, name), total in sums.items() if at == k
         }
-        metrics[f"coverage@{k}"] = float(listed[k][:-1].mean())
+        metrics[f"coverage@{k}"] = np.count_nonzero(listed[k][:-1]) / ranked
     return metrics
+
+
+def _sorting_keys(scorer: Scorer, users: np.ndarray, lists: Lists) -> np.ndarray:
+    """An integer for each entry, which orders them by user and then by falling score."""
+    owners = lists.users
+    scores = scorer.scores(users[owners], lists.items).astype(np.float32, copy=False)
+    bits = (0 - scores).view(np.int32)  # the subtraction also makes the two zeros one
+    # A negative float's bits fall as it rises, unless all but the sign are flipped.
+    return (owners.astype(np.int64) << 32) + (bits ^ (bits >> 31 & 0x7FFFFFFF))
 
 
 def sampled_ranking(
@@ -89,18 +106,14 @@ def sampled_ranking(
     totals: np.ndarray,
     ks: Sequence[int],
 ) -> dict[str, float]:
-    """Each relevant item among its user's negatives, averaged within a user and then over users."""
-    owners = np.append(negatives.users, relevant.users)
-    scores = scorer.scores(users[owners], np.append(negatives.items, relevant.items))
-    is_relevant = np.arange(len(owners)) >= len(negatives.items)
-    order = np.lexsort((is_relevant, -scores, owners))
-    owners, is_relevant = owners[order], is_relevant[order]
-    ahead = (np.cumsum(~is_relevant) - negatives.offsets[owners])[is_relevant]
-    shares = 1 / (totals[owners[is_relevant]] * len(users))
-    metrics = {}
+    """Each relevant item among its user's negatives, averaged within a user and summed over all."""
+    rivals = np.sort(_sorting_keys(scorer, users, negatives))
+    owners = relevant.users
+    places = rivals.searchsorted(_sorting_keys(scorer, users, relevant), "right")
+    ahead = places - negatives.offsets[owners]
+    shares = 1 / totals[owners]
+    sums = {}
     for k in ks:
-        metrics[f"sampled_hr@{k}"] = min(1.0, float(shares[ahead < k].sum()))
-        metrics[f"sampled_ndcg@{k}"] = min(
-            1.0, float((shares / np.log2(ahead + 2))[ahead < k].sum())
-        )
-    return metrics
+        sums[f"sampled_hr@{k}"] = float(shares[ahead < k].sum())
+        sums[f"sampled_ndcg@{k}"] = float((shares / np.log2(ahead + 2))[ahead < k].sum())
+    return sums

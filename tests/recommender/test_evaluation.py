@@ -1,11 +1,15 @@
 import logging
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
 import torch
 
 from ncf_fast import Interactions, Recommender, evaluate
+from ncf_fast.data.lists import Lists
+from ncf_fast.fitted import evaluation
+from ncf_fast.fitted.negatives import drawn_outside
 
 
 def scoring(item_scores, seen=None):
@@ -115,3 +119,64 @@ def test_sampled_negatives_follow_the_seed(trained, halves):
         evaluate(trained, halves[1], negatives=20, random_state=s) for s in (1, 1, 2)
     )
     assert first == again != other
+
+
+@pytest.mark.parametrize("count", [1, 3, 12, 50])
+def test_drawn_negatives_are_distinct_unseen_and_equally_likely(count):
+    users, seen = 4000, np.array([0, 1, 7, 19], np.int32)
+    taken = Lists(4 * np.arange(users + 1), np.tile(seen, users))
+    drawn = drawn_outside(taken, 20, count, np.random.default_rng(0))
+    assert drawn.fits(users, 20)
+    assert (drawn.counts == min(count, 16)).all()
+    shares = np.bincount(drawn.items, minlength=20) / users
+    assert not shares[seen].any()
+    assert np.delete(shares, seen) == pytest.approx(min(count, 16) / 16, abs=0.025)
+
+
+def test_sampling_every_item_is_full_ranking_in_blocks_of_any_size(monkeypatch):
+    model = scoring([-2.0, -1.0, -0.0, 0.0, 1.0, -3.0], seen=[(0, 4)])
+    test = Interactions([0, 1], [1, 2])
+    expected = evaluate(model, test)["ndcg@10"]
+    assert expected == pytest.approx(0.5)
+    for block in (1, 100):
+        monkeypatch.setattr(evaluation, "BLOCK_NEGATIVES", block)
+        assert evaluate(model, test, negatives=99)["sampled_ndcg@10"] == pytest.approx(expected)
+
+
+def test_many_negatives_are_never_all_held_at_once():
+    users = np.arange(600)
+    data = Interactions(np.repeat(users, 40), np.arange(24_000))
+    model = Recommender("mf", factors=4, epochs=0).fit(data)
+    test = Interactions(users, (40 * users + 40) % 24_000)
+    evaluate(model, test, negatives=1)  # so that compiling is not counted
+    tracemalloc.start()
+    evaluate(model, test, negatives=5000)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4 * 600 * 5000
+
+
+def test_repeats_count_when_seen_items_stay_in(caplog):
+    model, test = scoring([9.0, 8.0, 1.0], seen=[(0, 0)]), Interactions([0], [0])
+    with caplog.at_level(logging.WARNING):
+        assert evaluate(model, test, k=1, exclude_seen=False)["hr@1"] == 1
+        assert not caplog.text
+        assert evaluate(model, test, k=1)["hr@1"] == 0
+    assert "exclude_seen=False" in caplog.text
+    sampled = evaluate(model, Interactions([0], [1]), k=1, negatives=9, exclude_seen=False)
+    assert sampled["sampled_hr@1"] == 0
+
+
+def test_ranking_among_given_items_counts_only_their_pairs():
+    model, test = scoring([9.0, 8.0, 2.0, 1.0]), Interactions([0, 0, 0, 1], [0, 2, 77, 1])
+    metrics = evaluate(model, test, k=1, items=[3, 2, 2])
+    assert (metrics["recall@1"], metrics["coverage@1"]) == (1, 0.5)
+    with pytest.raises(ValueError, match="one of the given items"):
+        evaluate(model, test, items=[3])
+    with pytest.raises(ValueError, match="only one"):
+        evaluate(model, test, items=[2], negatives=5)
+
+
+def test_a_module_is_not_taken_for_a_recommender(trained, halves):
+    with pytest.raises(TypeError, match="fitted Recommender, not NCF"):
+        evaluate(trained.module_, halves[1])
