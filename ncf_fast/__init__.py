@@ -9,13 +9,14 @@ from .errors import DivergenceError, NotFittedError
 
 if TYPE_CHECKING:
     from . import convert, data, functional, nn, optim
-    from .data import Interactions, UnknownIdError, load_movielens, split
+    from .data import Features, Interactions, UnknownIdError, load_movielens, split
     from .fitted.evaluation import evaluate
     from .recommender import Recommender
 
 __version__ = "0.1.0"
 __all__ = [
     "DivergenceError",
+    "Features",
     "Interactions",
     "NotFittedError",
     "Recommender",

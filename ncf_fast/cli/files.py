@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..common.files import check_writable
-from ..data import Interactions, load_movielens
+from ..data import Features, Interactions, load_movielens
 from .parser import COLUMNS, READ_OPTIONS
 
 MOVIELENS = "movielens:"
@@ -20,6 +20,25 @@ def read_data(name: str, arguments: Namespace, *, held_out: bool = False) -> Int
     if name.startswith(MOVIELENS):
         return load_movielens(name.removeprefix(MOVIELENS), **given)
     return Interactions.read(name, **given)
+
+
+def read_features(arguments: Namespace) -> dict[str, Features | None]:
+    """The `item_features` and `user_features` that `fit`'s flags name, as keyword arguments."""
+    return {name: _features(name, arguments) for name in ("item_features", "user_features")}
+
+
+def _features(name: str, arguments: Namespace) -> Features | None:
+    path = getattr(arguments, name)
+    options = {key: getattr(arguments, f"{name}_{key}") for key in ("id", "columns", "separator")}
+    if path is None:
+        if any(value is not None for value in options.values()):
+            raise ValueError(
+                f"--{name.replace('_', '-')} must name the file that its flags describe"
+            )
+        return None
+    # An update may bring only a few new ids, whose tags the model knows.
+    is_update = arguments.update is not None
+    return Features.read(path, allow_distinct=is_update, encoding=arguments.encoding, **options)
 
 
 def check_outputs(outputs: Iterable[str | None], inputs: Iterable[str | None]) -> None:

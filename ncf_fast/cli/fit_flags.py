@@ -31,6 +31,7 @@ def check_files(arguments: Namespace) -> None:
     checkpoint = None if arguments.shard_tables else arguments.checkpoint  # a folder, if sharded
     by_products = checkpoint, arguments.history, arguments.plot
     inputs = arguments.data, arguments.validation, *(arguments.init or ())
+    inputs += arguments.item_features, arguments.user_features
     check_outputs([arguments.output, *by_products], inputs)
     check_outputs(by_products, [arguments.update])  # which --output alone may replace
     if arguments.plot:

@@ -45,6 +45,16 @@ def add_read_flags(parser: ArgumentParser) -> None:
         group.add_argument(_flag(name), **options)
 
 
+def _add_feature_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("features").add_argument
+    for kind in ("item", "user"):
+        flag = f"--{kind}-features"
+        add(flag, metavar="FILE", help=f"a table of {kind} ids and their tags")
+        add(f"{flag}-id", metavar="C", help="its column of ids; default: the first")
+        add(f"{flag}-columns", nargs="+", metavar="C", help="its columns of tags; default: all")
+        add(f"{flag}-separator", metavar="S", help="what separates tags within a cell, such as |")
+
+
 def _add_model_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("model and training (the library chooses what you leave out)")
     by_kind: dict[Any, dict[str, Any]] = {
@@ -74,6 +84,7 @@ def _add_fit(parser: ArgumentParser) -> None:
     add("--history", metavar="FILE", help="write each epoch's figures as JSON")
     add("--plot", metavar="FILE", help="draw the learning curves (needs matplotlib)")
     add("--show-progress", action=BooleanOptionalAction, default=True, help="default: yes")
+    _add_feature_flags(parser)
     _add_model_flags(parser)
     add_read_flags(parser)
 

@@ -1,6 +1,7 @@
 """Interactions, their ids, and the ways to read, generate and split them."""
 
 from .datasets import load_movielens, load_movielens_titles
+from .features import Features
 from .ids import Ids, UnknownIdError
 from .interactions import Interactions
 from .split import split
@@ -8,6 +9,7 @@ from .synthetic import planted_interactions
 from .titles import Titles, read_titles
 
 __all__ = [
+    "Features",
     "Ids",
     "Interactions",
     "Titles",

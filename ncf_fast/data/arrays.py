@@ -14,15 +14,19 @@ TEXT = pa.large_string()
 
 _PLAIN_INTEGER = r"^(0|-?[1-9][0-9]{0,18})(\.0+)?$"
 _INT64 = np.iinfo(np.int64)
+_LISTS = list | tuple | set | np.ndarray
 _ONE_TYPE = {"string", "integer", "floating", "datetime", "date", "empty"}
 
 
-def to_arrow(values: Any, what: str) -> pa.ChunkedArray:
-    """Convert a list, array, tensor or Series, sharing its memory where Arrow can."""
+def to_arrow(values: Any, what: str, *, lists: bool = False) -> pa.ChunkedArray:
+    """Convert a list, array, tensor or Series, sharing its memory where Arrow can.
+
+    With ``lists``, a value may itself be a list.
+    """
     if hasattr(values, "to_arrow"):
         values = values.to_arrow()
     if not isinstance(values, pa.Array | pa.ChunkedArray):
-        values = _from_python(values, what)
+        values = _from_python(values, what, lists)
     column = pa.chunked_array([values]) if isinstance(values, pa.Array) else values
     if pa.types.is_dictionary(column.type):
         chunks = [_without_views(chunk.dictionary).take(chunk.indices) for chunk in column.chunks]
@@ -36,7 +40,7 @@ def _without_views(column: pa.Array) -> pa.Array:
     return column.cast(TEXT) if is_view or pa.types.is_null(column.type) else column
 
 
-def _from_python(values: Any, what: str) -> pa.Array:
+def _from_python(values: Any, what: str, lists: bool) -> pa.Array:
     if isinstance(values, str | bytes) or not hasattr(values, "__iter__"):
         raise ValueError(f"{what} must be a sequence, not one {type(values).__name__}")
     if not hasattr(values, "__array__"):
@@ -50,13 +54,16 @@ def _from_python(values: Any, what: str) -> pa.Array:
             return pa.array(values, from_pandas=True)
         except (OverflowError, pa.ArrowException):
             pass  # Integers beyond 64 bits, or mixed categories: they become text below.
+    if lists and any(isinstance(value, _LISTS) for value in values):
+        cells = (value if isinstance(value, _LISTS) else [value] for value in values)
+        return pa.array([[_text_of(x, what) for x in cell] for cell in cells], pa.large_list(TEXT))
     return pa.array([_text_of(value, what) for value in values], TEXT)
 
 
 def _text_of(value: Any, what: str) -> str | None:
     if getattr(value, "ndim", None) == 0:
         value = value.item()
-    if isinstance(value, list | tuple | dict | set | np.ndarray):
+    if isinstance(value, _LISTS | dict):
         raise ValueError(f"{what} must be numbers or text, not a {type(value).__name__}")
     if pd.isna(value):
         return None

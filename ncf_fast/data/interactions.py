@@ -254,6 +254,16 @@ def pairs_of(data: Interactions) -> Pairs:
     return data._pairs
 
 
+def as_interactions(data: Any) -> Interactions:
+    """Take `Interactions` as they are, and read a path or a frame with no options."""
+    if isinstance(data, str | os.PathLike):
+        return Interactions.read(data)
+    if hasattr(data, "columns"):
+        return Interactions.from_frame(data)
+    check_is_interactions(data)
+    return data
+
+
 def check_is_interactions(data: object) -> None:
     if not isinstance(data, Interactions):
         raise TypeError(
