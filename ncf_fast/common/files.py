@@ -3,10 +3,12 @@
 import errno
 import gzip
 import os
-import tempfile
+import signal
+import stat
+import threading
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, BinaryIO, cast
 
@@ -20,44 +22,96 @@ def format_suffix(path: Path) -> str:
     return (path.with_suffix("") if is_gzipped(path) else path).suffix.lower()
 
 
+def _status_of_replaced(path: Path) -> os.stat_result | None:
+    """That of the file which is there now, if any. Only a regular file may be replaced."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    if stat.S_ISDIR(status.st_mode):
+        raise IsADirectoryError(errno.EISDIR, "it is a directory", str(path))
+    if not stat.S_ISREG(status.st_mode):
+        raise ValueError(f"cannot write {path}: it is not a regular file")
+    return status
+
+
+def _target_and_sibling(path: Path) -> tuple[Path, Path]:
+    target = Path(os.path.realpath(path))  # Write through a link, not over it.
+    return target, target.with_name(f".{uuid.uuid4().hex}.partial")
+
+
 def check_writable(path: str | os.PathLike[str]) -> None:
     """Find a bad output path now, not after hours of work."""
     try:
-        if Path(path).is_dir():
-            raise IsADirectoryError(errno.EISDIR, "it is a directory")
-        tempfile.TemporaryFile(dir=Path(path).resolve().parent).close()
+        _status_of_replaced(Path(path))
+        # Not by `tempfile`, which on Windows answers a refusal by trying other names for ever.
+        _, sibling = _target_and_sibling(Path(path))
+        sibling.touch(exist_ok=False)
+        sibling.unlink()
     except OSError as error:
         raise type(error)(f"cannot write {path}: {error.strerror}") from None
 
 
 @contextmanager
-def sibling_of(path: Path) -> Iterator[Path]:
-    """An empty file beside ``path`` that takes its place once the block has succeeded."""
-    target = path.resolve()  # Write through a link, not over it.
-    if target.exists() and not (target.is_file() or target.is_dir()):
-        raise ValueError(f"cannot write {path}: it is not a regular file")
-    sibling = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        sibling.touch(exist_ok=False)
-        mode = sibling.stat().st_mode  # The umask's; safetensors would leave 0600.
-        yield sibling
-        sibling.chmod(mode)
-        with open(sibling, "r+b") as file:
-            os.fsync(file.fileno())
-        sibling.replace(target)
-    except OSError as error:
-        if error.filename == str(sibling):
-            raise OSError(error.errno, error.strerror, str(path)) from None
-        raise
-    finally:
+def _removed_afterwards(sibling: Path) -> Iterator[None]:
+    """Also on SIGTERM, whose default action runs no `finally`. A program's own handler stays."""
+
+    def remove_and_end(number: int, frame: object) -> None:
         sibling.unlink(missing_ok=True)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+        raise SystemExit(128 + number)  # a container's first process outlives that signal
+
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    handles_signal = is_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    if handles_signal:
+        signal.signal(signal.SIGTERM, remove_and_end)
+    try:
+        yield
+    finally:
+        if handles_signal:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        sibling.unlink(missing_ok=True)
+
+
+def _give_access_as(replaced: os.stat_result, sibling: Path) -> None:
+    if os.name == "posix":
+        with suppress(OSError):  # only root may give a file away
+            os.chown(sibling, -1, replaced.st_gid)
+            os.chown(sibling, replaced.st_uid, -1)
+    with suppress(OSError):  # some file systems have no modes
+        sibling.chmod(stat.S_IMODE(replaced.st_mode))
+
+
+def _sync_folder(folder: Path) -> None:
+    """A rename lasts through a power cut only after this."""
+    with suppress(OSError):  # Windows, and some network file systems, cannot
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """`sibling_of`, opened."""
-    with sibling_of(path) as sibling, open(sibling, "wb") as file:
-        yield file
+    """A new file beside ``path``, which takes its place once the block has succeeded."""
+    replaced = _status_of_replaced(path)
+    target, sibling = _target_and_sibling(path)
+    try:
+        with _removed_afterwards(sibling):
+            with open(sibling, "xb") as file:
+                if replaced is not None:
+                    _give_access_as(replaced, sibling)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            sibling.replace(target)
+    except OSError as error:
+        if error.filename == str(sibling):
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
+    _sync_folder(target.parent)
 
 
 @contextmanager

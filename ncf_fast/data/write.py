@@ -1,5 +1,6 @@
 """Write a table as CSV, TSV or Parquet, in a form that reads back as it was."""
 
+import os
 from pathlib import Path
 
 import pyarrow as pa
@@ -7,19 +8,28 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from ..common.files import format_suffix, replacing_maybe_gzipped
+from ..common.files import check_writable, format_suffix, replacing_maybe_gzipped
 from ..common.messages import shown
 from .arrays import is_text
 
 _DELIMITER_BY_SUFFIX = {".csv": ",", ".tsv": "\t"}
+_SUFFIXES = (*_DELIMITER_BY_SUFFIX, ".parquet")
+_BAD_SUFFIX = "the name must end in .csv, .tsv or .parquet, optionally with .gz"
+
+
+def check_table_output(path: str | os.PathLike[str]) -> None:
+    """Refuse now what `write_table` would refuse after the work."""
+    check_writable(path)
+    if format_suffix(Path(path)) not in _SUFFIXES:
+        raise ValueError(f"cannot write {path}: {_BAD_SUFFIX}")
 
 
 def write_table(table: pa.Table, path: Path) -> None:
     suffix = format_suffix(path)
+    if suffix not in _SUFFIXES:
+        raise ValueError(_BAD_SUFFIX)
     if suffix in _DELIMITER_BY_SUFFIX:
         _check_text_survives(table)
-    elif suffix != ".parquet":
-        raise ValueError("the name must end in .csv, .tsv or .parquet, optionally with .gz")
     with replacing_maybe_gzipped(path) as sink:
         if suffix == ".parquet":
             pyarrow.parquet.write_table(table, sink)

@@ -1,10 +1,13 @@
 import copy
+import io
 import json
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +17,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from ncf_fast import Interactions, Recommender
+from ncf_fast.common.files import check_writable
+from ncf_fast.data.write import check_table_output
 from ncf_fast.fitted import container
 from ncf_fast.fitted.record import fitted_of
 from ncf_fast.fitted.saved_settings import WITHOUT_THE_OPTION
@@ -188,24 +193,85 @@ def test_a_foreign_safetensors_file_is_refused(path):
         Recommender.load(path)
 
 
-def test_a_kill_while_saving_leaves_the_old_file_and_a_new_process_can_use_it(trained, path):
-    script = """
-import os, sys
+STOPPED_SAVE = """
+import os, signal, sys
 from ncf_fast import Recommender
 from ncf_fast.fitted import container
 model = Recommender.load(sys.argv[1])
 print(*model.recommend(model.user_ids_[0])[0], flush=True)
 
-def write_half_and_die(tensors, name, metadata):
-    with open(name, "wb") as file:
-        file.write(b"half")
-    os.kill(os.getpid(), 9)
+def write_half_and_die(file, metadata, tensors):
+    file.write(b"half")
+    signal.raise_signal(int(sys.argv[2]))
 
-container.save_file = write_half_and_die
+container._write_to = write_half_and_die
 model.save(sys.argv[1])
 """
+
+
+@pytest.mark.parametrize(("number", "files"), [(signal.SIGKILL, 2), (signal.SIGTERM, 1)])
+def test_a_signal_while_saving_leaves_the_old_file(trained, path, number, files):
     before = path.read_bytes()
-    child = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True)
-    assert child.returncode == -9
+    command = [sys.executable, "-c", STOPPED_SAVE, path, str(int(number))]
+    child = subprocess.run(command, capture_output=True, text=True)
+    assert child.returncode == -number
     assert child.stdout.split() == trained.recommend(trained.user_ids_[0])[0].tolist()
     assert path.read_bytes() == before
+    assert len(list(path.parent.iterdir())) == files
+
+
+def test_saving_keeps_the_mode_and_the_signal_handler_and_syncs_the_folder(
+    trained, path, monkeypatch
+):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
+    handler = signal.getsignal(signal.SIGTERM)
+    path.chmod(0o600)
+    trained.save(path)
+    assert path.stat().st_mode & 0o777 == 0o600
+    assert synced == [path.stat().st_ino, path.parent.stat().st_ino]
+    assert signal.getsignal(signal.SIGTERM) == handler
+
+
+@pytest.mark.parametrize("check", [check_writable, check_table_output])
+def test_an_output_that_cannot_be_written_is_refused_beforehand(tmp_path, check):
+    os.mkfifo(tmp_path / "pipe.csv")
+    (tmp_path / "loop.csv").symlink_to("loop.csv")
+    (tmp_path / "folder.csv").mkdir()
+    for name in ("pipe.csv", "loop.csv", "folder.csv", "absent/a.csv"):
+        with pytest.raises((OSError, ValueError), match=f"cannot write .*{name}"):
+            check(tmp_path / name)
+    check(tmp_path / "a.csv.gz")
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_so_is_a_table_of_an_unknown_format(tmp_path):
+    with pytest.raises(ValueError, match=r"b\.txt: the name must end in"):
+        check_table_output(tmp_path / "b.txt")
+
+
+def test_a_byte_stream_holds_what_a_file_does(trained, path):
+    stream = io.BytesIO()
+    trained.save(stream)
+    assert stream.getvalue() == path.read_bytes()
+    stream.seek(0)
+    assert Recommender.load(stream).recommend_many().equals(trained.recommend_many())
+    with pytest.raises(ValueError, match="in the stream: it is truncated"):
+        Recommender.load(stream)
+    for call in (trained.save, Recommender.load):
+        with pytest.raises(TypeError, match="binary stream, not StringIO"):
+            call(io.StringIO())
+
+
+@pytest.mark.parametrize("least_mapped", [1, 1 << 40], ids=["mapped", "read"])
+def test_a_load_beside_a_writer_gets_the_old_model_or_the_new(tmp_path, monkeypatch, least_mapped):
+    monkeypatch.setattr(container, "LEAST_MAPPED_BYTES", least_mapped)
+    models = [Recommender("mf", epochs=0).fit(Interactions(range(n), range(n))) for n in (3, 40)]
+    models[0].save(tmp_path / "model")
+    sizes = set()
+    with ThreadPoolExecutor(1) as pool:
+        writer = pool.submit(lambda: [model.save(tmp_path / "model") for model in models * 40])
+        while not writer.done():
+            sizes.add(len(Recommender.load(tmp_path / "model").item_ids_))
+    assert len(writer.result()) == 80
+    assert sizes == {3, 40}
