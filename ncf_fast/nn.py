@@ -80,7 +80,9 @@ class NCF(nn.Module):
 
         def embedding(name: str, rows: int) -> nn.Embedding:
             shape = (checked_count(name, rows, (1 << 31) - 1), head.embedding_dim)
-            table = allocation.zeros(shape, dtype, device).normal_(std=INITIAL_STD)
+            table = allocation.zeros(shape, dtype, device)
+            if not table.is_meta:  # where drawing imports torch's compiler, which takes a second
+                table.normal_(std=INITIAL_STD)
             return nn.Embedding.from_pretrained(table, freeze=False, sparse=sparse)
 
         self.user_embedding = embedding("num_users", num_users)
@@ -228,16 +230,21 @@ def module_holding(
     model: str,
     device: torch.device | None = None,
     cls: type[NCF] = NCF,
+    copy_tables: bool = True,
     **options: Any,
 ) -> NCF:
-    """A module with a copy of this state, made without drawing random weights."""
+    """A module with a copy of this state, made without drawing random weights.
+
+    Without `copy_tables`, it takes over the two tables, which must be on its device.
+    """
     user, item = state["user_embedding.weight"], state["item_embedding.weight"]
     module = cls(len(user), len(item), model, device="meta", dtype=user.dtype, **options)
     copies = {
         name: allocation.zeros(value.shape, value.dtype, device or user.device).copy_(value)
         for name, value in state.items()
+        if copy_tables or name.startswith("head.")
     }
-    module.load_state_dict(copies, assign=True)
+    module.load_state_dict({**state, **copies}, assign=True)
     return module
 
 
