@@ -6,6 +6,7 @@ Only metadata is read, so a check costs the same for any size and never waits fo
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
@@ -24,12 +25,14 @@ from ncf_fast_kernels.contract import (
     Seen,
     Table,
 )
+from ncf_fast_kernels.screen import Request, Screen, shapes_for
 from ncf_fast_kernels.traits import RuleKind, loss_traits, terms_per_user
 
 from .allocation import compute_dtype, state_shapes
 from .pinned import Storages
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_CPU = torch.device("cpu")
 _STALE_STATE = (
     "the optimizer's state does not fit its parameter: {}. After a parameter changes its shape, "
     "dtype or device, make a new optimizer"
@@ -172,6 +175,23 @@ def check_seen(seen: Seen, users: int, device: torch.device) -> None:
     check_contiguous("the starts of seen", seen.starts, (users,), torch.int64, device)
     check_contiguous("the ends of seen", seen.ends, (users,), torch.int64, device)
     _check_vector("the indices of seen", seen.indices, torch.int32, device)
+
+
+def check_screen(screen: Screen, items: int, factors: int) -> None:
+    codes, scales = shapes_for(items, factors)
+    check_contiguous("the screen's codes", screen.codes, codes, torch.int8, _CPU)
+    check_contiguous("the screen's scales", screen.scales, scales, torch.float32, _CPU)
+
+
+def check_request(model: Model, request: Request) -> None:
+    check_model(model)
+    for rows in (request.denied, request.candidates):
+        if rows is not None and not (rows.dtype == np.int64 and rows.ndim == 1 and rows.flags.carray):
+            raise ValueError("a request's lists must be plain int64 vectors")
+    if request.screen is not None:
+        if model.architecture.hidden or request.candidates is not None:
+            raise ValueError("a screen is for a whole catalog, and a model without a tower")
+        check_screen(request.screen, model.item.rows, model.architecture.factors)
 
 
 def check_state(table: Tensor, state: RowState, kind: RuleKind) -> None:

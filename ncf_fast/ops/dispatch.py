@@ -1,9 +1,10 @@
 """Which back end serves a call. Only `door` runs an operation on the answer."""
 
+import os
 import sys
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TypeVar, cast
@@ -18,6 +19,11 @@ from ..common.limits import BACKENDS, check_choice
 T = TypeVar("T")
 _MODULES = {"triton": "gpu", "numba": "cpu", "reference": "reference"}
 _FUSED = {"cuda": "triton", "cpu": "numba"}
+
+if hasattr(os, "register_at_fork"):
+    # The parent's OpenMP threads are gone, and torch would wait for them for ever. This cannot wait
+    # for a back end to be loaded, which may first happen in the child.
+    os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
 
 
 @cache

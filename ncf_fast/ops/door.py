@@ -1,7 +1,8 @@
 """The one way from tensors to a back end, whose kernels take addresses on trust."""
 
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 from torch import Tensor
 
 from ncf_fast_kernels.contract import (
@@ -19,6 +20,7 @@ from ncf_fast_kernels.contract import (
     Rule,
     Seen,
 )
+from ncf_fast_kernels.screen import Request, Search
 from ncf_fast_kernels.summing import Differentiated, SummedLoss, TableGradient
 
 from . import checks, dispatch
@@ -83,6 +85,15 @@ class Door(NamedTuple):
             return backend.top_k(model, users, items, seen, k)
 
         return dispatch.run(self.backend, model, top_k)
+
+    def can_search(self, model: Model) -> bool:
+        return hasattr(dispatch.choose(self.backend, model), "search")
+
+    def search(self, model: Model, request: Request) -> tuple[np.ndarray, np.ndarray]:
+        """Only if `can_search`."""
+        checks.check_request(model, request)
+        search: Search = cast(Any, dispatch.choose(self.backend, model)).search
+        return search(model, request)
 
     def update_rows(
         self,

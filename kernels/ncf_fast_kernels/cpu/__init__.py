@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..contract import Model
 from .operations import loss, sample, score, top_k, update_rows
+from .searching import search
 from .steps import steps_per_call, train_steps
 from .summed import summed_loss
 
@@ -12,6 +13,7 @@ __all__ = [
     "loss",
     "sample",
     "score",
+    "search",
     "steps_per_call",
     "summed_loss",
     "top_k",

@@ -10,6 +10,7 @@ from numba.core import event
 from numba.extending import register_jitable
 
 from ..compiling import CLOCK
+from .disk_cache import DiskCache
 
 _HERE = Path(__file__).parent
 _SOURCES = sorted([*_HERE.glob("*.py"), *_HERE.parent.glob("*.py")])
@@ -50,7 +51,9 @@ def kernel(function: Callable[..., Any]) -> Any:
     # Numba files its cache under this name, and by itself would miss a change in another module.
     function.__qualname__ += f"_{_VERSION:08x}"
     options: Any = {"error_model": "numpy", "inline": "always", "no_cfunc_wrapper": True}
-    return njit(nogil=True, cache=True, **options)(function)
+    compiled: Any = njit(nogil=True, **options)(function)
+    compiled._cache = DiskCache(function)
+    return compiled
 
 
 _ENTRY_POINTS: dict[tuple[Any, Hashable], Any] = {}

@@ -124,6 +124,11 @@ def score_of(key: int) -> float:
 
 
 @inlined
+def row_of(key: int) -> int:
+    return -1 if key == EMPTY else 0xFFFFFFFF - (key & 0xFFFFFFFF)
+
+
+@inlined
 def replace_worst(address: int, size: int, key: int) -> None:
     """Put `key` in place of the root of a heap whose root is its smallest key."""
     heap, node = simd.int64s(address), 0
@@ -217,5 +222,5 @@ def rank(
             worst = positions[user, 0]
             replace_worst(heaps + 8 * user * k, place, positions[user, place])
             scores[user, place] = score_of(worst)
-            positions[user, place] = -1 if worst == EMPTY else 0xFFFFFFFF - (worst & 0xFFFFFFFF)
+            positions[user, place] = row_of(worst)
     simd.flush_denormals(flags)

@@ -29,6 +29,7 @@ single: Any = np.float32  # Numba widens unmarked numbers to float64
 _F32, _I16, _I32, _I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _FLOATS, _HALVES, _INTS = (ir.VectorType(lane, LANES) for lane in (_F32, _I16, _I32))
 FLUSH = 0x8040  # flush-to-zero and denormals-are-zero, in x86's control register
+_PAGE = 4096
 _FUSE = ("contract",)  # lets a * b + c become one instruction
 
 
@@ -155,10 +156,12 @@ def store_first(builder: Any, address: Any, count: Any, value: Any) -> None:
     _call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), value, target, _I32(4), mask)
 
 
-@_instruction(types.void, _INT)
-def prefetch(builder: Any, address: Any) -> None:
+def _prefetch(builder: Any, address: Any) -> None:
     line = _at(builder, address, ir.IntType(8))
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(3), _I32(1))
+
+
+prefetch = _instruction(types.void, _INT)(_prefetch)
 
 
 @_instruction(_VECTOR, _VECTOR, _VECTOR, _VECTOR, _VECTOR)
@@ -243,6 +246,29 @@ def _block_product(vectors: int) -> Any:
 
 
 single_block, double_block = map(_block_product, (1, 2))
+
+
+def byte_products(width: int) -> Any:
+    """out[:width] = weights[:depth] @ codes[:depth, :width], for int8 codes, summed in registers."""
+    bytes_ = ir.VectorType(ir.IntType(8), LANES)
+
+    def emit(builder: Any, out: Any, codes: Any, weights: Any, depth: Any) -> None:
+        columns = range(0, width, LANES)
+        sums = [cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in columns]
+        with cgutils.for_range(builder, depth) as loop:
+            row = builder.add(codes, builder.mul(loop.index, _I64(width)))
+            _prefetch(builder, builder.add(row, _I64(_PAGE)))  # the hardware stops at a page's end
+            weight = builder.load(builder.gep(_at(builder, weights, _F32), [loop.index]))
+            for column, cell in zip(columns, sums, strict=True):
+                source = _at(builder, builder.add(row, _I64(column)), bytes_)
+                values = builder.sitofp(builder.load(source, align=1), _FLOATS)
+                product = builder.fmul(_broadcast(builder, weight), values, flags=_FUSE)
+                builder.store(builder.fadd(builder.load(cell), product, flags=_FUSE), cell)
+        for column, cell in zip(columns, sums, strict=True):
+            target = _at(builder, builder.add(out, _I64(4 * column)))
+            builder.store(builder.load(cell), target, align=4)
+
+    return _instruction(types.void, *[_INT] * 4)(emit)
 
 
 @_instruction(_INT, _INT)

@@ -8,6 +8,7 @@ import os
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import cache
 
 import torch
@@ -21,14 +22,8 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="ncf_fast")
 
 
-def _after_fork() -> None:
-    _pool.cache_clear()
-    # The parent's OpenMP threads are gone too, and torch would wait for them for ever.
-    torch.set_num_threads(1)
-
-
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
 def threads_for(flops: float) -> int:
@@ -54,8 +49,11 @@ def run_tasks(task: Callable[[int], None], count: int) -> None:
                 return
             task(index)
 
-    helpers = [_pool().submit(work) for _ in range(min(count, torch.get_num_threads()) - 1)]
+    helpers = []
     try:
+        with suppress(RuntimeError):  # a pool takes no work once the main thread has returned
+            for _ in range(min(count, torch.get_num_threads()) - 1):
+                helpers.append(_pool().submit(work))
         work()
     finally:
         waiting.clear()

@@ -1,0 +1,249 @@
+"""One user's best items, scored straight from the tables. Threads divide the items.
+
+`ranking` shares the work on an item among many users. For one user nothing is worth preparing, so
+the items' halves and norms are made here, in the cache, from rows that are read once.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..architecture import COSINE_EPS, Architecture
+from ..contract import Model
+from ..screen import TILE, Request
+from . import simd
+from .elementary import relu
+from .fused import raw_table
+from .jit import call, helper, inlined, kernel
+from .matrix import Arena, Matrix, Rows, at, dot, load, multiply, prefetch_row, read_row, store
+from .network import (
+    ITEM_HALF,
+    USER_HALF,
+    Network,
+    Weights,
+    bias_in,
+    describe,
+    output_in,
+    pack,
+    projection,
+    transposed_weight,
+)
+from .ranking import EMPTY, key_of, replace_worst, row_of, score_of
+from .rows import RawTable
+from .screening import GAVE_UP, RawScreen, is_among, survivors
+from .simd import BLOCK_ROWS, LANES, single
+from .threads import run_tasks, share, threads_for
+from .workspace import per_thread
+
+BLOCK = 32  # items that go through the tower together
+AHEAD = 16  # rows that are fetched before they are needed
+TASK_FLOPS = 1e10  # about 0.2 s, the longest that Ctrl-C should wait
+
+
+class Scratch(NamedTuple):
+    net: Network
+    weights: Weights
+    user_mlp: Matrix  # its first row is the user's half of the first layer
+    user_gmf: Matrix  # h * p
+    item_gmf: Matrix  # one row
+    inputs: Matrix  # [BLOCK, widest layer]
+    outputs: Matrix
+    scores: int  # [BLOCK]
+
+
+class RawRequest(NamedTuple):
+    """`Request` and its model, by address."""
+
+    users: RawTable
+    items: RawTable
+    head: int
+    user: int
+    candidates: int
+    screen: RawScreen
+
+
+@per_thread
+def scratch_for(architecture: Architecture) -> tuple[Scratch, Arena]:
+    arena = Arena(1 << 16)
+    net = describe(architecture, arena)
+    widest = max((net.mlp_dim, *architecture.hidden))
+    scratch = Scratch(
+        net,
+        Weights(arena.floats(net.packed_size), arena.floats(net.transposed_size)),
+        user_mlp=arena.matrix(BLOCK_ROWS, widest),
+        user_gmf=arena.matrix(1, net.factors),
+        item_gmf=arena.matrix(1, net.factors),
+        inputs=arena.matrix(BLOCK, widest),
+        outputs=arena.matrix(BLOCK, widest),
+        scores=arena.floats(BLOCK),
+    )
+    return scratch, arena
+
+
+@inlined
+def _norm(squares: float) -> float:
+    norm = np.sqrt(squares)
+    return single(COSINE_EPS) if norm < COSINE_EPS else norm
+
+
+@helper
+def _prepare_user(scratch: Scratch, request: RawRequest) -> None:
+    net, weights, gmf = scratch.net, scratch.weights, scratch.user_gmf
+    pack(net, weights, request.head)
+    read_row(gmf.address, request.users.gmf, request.user)
+    norm = _norm(dot(gmf, 0, gmf, 0, net.factors)) if net.cosine else single(1)
+    h = output_in(weights.packed, net).gmf
+    for column in range(0, net.factors, LANES):
+        store(gmf, 0, column, load(gmf, 0, column) / norm * load(h, 0, column))
+    if net.num_projections:
+        layer = projection(net, USER_HALF)
+        read_row(scratch.inputs.address, request.users.mlp, request.user)
+        bias, weight = bias_in(weights.packed, layer), transposed_weight(weights, layer)
+        out, rows = scratch.user_mlp, BLOCK_ROWS
+        multiply(out, bias, scratch.inputs, weight, rows, layer.inputs, layer.outputs)
+
+
+@inlined
+def _gmf_score(scratch: Scratch, table: Rows, row: int) -> float:
+    source = table.address + row * table.stride
+    if table.element_size != 4 or table.width % LANES:
+        source = scratch.item_gmf.address
+        read_row(source, table, row)
+    products = squares = simd.splat(0)
+    for offset in range(0, 4 * table.width, 4 * LANES):
+        weights = simd.load_all(source + offset)
+        products += weights * simd.load_all(scratch.user_gmf.address + offset)
+        squares += weights * weights
+    if scratch.net.cosine:
+        return simd.total(products) / _norm(simd.total(squares))
+    return simd.total(products)
+
+
+@helper
+def _add_tower(scratch: Scratch, count: int) -> None:
+    """For the items whose MLP parts are in `scratch.inputs`."""
+    net, weights, x, out = scratch.net, scratch.weights, scratch.inputs, scratch.outputs
+    for index in range(ITEM_HALF, net.num_projections):
+        layer = projection(net, index)
+        bias = bias_in(weights.packed, layer)
+        if index == ITEM_HALF:
+            bias = Matrix(scratch.user_mlp.address, 0)
+        weight = transposed_weight(weights, layer)
+        multiply(out, bias, x, weight, count, layer.inputs, layer.outputs)
+        for column in range(0, layer.outputs, LANES):
+            for item in range(count):
+                store(x, item, column, relu(load(out, item, column)))
+    h = output_in(weights.packed, net).tower
+    for item in range(count):
+        simd.floats(scratch.scores)[item] += dot(x, item, h, 0, net.last_width)
+
+
+@inlined
+def _row_at(candidates: int, place: int) -> int:
+    return simd.int64s(candidates)[place] if candidates else place
+
+
+@kernel
+def search_part(
+    scratch: Scratch,
+    request: RawRequest,
+    denied: np.ndarray,
+    first: int,
+    last: int,
+    heap: np.ndarray,
+    kept: np.ndarray,
+) -> None:
+    """Leave in `heap` the keys of the best among the candidates from `first` up to `last`.
+
+    `kept` is room for the items that pass the screen.
+    """
+    flags = simd.flush_denormals(simd.FLUSH)
+    net, items, candidates = scratch.net, request.items, request.candidates
+    _prepare_user(scratch, request)
+    bias = simd.floats(output_in(scratch.weights.packed, net).bias.address)[0]
+    if request.screen.codes:
+        user = scratch.user_gmf.address
+        count = survivors(request.screen, user, net.factors, bias, denied, first, last, heap, kept)
+        if count != GAVE_UP:
+            candidates, first, last = np.int64(kept.ctypes.data), 0, count
+
+    for place in range(len(heap)):
+        heap[place] = EMPTY
+    threshold = single(-np.inf)
+    scores = simd.floats(scratch.scores)
+    for start in range(first, last, BLOCK):
+        size = min(BLOCK, last - start)
+        for item in range(size):
+            row = _row_at(candidates, start + item)
+            later = _row_at(candidates, min(start + item + AHEAD, last - 1))
+            prefetch_row(items.gmf, later)
+            scores[item] = _gmf_score(scratch, items.gmf, row) + bias
+            if net.num_projections:
+                prefetch_row(items.mlp, later)
+                read_row(at(scratch.inputs, item, 0), items.mlp, row)
+        if net.num_projections:
+            _add_tower(scratch, size)
+        for item in range(size):
+            if scores[item] < threshold or scores[item] == -np.inf:
+                continue
+            row = _row_at(candidates, start + item)
+            key = key_of(scores[item], row)
+            if key > heap[0] and not is_among(denied, row):
+                replace_worst(np.int64(heap.ctypes.data), len(heap), key)
+                threshold = score_of(heap[0])
+    simd.flush_denormals(flags)
+
+
+@kernel
+def unpack(ascending: np.ndarray, scores: np.ndarray, rows: np.ndarray) -> int:
+    """The best of these keys, best first, and how many there are."""
+    for place in range(len(rows)):
+        key = ascending[len(ascending) - 1 - place]
+        if key == EMPTY:
+            return place
+        scores[place] = score_of(key)
+        rows[place] = row_of(key)
+    return len(rows)
+
+
+def _raw_request(model: Model, request: Request) -> RawRequest:
+    screen = RawScreen()
+    if request.screen is not None:
+        codes, scales = request.screen
+        second_row = 4 * scales.shape[1] if model.architecture.cosine else 0
+        screen = RawScreen(codes.data_ptr(), scales.data_ptr() + second_row)
+    candidates = 0 if request.candidates is None else request.candidates.ctypes.data
+    tables = raw_table(model.user), raw_table(model.item)
+    return RawRequest(*tables, model.head.data_ptr(), request.user, candidates, screen)
+
+
+def search(model: Model, request: Request) -> tuple[np.ndarray, np.ndarray]:
+    shape, count = model.architecture, model.item.rows
+    if not 0 <= request.user < model.user.rows:
+        raise IndexError(f"user index {request.user} is out of range")
+    if request.candidates is not None:
+        if request.candidates.view(np.uint64).max(initial=0) >= count:
+            raise IndexError(f"an item index is out of range for a table of {count} rows")
+        count = len(request.candidates)
+    k = max(1, min(request.k, count))
+    flops = 2 * count * (shape.factors + shape.tower_output)
+    threads = threads_for(flops)
+    tasks = threads * max(1, math.ceil(flops / TASK_FLOPS / threads))
+    raw = _raw_request(model, request)
+    heaps = np.empty((tasks, k), np.int64)
+    room = 0 if request.screen is None else 8 * k + count // tasks // 16 + 4 * TILE
+
+    def task(number: int) -> None:
+        tiles = share(-(-count // TILE), number, tasks)
+        first, last = tiles.start * TILE, min(tiles.stop * TILE, count)
+        kept = np.empty(room, np.int64)
+        arguments = scratch_for(shape), raw, request.denied, first, last, heaps[number], kept
+        call(search_part, None, *arguments)
+
+    run_tasks(task, tasks)
+    keys = heaps.ravel()
+    keys.sort()
+    scores, rows = np.empty(k, np.float32), np.empty(k, np.int64)
+    found = unpack(keys, scores, rows)
+    return scores[:found], rows[:found]
