@@ -14,8 +14,9 @@ import pyarrow.compute as pc
 from ..common.messages import shown
 from .arrays import TEXT, distinct_values, id_column, is_text, plain_integers, to_arrow
 
-# One binary search in Arrow strings costs about as much as hashing this many of them.
-_HASHES_PER_SEARCH = 300
+# One of many binary searches in Arrow strings costs about as much as hashing this many of them.
+_HASHES_PER_SEARCH = 30
+_FEWEST_SEARCHED_TOGETHER = 16
 
 
 class UnknownIdError(KeyError):
@@ -93,14 +94,18 @@ class Ids:
         Args:
             wanted: A sequence of ids.
         """
+        if type(wanted) is list and len(wanted) == 1 and self._is_of_own_type(wanted[0]):
+            return np.array([self._find_one(wanted[0])], np.int64)  # sooner than Arrow converts it
         column = id_column(wanted, "ids")
         if len(self) == 0 or len(column) == 0:
             return np.full(len(column), -1, np.int64)
         if self.are_integers:
             return self._find_integers(plain_integers(column) if is_text(column) else column)
         texts = column.cast(TEXT)
+        if len(texts) < _FEWEST_SEARCHED_TOGETHER:
+            return np.array([self._find_one(text) for text in texts.to_pylist()], np.int64)
         if len(texts) * _HASHES_PER_SEARCH < len(self):
-            return np.array([self._find_text(text) for text in texts.to_pylist()], np.int64)
+            return self._find_texts(texts.combine_chunks())
         return pc.index_in(texts, value_set=self._array).fill_null(-1).to_numpy().astype(np.int64)
 
     def rows(self, wanted: Any, kind: str = "user") -> np.ndarray:
@@ -146,17 +151,19 @@ class Ids:
         return {"offsets": bounds - bounds[0], "utf8": text.copy()}
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Ids:
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray], *, copy: bool = True) -> Ids:
         """Rebuild what `to_arrays` gave, refusing arrays that it could not have given.
 
         Args:
             arrays: The arrays, by name.
+            copy: Whether to copy them. If not, they must never change.
         """
+        arrays = {name: array.copy() if copy else array for name, array in arrays.items()}
         layout = {name: (array.dtype.name, array.ndim) for name, array in arrays.items()}
         if layout == {"integers": ("int64", 1)}:
-            ids = cls._of(pa.array(arrays["integers"].copy()))
+            ids = cls._of(pa.array(arrays["integers"]))
         elif layout == {"offsets": ("int64", 1), "utf8": ("uint8", 1)}:
-            ids = cls._of(_checked_strings(arrays["offsets"].copy(), arrays["utf8"].copy()))
+            ids = cls._of(_checked_strings(arrays["offsets"], arrays["utf8"]))
         else:
             raise ValueError("saved ids must be int64 integers, or int64 offsets with uint8 utf8")
         ascending = ids._sorted[0]
@@ -182,15 +189,36 @@ class Ids:
             found &= wanted.is_valid().to_numpy()
         return np.where(found, places if rows is None else rows[places], -1)
 
-    def _find_text(self, text: str | None) -> int:
-        if text is None:
+    def _is_of_own_type(self, value: Any) -> bool:
+        if self.are_integers:
+            return type(value) in (int, np.int64) and abs(int(value)) < 2**63
+        return type(value) is str
+
+    def _find_one(self, value: int | str | None) -> int:
+        if value is None:
             return -1
         ascending, rows = self._sorted
-        # Arrow sorts by UTF-8 bytes and Python by code points, which is the same order.
-        place = bisect_left(ascending, text, key=lambda scalar: scalar.as_py())
-        if place == len(ascending) or ascending[place].as_py() != text:
+        if isinstance(value, str):
+            # Arrow sorts by UTF-8 bytes and Python by code points, which is the same order.
+            place = bisect_left(ascending, value, key=lambda scalar: scalar.as_py())
+        else:
+            place = int(ascending.to_numpy().searchsorted(value))
+        if place == len(ascending) or ascending[place].as_py() != value:
             return -1
         return place if rows is None else int(rows[place])
+
+    def _find_texts(self, texts: pa.Array) -> np.ndarray:
+        """Binary searches in step, each for the last id that is not above its text."""
+        ascending, rows = self._sorted
+        texts = texts.fill_null("")  # which is no id
+        places = np.zeros(len(texts), np.int64)
+        span = len(ascending)
+        while half := span // 2:
+            is_beyond = pc.less_equal(ascending.take(places + half), texts)
+            places += half * is_beyond.to_numpy(zero_copy_only=False)
+            span -= half
+        found = pc.equal(ascending.take(places), texts).to_numpy(zero_copy_only=False)
+        return np.where(found, places if rows is None else rows[places], -1)
 
 
 def _checked_strings(offsets: np.ndarray, utf8: np.ndarray) -> pa.Array:

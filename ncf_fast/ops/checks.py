@@ -186,7 +186,9 @@ def check_screen(screen: Screen, items: int, factors: int) -> None:
 def check_request(model: Model, request: Request) -> None:
     check_model(model)
     for rows in (request.denied, request.candidates):
-        if rows is not None and not (rows.dtype == np.int64 and rows.ndim == 1 and rows.flags.carray):
+        if rows is not None and not (
+            rows.dtype == np.int64 and rows.ndim == 1 and rows.flags.carray
+        ):
             raise ValueError("a request's lists must be plain int64 vectors")
     if request.screen is not None:
         if model.architecture.hidden or request.candidates is not None:

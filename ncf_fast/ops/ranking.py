@@ -34,10 +34,25 @@ def _halves(model: Model, table: Table, rows: Tensor | slice, *, of_users: bool)
     return Halves(mlp, gmf)
 
 
+def gmf_halves(model: Model, *, of_users: bool) -> Tensor:
+    """Those of all users or all items, for a model without a tower. They may be the table."""
+    halves = _halves(model, model.user if of_users else model.item, slice(None), of_users=of_users)
+    assert halves.gmf is not None
+    return halves.gmf
+
+
 def without_silent_tower(model: Model) -> Model:
     """The GMF part alone if the tower's output weights are all zero. This waits for a GPU."""
     shape, head = model.architecture, model.head
     if not shape.hidden or not shape.factors or head[shape.tower_output : shape.gmf_output].any():
+        return model
+    return gmf_part(model)
+
+
+def gmf_part(model: Model) -> Model:
+    """The model less its tower, if it has one."""
+    shape, head = model.architecture, model.head
+    if not shape.hidden:
         return model
     return model._replace(
         architecture=Architecture(shape.factors, 0, (), cosine=shape.cosine),

@@ -108,6 +108,11 @@ def add_tower(scratch: Scratch, user_half: int, row: int) -> None:
 
 
 @inlined
+def start_of(array: np.ndarray) -> int:
+    return np.int64(array.ctypes.data)  # type: ignore[return-value]
+
+
+@inlined
 def key_of(score: float, position: int) -> int:
     """An integer that is larger for the better score, then for the lower position. NaN is best."""
     bits = np.int64(np.float32(score + np.float32(0)).view(np.int32))  # adding 0 turns -0 into 0
@@ -157,7 +162,7 @@ def rank(
     flags = simd.flush_denormals(simd.FLUSH)
     net = scratch.net
     rows, k = scores.shape
-    heaps = np.int64(positions.ctypes.data)
+    heaps = start_of(positions)
     exchange(net, scratch.packed, head, True)
     copy(scratch.user_gmf, users.gmf, rows, net.factors)
     for item in range(0, TILE, LANES):

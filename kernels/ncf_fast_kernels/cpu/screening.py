@@ -12,7 +12,7 @@ import numpy as np
 from ..screen import LARGEST, LARGEST_CODE, SMALLEST, TILE
 from . import simd
 from .jit import helper, inlined
-from .ranking import EMPTY, key_of, replace_worst, score_of
+from .ranking import EMPTY, key_of, replace_worst, score_of, start_of
 from .simd import LANES, single
 
 # What fp32's rounding can add to a code's error, in both products and the norms, for each factor.
@@ -83,7 +83,7 @@ def survivors(
     count = 0
 
     for start in range(first, last, TILE):
-        out = np.int64(products.ctypes.data)
+        out = start_of(products)
         scales = screen.scales + 4 * start
         byte_products(out, screen.codes + start * factors, user, factors)
         entrants = 0  # a bit for each item of the tile whose upper bound beats the threshold
@@ -101,7 +101,7 @@ def survivors(
             count += 1
             lower = (products[item] - slack) * scale + bias
             if lower > threshold:  # never NaN
-                replace_worst(np.int64(heap.ctypes.data), len(heap), key_of(lower, start + item))
+                replace_worst(start_of(heap), len(heap), key_of(lower, start + item))
                 threshold = score_of(heap[0])
         if count + TILE > len(rows):
             count = _still_in_reach(rows, uppers, count, threshold)

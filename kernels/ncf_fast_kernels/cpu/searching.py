@@ -29,7 +29,7 @@ from .network import (
     projection,
     transposed_weight,
 )
-from .ranking import EMPTY, key_of, replace_worst, row_of, score_of
+from .ranking import EMPTY, key_of, replace_worst, row_of, score_of, start_of
 from .rows import RawTable
 from .screening import GAVE_UP, RawScreen, is_among, survivors
 from .simd import BLOCK_ROWS, LANES, single
@@ -166,7 +166,7 @@ def search_part(
         user = scratch.user_gmf.address
         count = survivors(request.screen, user, net.factors, bias, denied, first, last, heap, kept)
         if count != GAVE_UP:
-            candidates, first, last = np.int64(kept.ctypes.data), 0, count
+            candidates, first, last = start_of(kept), 0, count
 
     for place in range(len(heap)):
         heap[place] = EMPTY
@@ -190,7 +190,7 @@ def search_part(
             row = _row_at(candidates, start + item)
             key = key_of(scores[item], row)
             if key > heap[0] and not is_among(denied, row):
-                replace_worst(np.int64(heap.ctypes.data), len(heap), key)
+                replace_worst(start_of(heap), len(heap), key)
                 threshold = score_of(heap[0])
     simd.flush_denormals(flags)
 

@@ -249,7 +249,7 @@ single_block, double_block = map(_block_product, (1, 2))
 
 
 def byte_products(width: int) -> Any:
-    """out[:width] = weights[:depth] @ codes[:depth, :width], for int8 codes, summed in registers."""
+    """out[:width] = weights[:depth] @ codes[:depth, :width], of int8 codes, in registers."""
     bytes_ = ir.VectorType(ir.IntType(8), LANES)
 
     def emit(builder: Any, out: Any, codes: Any, weights: Any, depth: Any) -> None:

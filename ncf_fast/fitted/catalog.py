@@ -1,0 +1,120 @@
+"""What is kept of a model between requests, outside its record and so outside its pickles.
+
+The library never changes a fitted model's weights: training makes a new module. A user who has the
+module can, in ways that nothing could notice, so nothing is kept of one that has been handed out.
+"""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ncf_fast_kernels.architecture import Architecture
+from ncf_fast_kernels.contract import Model, Table
+from ncf_fast_kernels.screen import Screen, screen_of
+
+from ..nn import NCF, as_model
+from ..ops import checks, ranking
+from .record import Fitted
+
+# Of the items' weights: from how many a screen saves time, and from how many it is worth sharing.
+LEAST_SCREENED = 1 << 18
+LEAST_SAVED = 1 << 22
+FEWEST_FACTORS = 16
+
+
+def _compared_rows(module: NCF) -> Tensor:
+    """The items' GMF parts, or an MLP's whole rows."""
+    shape = module.head.architecture
+    return module.item_embedding.weight.detach()[:, shape.mlp_dim if shape.factors else 0 :]
+
+
+def _is_worth_a_screen(rows: Tensor, least: int) -> bool:
+    has_kernel = rows.dtype in (torch.float32, torch.bfloat16)
+    return has_kernel and rows.numel() >= least and rows.shape[1] >= FEWEST_FACTORS
+
+
+class Catalog:
+    """The forms of a model that requests rank by. It must not refer to the module, its key."""
+
+    def __init__(self, module: NCF, *, is_kept: bool) -> None:
+        self.model = ranking.without_silent_tower(as_model(module))
+        self.is_kept = is_kept
+
+    @cached_property
+    def similarity(self) -> Model:
+        """Items as their own users, scored by cosine."""
+        rows = self.model.item.parts[-1]
+        table = Table(mlp=None, gmf=rows)
+        shape = Architecture(rows.shape[1], 0, (), has_output=False, cosine=True)
+        return Model(shape, table, table, self.model.head.new_empty(0))
+
+    @cached_property
+    def gmf_part(self) -> Model:
+        if not self.model.architecture.factors:
+            raise ValueError('an "mlp" has no GMF part, which vectors and shortlists come from')
+        return ranking.gmf_part(self.model)
+
+    @cached_property
+    def screen(self) -> Screen | None:
+        """It serves every model that has these items and no tower."""
+        rows = self.model.item.parts[-1]
+        is_wanted = self.is_kept and _is_worth_a_screen(rows, LEAST_SCREENED)
+        return screen_of(rows) if is_wanted else None
+
+
+class Popularity(NamedTuple):
+    users: np.ndarray  # float32: each item's number of users
+    order: np.ndarray  # item rows, the most popular first
+
+
+_CATALOGS: WeakKeyDictionary[NCF, Catalog] = WeakKeyDictionary()
+_POPULARITY: WeakKeyDictionary[NCF, Popularity] = WeakKeyDictionary()
+_HANDED_OUT: WeakSet[NCF] = WeakSet()
+
+
+def handed_out(module: NCF) -> NCF:
+    """The module, whose weights every later request will read anew."""
+    _HANDED_OUT.add(module)
+    _CATALOGS.pop(module, None)
+    return module
+
+
+def _may_keep(module: NCF) -> bool:
+    """The other back ends take no screen, and follow torch's precision at the time of a call."""
+    return module.backend != "reference" and module.item_embedding.weight.is_cpu
+
+
+def catalog_of(module: NCF) -> Catalog:
+    if module not in _HANDED_OUT:
+        if catalog := _CATALOGS.get(module):
+            return catalog
+        if _may_keep(module):
+            return _CATALOGS.setdefault(module, Catalog(module, is_kept=True))
+    return Catalog(module, is_kept=False)
+
+
+def popularity_of(fitted: Fitted) -> Popularity:
+    if fitted.module not in _POPULARITY:
+        users = np.bincount(fitted.seen.items, minlength=len(fitted.item_ids))
+        order = np.argsort(-users, kind="stable").astype(np.int32)
+        _POPULARITY[fitted.module] = Popularity(users.astype(np.float32), order)
+    return _POPULARITY[fitted.module]
+
+
+def screen_to_save(module: NCF) -> dict[str, Tensor]:
+    """A large catalog's screen goes into its file, through which all processes share one."""
+    rows = _compared_rows(module)
+    return screen_of(rows)._asdict() if _is_worth_a_screen(rows, LEAST_SAVED) else {}
+
+
+def keep_saved_screen(module: NCF, tensors: Mapping[str, Tensor]) -> None:
+    """Take what `screen_to_save` gave, for a module that has just been loaded."""
+    if tensors and _may_keep(module):
+        screen = Screen(**tensors)
+        checks.check_screen(screen, *_compared_rows(module).shape)
+        catalog_of(module).screen = screen
