@@ -11,6 +11,7 @@ from .common.limits import MAX_EPOCHS, checked_count
 from .data import Interactions
 from .data.lists import Lists
 from .fitted import storage
+from .fitted.catalog import handed_out
 from .fitted.container import Place
 from .fitted.record import Fitted, fitted_of
 from .fitted.serves import Serves
@@ -101,8 +102,11 @@ class Recommender(Options, Serves):
 
     @property
     def module_(self) -> NCF:
-        """The trained PyTorch module, which takes row numbers."""
-        return fitted_of(self).module
+        """The trained PyTorch module, which takes row numbers.
+
+        Its weights may be changed, so from now on requests keep nothing and read them all anew.
+        """
+        return handed_out(fitted_of(self).module)
 
     @property
     def user_ids_(self) -> np.ndarray:
@@ -192,7 +196,7 @@ class Recommender(Options, Serves):
         """Write the model, with its ids and options, as one safetensors file.
 
         Args:
-            path: Where to write. A crash leaves the old file or the new one, whole.
+            path: A path or a binary stream. A crash leaves the old file or the new one, whole.
         """
         storage.save(path, storage.Saved(fitted_of(self), checked_values(self)))
 
@@ -214,7 +218,8 @@ class Recommender(Options, Serves):
         """Open a model. A damaged or impossible file raises ValueError.
 
         Args:
-            path: A saved model or a checkpoint, of this release or an earlier one.
+            path: A saved model or a checkpoint, of this release or an earlier one, as a path or a
+                binary stream. A large file is mapped, so replace it only by a rename.
             device: Where to put it. None is CUDA if there is one, and otherwise the CPU.
         """
         target = device_of(device)

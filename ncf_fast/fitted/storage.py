@@ -11,7 +11,7 @@ from ..data import Ids
 from ..data.lists import Lists
 from ..nn import NCF, module_holding
 from ..options import shape_options_of
-from . import container
+from . import catalog, container
 from .record import Fitted
 from .saved_settings import checked_options, checked_settings
 
@@ -64,7 +64,10 @@ def contents(saved: Saved) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 def save(path: container.Place, saved: Saved) -> None:
-    container.write(path, *contents(saved))
+    description, tensors = contents(saved)
+    if saved.snapshot is None:
+        tensors |= _prefixed("screen", catalog.screen_to_save(saved.fitted.module))
+    container.write(path, description, tensors)
 
 
 def _checked_history(history: Any) -> list[dict[str, Any]]:
@@ -74,7 +77,8 @@ def _checked_history(history: Any) -> list[dict[str, Any]]:
 
 
 def _ids(prefix: str, tensors: Mapping[str, Tensor]) -> Ids:
-    return Ids.from_arrays({name: array.numpy() for name, array in under(prefix, tensors).items()})
+    arrays = {name: array.numpy() for name, array in under(prefix, tensors).items()}
+    return Ids.from_arrays(arrays, copy=False)
 
 
 def _module(
@@ -85,11 +89,16 @@ def _module(
 ) -> NCF:
     shape = shape_options_of(settings)
     dtype = tensors["user_embedding.weight"].dtype
-    expected = NCF(*rows, **shape, device="meta", dtype=dtype).state_dict()
+    module = NCF(*rows, **shape, device="meta", dtype=dtype)
+    expected = module.state_dict()
     for name, blank in expected.items():
         if tensors[name].shape != blank.shape or tensors[name].dtype != blank.dtype:
             raise ValueError(f"{name} does not have the shape that the model's description gives")
-    return module_holding({name: tensors[name] for name in expected}, device=device, **shape).eval()
+    state = {name: tensors[name] for name in expected}
+    if device.type != "cpu" or under("training", tensors):  # training wants huge pages
+        return module_holding(state, device=device, **shape).eval()
+    module.load_state_dict(state, assign=True)  # the file's own pages, which processes share
+    return module.eval()
 
 
 def _rebuild(
@@ -100,10 +109,11 @@ def _rebuild(
     history = _checked_history(description["history"])
     user_ids = _ids("user_ids", tensors)
     item_ids = _ids("item_ids", tensors)
-    seen = Lists(tensors["seen.offsets"].numpy().copy(), tensors["seen.items"].numpy().copy())
+    seen = Lists(tensors["seen.offsets"].numpy(), tensors["seen.items"].numpy())
     if not seen.fits(len(user_ids), len(item_ids)):
         raise ValueError("its lists of seen items do not fit its tables")
     module = _module(tensors, settings, (len(user_ids), len(item_ids)), device)
+    catalog.keep_saved_screen(module, under("screen", tensors))
     progress = description["progress"]
     snapshot = None if progress is None else Snapshot(progress, under("training", tensors))
     return Saved(Fitted(module, user_ids, item_ids, seen, settings, history), options, snapshot)
