@@ -1,4 +1,10 @@
-"""`partial_fit`: new interactions, users and items, at a cost that follows their number."""
+"""`partial_fit`: new interactions, users and items, at a cost that follows their number.
+
+An update can harm users who are not in it in three ways. Items lean towards the few users who
+make up its epochs, so most of an epoch is old pairs. A new optimizer's steps are noisy, so the rate
+falls as the call goes on. And every user shares the head, so its rate is scaled by the new
+pairs' share of all.
+"""
 
 from dataclasses import asdict, dataclass, replace
 
@@ -12,13 +18,12 @@ from ..data import Interactions
 from ..data.interactions import check_is_interactions, rows_of
 from ..data.lists import Lists
 from ..fitted.record import Fitted
-from ..nn import INITIAL_STD, NCF
+from ..nn import INITIAL_STD, NCF, module_holding
 from ..ops import allocation
 from ..options import SHAPE_OPTIONS, Options, check_has_gmf_part, checked_values
 from . import memory, tower
 from .defaults import continuing_rate_share
 from .examples import Examples, examples_of
-from .initial import module_with
 from .loop import Position, Run
 from .progress import Display
 from .schedule import usual_boost
@@ -29,8 +34,10 @@ from .trainer import Trainer
 
 EPOCHS = 10
 LEAST_DECAYED_SHARE = 0.2  # new rows must still be able to move
+LAST_RATE_SHARE = 0.06  # of a call's first rate
+REPLAYED_PER_NEW = 8
 FEWEST_REPLAYED = 64
-FEWEST_STEPS = 16  # per epoch: a new row moves only about one learning rate per step
+FEWEST_STEPS = 64  # per epoch: a new row moves only about one learning rate per step
 FIXED_BY_FIT = (*SHAPE_OPTIONS, "table_dtype", "loss", "shared_negatives", "optimizer")
 
 
@@ -72,17 +79,19 @@ def _settings_now(fitted: Fitted, options: Options) -> Settings:
 def _grown(fitted: Fitted, settings: Settings, num_users: int, num_items: int) -> NCF:
     """A copy of the module in its trained form, with random rows for new users and items."""
     state = fitted.module.state_dict()
+    device = torch.device(settings.device)
     generator = torch.Generator().manual_seed(seed_for(settings.random_state, num_users, num_items))
     for name, rows in (("user_embedding.weight", num_users), ("item_embedding.weight", num_items)):
         old = state[name]
         known, width = old.shape
-        table = allocation.zeros((rows, width), old.dtype, old.device)
+        table = allocation.zeros((rows, width), old.dtype, device)
         table[:known] = old
         table[known:] = INITIAL_STD * torch.randn(rows - known, width, generator=generator)
         state[name] = table
-    module = module_with(
-        state, settings_of(fitted, device=settings.device, backend=settings.backend)
-    )
+    shape = settings_of(fitted).shape_options
+    module = module_holding(
+        state, **shape, device=device, copy_tables=False, backend=settings.backend
+    ).eval()
     if fitted.settings["smoothing"] or fitted.settings["popularity_boost"]:
         Smoother(replace(fitted, module=module), fitted.seen, len(fitted.item_ids)).undo()
     return module
@@ -100,7 +109,8 @@ def _examples(
     users = np.searchsorted(seen.offsets, entries, "right") - 1
     has_negatives = seen.counts[users] < num_items
     new = torch.from_numpy(entries[has_negatives]).to(settings.device)
-    return WithReplay(**vars(everything), new=new, replayed=max(len(new), FEWEST_REPLAYED))
+    replayed = max(FEWEST_REPLAYED, min(REPLAYED_PER_NEW * len(new), everything.count))
+    return WithReplay(**vars(everything), new=new, replayed=replayed)
 
 
 def _rate_share(fitted: Fitted, settings: Settings, batch_size: int) -> float:
@@ -127,11 +137,16 @@ def continued(
     item_ids = fitted.item_ids.extended(data.item_ids)
     users, items = rows_of(data, user_ids, item_ids)
     seen = fitted.seen.union(Lists.of(users, items, len(user_ids)))
-    memory.check_fits(settings, len(user_ids), len(item_ids), len(seen.items))
+    rows = len(user_ids), len(item_ids)
+    memory.check_fits(settings, *rows, len(seen.items), keeps_old_model=True)
 
     examples = _examples(seen, seen.find(users, items), data.weights, len(item_ids), settings)
     batch_size = min(settings.batch_size, examples.count // FEWEST_STEPS)
     share = _rate_share(fitted, settings, batch_size)
+    epochs = EPOCHS if epochs is None else epochs
+    decay = settings.learning_rate_decay
+    if options.learning_rate_decay is None and epochs > 1:
+        decay = max(decay, 1 - LAST_RATE_SHARE ** (1 / epochs))
     unsmoothed = replace(settings, smoothing=0.0, popularity_boost=0.0)
     of_this_call = replace(
         unsmoothed,
@@ -139,15 +154,16 @@ def continued(
         # Each call gets a new stream of negatives.
         random_state=seed_for(settings.random_state, len(fitted.history), len(seen.items)),
         learning_rate=share * settings.learning_rate,
-        head_learning_rate=share * settings.head_learning_rate,
+        head_learning_rate=share * settings.head_learning_rate * len(data) / len(seen.items),
+        learning_rate_decay=decay,
     )
 
-    module = _grown(fitted, settings, len(user_ids), len(item_ids))
+    module = _grown(fitted, settings, *rows)
     result = Fitted(module, user_ids, item_ids, seen, asdict(unsmoothed), list(fitted.history))
     if tower.was_trained_gmf_first(fitted):
         module, of_this_call = tower.gmf_part(module, of_this_call)
     trainer = Trainer(module, examples, of_this_call)
-    position = Position("partial", EPOCHS if epochs is None else epochs)
+    position = Position("partial", epochs)
     with Display(show_progress) as display:
         Run(result, trainer, position, display).run()
     if settings.smoothing or settings.popularity_boost:

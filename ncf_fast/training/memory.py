@@ -10,6 +10,7 @@ from . import shuffle
 from .settings import Settings
 
 PAIR_BYTES = 16  # user, item, and a place in the epoch's order
+OLD_PAIR_BYTES = 4
 
 
 def _state_floats_per_weight(optimizer: str) -> int:
@@ -56,11 +57,14 @@ def check_fits(
     *,
     shards: int = 1,
     processes: int = 1,
+    keeps_old_model: bool = False,
 ) -> None:
     """Raise MemoryError unless one device has room for `processes`, each with one of `shards`."""
     needs = estimate(settings, num_users, num_items, pairs)
     for name in ("tables", "optimizer state"):
         needs[name] //= shards
+    if keeps_old_model:
+        needs["the model before"] = needs["tables"] + OLD_PAIR_BYTES * pairs
     needs = {name: size * processes for name, size in needs.items()}
     limit = available(torch.device(settings.device))
     if limit is None or sum(needs.values()) <= limit:
