@@ -13,13 +13,15 @@ import torch
 from torch import Tensor
 
 from ncf_fast_kernels.contract import Learner, Precision, RowState, Rule
+from ncf_fast_kernels.preparing import Mirror
 from ncf_fast_kernels.traits import rule_traits
 
 from . import checks, flat_head
 from .allocation import compute_dtype
 from .head import Head
 from .pinned import Pinned, are_same
-from .row_optimizer import RowOptimizer, as_table, check_rule, host_scalar, names_of, state_of
+from .row_optimizer import RowOptimizer, check_rule, host_scalar, names_of, state_of
+from .table_form import as_table
 
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
@@ -51,9 +53,15 @@ class Groups:
         self.first, *self.others = {id(group): group for group in groups}.values()
         self.lr = torch.zeros((), dtype=compute_dtype(table), device=table.device)
         self.held_lr: float | None = 0.0
+        self.values = [group.values() for group in (self.first, *self.others)]
+        self.checked_values: list[Any] = []
+        self.options: tuple[Any, ...] = ()
 
     def refreshed_options(self) -> tuple[Any, ...]:
         """Bring `lr` up to date, and return the rule's other options."""
+        values = list(chain.from_iterable(self.values))
+        if self.held_lr is not None and are_same(values, self.checked_values):
+            return self.options
         lr, options = self.first["lr"], _rule_options(self.first)
         check_rule(self.first)
         for group in self.others:
@@ -66,6 +74,9 @@ class Groups:
         elif lr != self.held_lr:
             self.lr.fill_(lr)
             self.held_lr = lr
+        if isinstance(self.first.get("betas", ()), tuple):  # a list could change unseen
+            self.checked_values = values
+        self.options = options
         return options
 
 
@@ -148,7 +159,7 @@ class Binding:
         self.containers = [*(each.values() for each in dicts), *lists]
         self.members = self._members()
         moments = [state[name] for state in states for name in names]
-        self.pinned = Pinned([*self.parameters, *moments, *self.head.buffers()])
+        self.pinned = Pinned([*self.parameters, *self.head.buffers()], moments)
 
     def _members(self) -> list[Any]:
         optimizer = self.optimizer  # whose `load_state_dict` replaces both of these
@@ -186,6 +197,10 @@ class Binding:
             is_dense=mode.is_dense,
         )
         return checks.CheckedLearner(learner)
+
+    @property
+    def mirror(self) -> Mirror:
+        return Mirror(self.pieces, self.counts)
 
     def before_step(self) -> None:
         self.loss_sum.zero_()

@@ -1,5 +1,6 @@
 """The one way from tensors to a back end, whose kernels take addresses on trust."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -20,6 +21,7 @@ from ncf_fast_kernels.contract import (
     Rule,
     Seen,
 )
+from ncf_fast_kernels.preparing import Mirror, PreparedStep, PreparedUpdates, Trained
 from ncf_fast_kernels.screen import Request, Search
 from ncf_fast_kernels.summing import Differentiated, SummedLoss, TableGradient
 
@@ -147,6 +149,40 @@ class Door(NamedTuple):
             return backend.train_steps(checked.learner, examples, objective, batch_size)
 
         return dispatch.run(self.backend, checked.model, train_steps)
+
+    def prepared_step(
+        self, learner: checks.CheckedLearner, mirror: Mirror, batch: Batch, objective: Objective
+    ) -> PreparedStep | None:
+        """For batches like this one, while the caller sees to it that no tensor moves."""
+        model = learner.model
+        prepare = getattr(dispatch.choose(self.backend, model), "prepare_step", None)
+        checks.check_examples(model, batch, objective, 1)
+        prepared = prepare(learner.learner, mirror, batch, objective) if prepare else None
+        if prepared is None:
+            return None
+
+        def step(batch: Batch, objective: Objective) -> Tensor | None:
+            checks.check_examples(model, batch, objective, 1)
+            return prepared(batch, objective)
+
+        return step
+
+    def prepared_updates(self, trained: Sequence[Trained], rule: Rule) -> PreparedUpdates | None:
+        """For rules of this kind, while the caller sees to it that no tensor moves."""
+        backend, *others = {dispatch.choose(self.backend, each.table) for each in trained}
+        prepare = getattr(backend, "prepare_updates", None)
+        if others or prepare is None:
+            return None
+        for table, state, steps in trained:
+            checks.check_trained(table, state, rule._replace(step=steps))
+        prepared = prepare(trained)
+
+        def update(gradients: Sequence[TableGradient], rule: Rule) -> None:
+            for each, (ids, rows) in zip(trained, gradients, strict=True):
+                checks.check_gradients(each.table, ids, rows)
+            prepared(gradients, rule)
+
+        return update
 
     def chunk_factor(self, model: Model) -> int:
         return dispatch.choose(self.backend, model).CHUNK_FACTOR

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ncf_fast_kernels.contract import Batch, Objective
+from ncf_fast_kernels.preparing import PreparedStep
 from ncf_fast_kernels.traits import loss_traits, terms_per_user
 
 from . import batches, dispatch, flat_head
@@ -26,6 +27,8 @@ class BoundStep:
         self.module = criterion.model
         self.binding = Binding(criterion, optimizer)
         self.mode: Mode | None = None
+        self.prepared: PreparedStep | None = None
+        self.prepared_by: Door | None = None
         self.is_graphed = self.binding.counts.device.type in GRAPHED_DEVICES
         self.graph = Graphed()
         self.constants: tuple[Any, ...] = ()  # what the graph takes to be constant
@@ -57,6 +60,7 @@ class BoundStep:
         if mode != self.mode:
             self.learner = binding.learner(mode)
             self.mode = mode
+            self.prepared = None
         return mode
 
     def step(self, batch: Batch, objective: Objective) -> Tensor:
@@ -78,18 +82,19 @@ class BoundStep:
             None if objective.target is None else objective.target.to(dtype).contiguous(),
             None if objective.weight is None else objective.weight.to(dtype).contiguous(),
         )
+        loss = None
         if self.is_graphed:
             self._replay(objective, inputs)
-        else:
+        elif (loss := self._learn_prepared(objective, *inputs)) is None:
             self._learn(objective, *inputs)
         binding.finish()
-        return binding.loss_sum.div(host_scalar(positives, dtype))
+        return binding.loss_sum.div(host_scalar(positives, dtype)) if loss is None else loss
 
     def _door(self) -> Door:
         backend = self.module.backend
         return Door(self.binding.table_groups.first["backend"] if backend == "auto" else backend)
 
-    def _learn(self, objective: Objective, *inputs: Any) -> None:
+    def _examples(self, objective: Objective, *inputs: Any) -> tuple[Batch, Objective]:
         users, items, shared, seed, target, weight = inputs
         positives, columns = items.shape
         is_mean = self.criterion.reduction == "mean"
@@ -97,8 +102,24 @@ class BoundStep:
         objective = Objective(
             objective.kind, target, weight, objective.l2, objective.temperature, float(scale)
         )
+        return Batch(users, items, shared, seed), objective
+
+    def _learn_prepared(self, objective: Objective, *inputs: Any) -> Tensor | None:
+        """The loss, or None if the back end does not prepare for this kind of step."""
+        batch, objective = self._examples(objective, *inputs)
+        door = self._door()
+        if self.prepared is not None and door == self.prepared_by:
+            loss = self.prepared(batch, objective)
+            if loss is not None:
+                return loss
+        self.prepared = door.prepared_step(self.learner, self.binding.mirror, batch, objective)
+        self.prepared_by = door
+        return None if self.prepared is None else self.prepared(batch, objective)
+
+    def _learn(self, objective: Objective, *inputs: Any) -> None:
+        batch, objective = self._examples(objective, *inputs)
+        positives, columns = batch.items.shape
         self.binding.before_step()
-        batch = Batch(users, items, shared, seed)
         statistics = self._door().train_steps(self.learner, batch, objective, positives)
         self.binding.after_step()
         if statistics is not None:

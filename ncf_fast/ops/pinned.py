@@ -13,10 +13,11 @@ def are_same(now: Sequence[Any], before: Sequence[Any]) -> bool:
 
 
 class Storages:
-    """The memory of some tensors, which whoever shares it can free or shrink."""
+    """The memory of some tensors, which whoever shares it can free, shrink or move."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self.storages = [tensor.untyped_storage() for tensor in tensors]
+        # Views give the same object for their storage.
+        self.storages = list(dict.fromkeys(tensor.untyped_storage() for tensor in tensors))
         self.sizes = list(map(UntypedStorage.nbytes, self.storages))
 
     def are_whole(self) -> bool:
@@ -24,14 +25,22 @@ class Storages:
 
 
 class Pinned:
-    """Some tensors of the user's, with aliases whose shapes and types nobody else can change."""
+    """Some tensors of the user's, with aliases whose shapes and types nobody else can change.
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
+    Only the addresses of the `others` are watched, which is cheaper.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], others: Sequence[Tensor] = ()) -> None:
         self.tensors = tensors
         self.aliases = [tensor.detach() for tensor in tensors]
-        self.storages = Storages(tensors)
+        self.watched = [*tensors, *others]
+        self.addresses = list(map(Tensor.data_ptr, self.watched))
+        self.storages = Storages(self.watched)
 
     def holds(self) -> bool:
-        """Whether each tensor is still its alias's memory, in the same shape."""
-        is_in_place = all(map(Tensor.is_set_to, self.tensors, self.aliases))
-        return is_in_place and self.storages.are_whole()
+        """Whether each tensor is still its alias's memory, at the same place and in its shape."""
+        return (
+            all(map(Tensor.is_set_to, self.tensors, self.aliases))
+            and list(map(Tensor.data_ptr, self.watched)) == self.addresses
+            and self.storages.are_whole()
+        )

@@ -15,29 +15,11 @@ from ncf_fast_kernels.traits import RuleKind
 from ..common.limits import BACKENDS, check_choice, checked_number
 from . import allocation
 from .door import Door
+from .group_updates import GroupUpdates
+from .table_form import as_table, gradient_rows
 
 # Options of torch's optimizers that change the rule, and that these optimizers lack.
 _FOREIGN_OPTIONS = ("maximize", "amsgrad", "lr_decay", "momentum_decay")
-
-
-def as_table(values: Tensor) -> Tensor:
-    """Any parameter as [rows, width] or as [rows], which is how its state is shaped too."""
-    if values.ndim in (1, 2):
-        return values
-    return values.flatten(1) if values.dim() else values.reshape(1)
-
-
-def _gradient_rows(gradient: Tensor, table: Tensor) -> tuple[Tensor | None, Tensor]:
-    """The rows that a gradient touches, or None for all of them, and its values there."""
-    ids = None
-    if gradient.is_sparse and gradient.sparse_dim() == 1:
-        # Not coalesced, which would wait for the host.
-        ids = gradient._indices()[0].contiguous()
-        gradient = gradient._values()
-    rows = allocation.as_dtype(gradient.to_dense(), allocation.compute_dtype(table))
-    if rows.ndim != table.ndim:
-        rows = rows.reshape(-1, *table.shape[1:])
-    return ids, rows.contiguous()
 
 
 @lru_cache(maxsize=8)
@@ -90,8 +72,9 @@ class RowOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             check_rule(group)
             parameters = [p for p in group["params"] if p.grad is not None and p.numel()]
-            for parameter in self._update_together(parameters, group):
-                self._update(parameter, group)
+            if parameters and not self._update_prepared(parameters, group):
+                for parameter in self._update_together(parameters, group):
+                    self._update(parameter, group)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -105,6 +88,30 @@ class RowOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:  # torch's own wraps this loop in costly profiler marks
             for parameter in group["params"]:
                 parameter.grad = None
+
+    def _rule(self, group: dict[str, Any], table: Tensor, step: Tensor) -> Rule:
+        return Rule(
+            self._kind,
+            step=step,
+            lr=learning_rate(group["lr"], table),
+            betas=tuple(group.get("betas", (0.0, 0.0))),
+            eps=group["eps"],
+            weight_decay=group["weight_decay"],
+        )
+
+    def _update_prepared(self, parameters: list[Any], group: dict[str, Any]) -> bool:
+        """Update them all, if their back end can prepare for that. Return whether it could."""
+        if not parameters[0].is_cpu:
+            return False
+        scratch, key = scratch_of(self), (id(group), "prepared")
+        states = [self.state[parameter] for parameter in parameters]
+        updates = scratch.get(key)
+        if updates is None or not updates.serves(parameters, states, group["backend"]):
+            states = [state_of(self, parameter) for parameter in parameters]
+            names = self._mean_name, self._square_name
+            rule = self._rule(group, parameters[0], states[0]["step"])
+            updates = scratch[key] = GroupUpdates(parameters, states, names, rule, group["backend"])
+        return updates.step(self._rule(group, parameters[0], states[0]["step"]))
 
     def _update_together(self, parameters: list[Any], group: dict[str, Any]) -> list[Any]:
         """Update those that can share a call, and return the others."""
@@ -125,17 +132,10 @@ class RowOptimizer(torch.optim.Optimizer):
             raise ValueError(f"a gradient does not fit its parameter: it is {shapes}")
         values = parameter.contiguous()
         table = as_table(values)
-        ids, gradients = _gradient_rows(parameter.grad, table)
+        ids, gradients = gradient_rows(parameter.grad, table)
         state = state_of(self, parameter)
         rows = self._row_state(parameter, table, state)
-        rule = Rule(
-            self._kind,
-            step=state["step"],
-            lr=learning_rate(group["lr"], table),
-            betas=tuple(group.get("betas", (0.0, 0.0))),
-            eps=group["eps"],
-            weight_decay=group["weight_decay"],
-        )
+        rule = self._rule(group, table, state["step"])
         rule.step.add_(host_scalar(1, torch.int64))
         try:
             Door(group["backend"]).update_rows(

@@ -9,7 +9,8 @@ from ncf_fast_kernels.contract import RowState
 
 from . import checks
 from .pinned import Pinned, are_same
-from .row_optimizer import as_table, learning_rate
+from .row_optimizer import learning_rate
+from .table_form import as_table
 
 SMALL_PARAMETER = 1 << 16  # elements; below this, a call costs more than its arithmetic
 _STATE_NAMES = ("exp_avg", "exp_avg_sq", "step")

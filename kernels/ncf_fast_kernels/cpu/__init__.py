@@ -5,12 +5,15 @@ from torch import Tensor
 
 from ..contract import Model
 from .operations import loss, sample, score, top_k, update_rows
+from .prepared import prepare_step, prepare_updates
 from .searching import search
 from .steps import steps_per_call, train_steps
 from .summed import summed_loss
 
 __all__ = [
     "loss",
+    "prepare_step",
+    "prepare_updates",
     "sample",
     "score",
     "search",

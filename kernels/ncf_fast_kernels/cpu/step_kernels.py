@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import fused, simd, slots, updates
+from . import fused, simd, slots, turns, updates
 from .fused import Inputs, Outputs
 from .jit import helper, kernel
 from .losses import RawObjective
-from .matrix import Matrix, at
+from .matrix import Matrix, Rows, at
 from .rows import Sink
 from .updates import RawRule, Target
 from .workspace import Workspace
@@ -37,12 +37,11 @@ class Buffers(NamedTuple):
 
 
 class Targets(NamedTuple):
-    """What one thread updates."""
+    """What a step updates."""
 
     user: Target
     item: Target
-    head: Target  # its share of the head,
-    head_start: int  # which starts at this weight
+    head: Target
 
 
 class Steps(NamedTuple):
@@ -136,6 +135,17 @@ def differentiate(ws: Workspace, steps: Steps, number: int, thread: int) -> tupl
     return positives * fused.run(ws, inputs, objective, outputs, start, stop), users, items
 
 
+@helper
+def _staged(target: Target, staging: int) -> Target:
+    return Target(target.table, target.mean, target.square, target.elementwise, staging)
+
+
+@helper
+def _part_of(head: Target, start: int, stop: int) -> Target:
+    weights = Rows(head.table.address + 4 * start, head.table.stride, stop - start, 4)
+    return Target(weights, head.mean + 4 * start, head.square + 4 * start, head.elementwise, 0)
+
+
 @kernel
 def update(
     steps: Steps, targets: Targets, number: int, thread: int, users: int, items: int
@@ -143,31 +153,53 @@ def update(
     """One thread's share of a step's updates, from this many rows of summed gradients."""
     buffers, threads = steps.buffers, steps.threads
     step = steps.first_step + number
-    gradients = Matrix(at(buffers.head_gradients, 0, targets.head_start), 0)
+    start = targets.head.table.width * thread // threads
+    stop = targets.head.table.width * (thread + 1) // threads
+    gradients = Matrix(at(buffers.head_gradients, 0, start), 0)
     for other in range(1, threads):
-        theirs = simd.floats(at(buffers.head_gradients, other, targets.head_start))
-        for index in range(targets.head.table.width):
+        theirs = simd.floats(at(buffers.head_gradients, other, start))
+        for index in range(stop - start):
             simd.floats(gradients.address)[index] += theirs[index]
 
     # One thread has summed all equal ids already. Several have each summed only their own.
     scratch = at(buffers.scratch, thread, 0) if threads > 1 else np.int64(0)
+    staging = at(buffers.staging, thread, 0)
+    user, item = _staged(targets.user, staging), _staged(targets.item, staging)
     null, one_row = np.int64(0), np.int64(1)  # as literals, they would give the tuple two types
     parts = (
-        (targets.user, steps.rule, buffers.users.ids, users, buffers.users.rows, scratch),
-        (targets.item, steps.rule, buffers.items.ids, items, buffers.items.rows, scratch),
-        (targets.head, steps.head_rule, null, one_row, gradients, null),
+        (user, steps.rule, buffers.users.ids, users, buffers.users.rows, scratch),
+        (item, steps.rule, buffers.items.ids, items, buffers.items.rows, scratch),
+        (_part_of(targets.head, start, stop), steps.head_rule, null, one_row, gradients, null),
     )
     for target, rule, ids, count, rows, space in parts:
         updates.update(target, rule, step, ids, count, rows, space, thread, threads)
 
 
 @kernel
-def on_one_thread(ws: Workspace, steps: Steps, targets: Targets) -> float:
-    """Take every step, and return the sum of loss x positives."""
-    thread = np.int64(0)
-    loss_sum = 0.0
-    for number in range(-(-steps.positives // steps.batch_size)):
-        loss, users, items = differentiate(ws, steps, number, thread)
-        update(steps, targets, number, thread, users, items)
-        loss_sum += loss
-    return loss_sum
+def take_steps(
+    ws: Workspace,
+    steps: Steps,
+    targets: Targets,
+    board: np.ndarray,
+    losses: np.ndarray,
+    worker: int,
+) -> None:
+    """Help with every step, in `turns`. Each share adds its loss x positives to `losses`."""
+    threads, counters = steps.threads, int(board.ctypes.data)
+    users = items = 0
+    for phase in range(2 * -(-steps.positives // steps.batch_size)):
+        number = phase // 2
+        if threads > 1:  # the shares' rows lie apart, with unused ones between them
+            users = min(steps.batch_size, steps.positives - number * steps.batch_size)
+            items = users * steps.inputs.columns + threads * steps.inputs.shared_count
+        for turn in range(threads):
+            share = (worker + turn) % threads
+            if not turns.claim(counters, share, phase):
+                continue
+            if phase % 2:
+                update(steps, targets, number, share, users, items)
+            else:
+                loss, users, items = differentiate(ws, steps, number, share)
+                losses[share] += loss
+            turns.report_done(counters)
+        turns.wait_for(counters, (phase + 1) * threads)

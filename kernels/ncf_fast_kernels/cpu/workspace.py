@@ -62,7 +62,7 @@ def tile_pairs(architecture: Architecture, shared: int) -> int:
     return 128 if shared or architecture.head_size > 8192 else 32
 
 
-def _build(
+def new_workspace(
     architecture: Architecture, columns: int, shared: int, fewest_users: int
 ) -> tuple[Workspace, Arena]:
     arena = Arena()
@@ -120,7 +120,7 @@ def per_thread(build: Callable[..., tuple[T, Arena]]) -> Callable[..., T]:
     return get
 
 
-_built = per_thread(_build)
+_built = per_thread(new_workspace)
 
 
 def workspace_for(architecture: Architecture, columns: int, shared: int, users: int) -> Workspace:

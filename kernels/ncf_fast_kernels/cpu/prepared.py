@@ -1,0 +1,114 @@
+"""The operations of `preparing`: the usual kernels, with their records made once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from ..contract import Batch, Learner, Objective, Rule
+from ..preparing import Mirror, Trained
+from ..summing import TableGradient
+from . import simd, step_kernels, turns
+from .jit import call, kernel
+from .matrix import address_of, scalar_of
+from .operations import RowUpdate, check_batch, holding
+from .steps import describe_steps, new_buffers, targets_of, threads_for_steps
+from .updates import raw_rule
+from .workspace import new_workspace
+
+
+@kernel
+def _copy_pieces(pieces: np.ndarray, flat: int, into_flat: bool) -> None:
+    """Each row of `pieces` is an address and a length."""
+    for index in range(len(pieces)):
+        piece, length = pieces[index, 0], pieces[index, 1]
+        target, source = (flat, piece) if into_flat else (piece, flat)
+        for place in range(length):
+            simd.floats(target)[place] = simd.floats(source)[place]
+        flat += 4 * length
+
+
+def _likeness(batch: Batch, objective: Objective) -> tuple[object, ...]:
+    """All that must be equal for the same records to serve."""
+    shared = None if batch.shared is None else batch.shared.shape
+    return batch.items.shape, shared, objective.kind, objective.l2, objective.temperature
+
+
+class _Step:
+    def __init__(
+        self, learner: Learner, mirror: Mirror, batch: Batch, objective: Objective
+    ) -> None:
+        shape = learner.architecture
+        positives, columns = batch.items.shape
+        shared = 0 if batch.shared is None else len(batch.shared)
+        # Scratch of its own, since a thread's is replaced when that thread meets other shapes.
+        buffers, self.buffer_memory = new_buffers(shape, positives, positives * columns + shared, 1)
+        self.workspace, self.workspace_memory = new_workspace(shape, columns, shared, 1)
+        steps = describe_steps(learner, batch, objective, positives, 1)
+        self.steps = steps._replace(buffers=buffers)
+        self.targets = targets_of(learner, self.steps)
+        self.likeness = _likeness(batch, objective)
+        self.learner = learner
+        self.rows = len(learner.parameters[0]), len(learner.parameters[1])
+        places = [(piece.data_ptr(), len(piece)) for piece in mirror.pieces]
+        self.pieces = np.array(places, np.int64).reshape(-1, 2)
+        self.counts = mirror.counts.numpy()
+        self.next_step = scalar_of(learner.rule.step)
+        self.rates = scalar_of(learner.rule.lr), scalar_of(learner.head_rule.lr)
+
+    def _steps_for(self, batch: Batch, objective: Objective) -> step_kernels.Steps:
+        steps = self.steps
+        if (steps.rule.lr, steps.head_rule.lr) != (self.rates[0].value, self.rates[1].value):
+            rule, head_rule = raw_rule(self.learner.rule), raw_rule(self.learner.head_rule)
+            steps = self.steps = steps._replace(rule=rule, head_rule=head_rule)
+        inputs = steps.inputs._replace(
+            users=batch.users.data_ptr(),
+            items=batch.items.data_ptr(),
+            shared=address_of(batch.shared),
+            seed=0 if batch.seed is None else int(batch.seed),
+        )
+        raw = steps.objective._replace(
+            target=address_of(objective.target),
+            weight=address_of(objective.weight),
+            scale=objective.scale,
+        )
+        return steps._replace(inputs=inputs, objective=raw, first_step=self.next_step.value)
+
+    def __call__(self, batch: Batch, objective: Objective) -> Tensor | None:
+        if _likeness(batch, objective) != self.likeness:
+            return None
+        check_batch(batch, *self.rows)
+        steps = self._steps_for(batch, objective)
+        board, losses = turns.new_board(1), np.zeros(1)
+        _copy_pieces(self.pieces, steps.inputs.head, True)
+        call(step_kernels.take_steps, False, self.workspace, steps, self.targets, board, losses, 0)
+        _copy_pieces(self.pieces, steps.inputs.head, False)
+        self.next_step.value += 1
+        self.counts += 1
+        return holding(losses[0] / steps.positives)
+
+
+def prepare_step(
+    learner: Learner, mirror: Mirror, batch: Batch, objective: Objective
+) -> _Step | None:
+    """None for the kinds of step that are long enough not to care."""
+    is_divided = threads_for_steps(learner.architecture, batch, len(batch.users)) > 1
+    if learner.is_dense or learner.architecture.batch_norm or is_divided:
+        return None
+    return _Step(learner, mirror, batch, objective)
+
+
+class _Updates:
+    def __init__(self, trained: Sequence[Trained]) -> None:
+        self.updates = [RowUpdate(table, state) for table, state, _ in trained]
+        self.counts = [scalar_of(each.steps) for each in trained]
+
+    def __call__(self, gradients: Sequence[TableGradient], rule: Rule) -> None:
+        raw = raw_rule(rule)
+        for update, count, (ids, rows) in zip(self.updates, self.counts, gradients, strict=True):
+            update.run(ids, rows, raw, count.value + 1)
+            count.value += 1  # only now, since a step that was refused does not count
+
+
+def prepare_updates(trained: Sequence[Trained]) -> _Updates:
+    return _Updates(trained)
