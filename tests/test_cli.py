@@ -1,5 +1,6 @@
 import io
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -74,6 +75,28 @@ def test_other_ways_to_recommend(run, trained):
     assert served.tolist() == trained.recommend_from_history(["jazz-0000", "jazz-0001"])[0].tolist()
 
 
+def test_an_event_log_from_stdin_or_several_files(run, monkeypatch):
+    log = "user,item,event,day\n1,a,view,1\n1,a,buy,2\n1,b,view,3\n1,c,skip,3\n1,d,buy,9\n"
+    flags = "--train a.csv --test b.csv --method last --test-size 1 --timestamp-column day"
+    flags += " --event-weights view=1,buy=5 --until 9"
+    monkeypatch.setattr("sys.stdin", io.StringIO(log))
+    said = run(f"split - {flags} --weight-transform log").err
+    assert "stdin: took 'user' as user, 'item' as item, 'event' as event, 'day' as time" in said
+    assert pd.read_csv("a.csv")["weight"].tolist() == pytest.approx([math.log(7)])
+    Path("1.csv").write_text(log)
+    Path("2.csv").write_text(log.replace("\n1,", "\n2,"))
+    run(f"split 1.csv 2.csv {flags} --no-weight --since 2")
+    assert Path("a.csv").read_text() == 'user,item,timestamp\n1,"a",2\n2,"a",2\n'
+
+
+def test_evaluating_repeats_and_among_given_items(run, trained):
+    def recall(flags):
+        return json.loads(run(f"evaluate model --json {flags}").out)["recall@10"]
+
+    assert recall("train.csv") == 0 < recall("train.csv --no-exclude-seen")
+    assert recall("test.csv") < recall(f"test.csv --items {' '.join(trained.item_ids_[:5])}") == 1
+
+
 def test_pretraining_resuming_and_updating(run):
     for name in ("gmf", "mlp"):
         run(f"fit train.csv -o {name} --model {name} {SMALL} --epochs 1")
@@ -112,6 +135,10 @@ def test_ids_that_look_like_formulas_or_markup_stay_text(run):
         ("recommend model --user nobody", "unknown user 'nobody'"),
         ("recommend . --all", "directory"),
         ("split train.csv --train a.csv --test a.csv", "named twice"),
+        ("split missing.csv --train a.csv --test b.txt", "b.txt"),
+        ("split t*.csv --train a.csv --test test.csv", "named twice"),
+        ("fit . -o test.csv", "named twice"),
+        ("fit train.csv -o m --no-weight --weight-column 2", "--no-weight"),
     ],
 )
 def test_bad_input_is_one_line_and_exit_1(run, line, cause):

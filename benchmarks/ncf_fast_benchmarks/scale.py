@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
+import pyarrow.parquet
 import torch
 
 from ncf_fast import Interactions, Recommender, evaluate
@@ -140,34 +141,41 @@ def _timed_read(path: Path) -> tuple[float, int | None]:
     return time.perf_counter() - start, measure.resident_bytes()
 
 
+def _log(count: int, kind: str, rng: np.random.Generator) -> pa.Table:
+    ids = {"user": rng.integers(count // 10, size=count), "item": zipf(count // 100, count, rng)}
+    if kind == "text":
+        ids = {
+            name: pc.binary_join_element_wise(name, pa.array(ids[name]).cast(pa.string()), "-")
+            for name in ids
+        }
+    return pa.table(
+        ids | {"rating": rng.integers(1, 6, count), "timestamp": 10**9 + np.arange(count)}
+    )
+
+
+def _read_back(log: pa.Table, format: str, parts: int) -> tuple[float, int | None]:
+    write = pyarrow.csv.write_csv if format == "CSV" else pyarrow.parquet.write_table
+    size = len(log) // parts
+    with tempfile.TemporaryDirectory() as folder:
+        for part in range(parts):
+            write(log.slice(part * size, size), path := Path(folder, f"{part:03}.{format.lower()}"))
+        return _in_fresh_process(_timed_read, path if parts == 1 else path.parent)
+
+
 def reading(arguments: Namespace) -> Rows:
     most, rows, rng = 400_000 if arguments.quick else 10**7, [], np.random.default_rng(0)
-    sizes = (
-        [(most, "integer")]
-        if arguments.quick
-        else [(most // 4, "integer"), (most // 2, "integer"), (most, "integer"), (most, "text")]
-    )
-    for count, kind in sizes:
-        ids = {
-            "user": rng.integers(count // 10, size=count),
-            "item": zipf(count // 100, count, rng),
-        }
-        if kind == "text":
-            ids = {
-                name: pc.binary_join_element_wise(name, pa.array(ids[name]).cast(pa.string()), "-")
-                for name in ids
-            }
-        table = pa.table(
-            ids | {"rating": rng.integers(1, 6, count), "timestamp": 10**9 + np.arange(count)}
-        )
-        with tempfile.TemporaryDirectory() as folder:
-            pyarrow.csv.write_csv(table, path := Path(folder) / "log.csv")
-            seconds, peak = _in_fresh_process(_timed_read, path)
-        name = f"{count:,} CSV rows, {kind} ids"
-        rows += [
-            _row("reading", f"{name}, time", seconds, "s"),
-            _row("reading", f"{name}, peak", _gigabytes(peak), "GB"),
-        ]
+    one, many = [("CSV", 1)], [("CSV", 1), ("CSV", 100), ("Parquet", 1), ("Parquet", 100)]
+    cases = [(most // 4, "integer", one), (most // 2, "integer", one)]
+    cases += [(most, "integer", many), (most, "text", one)]
+    for count, kind, layouts in [(most, "integer", many[:2])] if arguments.quick else cases:
+        log = _log(count, kind, rng)
+        for format, parts in layouts:
+            seconds, peak = _read_back(log, format, parts)
+            name = f"{count:,} {format} rows, {kind} ids" + f", {parts} files" * (parts > 1)
+            rows += [
+                _row("reading", f"{name}, time", seconds, "s"),
+                _row("reading", f"{name}, peak", _gigabytes(peak), "GB"),
+            ]
     return rows
 
 

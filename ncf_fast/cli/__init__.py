@@ -4,18 +4,33 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 
+from ..common.messages import logger
 from .parser import build_parser
+
+
+@contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    """Show the library's warnings, and its account of what it read."""
+    handler, level = logging.StreamHandler(), logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 def run_command(command: Callable[[], int | None]) -> int:
     """Turn bad input into one line and an exit status."""
-    logging.basicConfig(format="%(message)s")
     warnings.formatwarning = lambda message, *where, **line: f"warning: {message}\n"
     try:
-        status = command() or 0
+        with _logging_to_stderr():
+            status = command() or 0
         sys.stdout.flush()
     except BrokenPipeError:  # `| head` has read enough; keep Python's own last flush quiet too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -27,6 +27,8 @@ def run(arguments: Namespace) -> None:
         read_data(arguments.test, arguments),
         k=arguments.k or 10,
         negatives=negatives,
+        exclude_seen=arguments.exclude_seen,
+        items=arguments.items,
         baseline=True,
         random_state=arguments.random_state,
     )

@@ -1,25 +1,38 @@
 """The files that commands read and write."""
 
+import os
 from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
 
 from ..common.files import check_writable
 from ..data import Features, Interactions, load_movielens
+from ..data.readers.parts import find_parts
 from .parser import COLUMNS, READ_OPTIONS
 
 MOVIELENS = "movielens:"
+# These describe the training data, and would empty or refuse a validation file.
+_TRAINING_ONLY = ("min_user_count", "min_item_count", "since", "until", "weight_transform")
 
 
-def read_data(name: str, arguments: Namespace, *, held_out: bool = False) -> Interactions:
+def read_data(
+    names: str | list[str], arguments: Namespace, *, held_out: bool = False
+) -> Interactions:
     options = {column: getattr(arguments, f"{column}_column") for column in COLUMNS}
     options |= {option: getattr(arguments, option) for option in READ_OPTIONS}
-    if held_out:  # the minimum counts describe the training data
-        options |= {"min_user_count": None, "min_item_count": None}
+    if arguments.no_weight:
+        if arguments.weight_column is not None:
+            raise ValueError("--no-weight cannot be combined with --weight-column")
+        options["weight"] = False
+    if held_out:
+        options |= dict.fromkeys(_TRAINING_ONLY)
     given = {option: value for option, value in options.items() if value is not None}
-    if name.startswith(MOVIELENS):
-        return load_movielens(name.removeprefix(MOVIELENS), **given)
-    return Interactions.read(name, **given)
+    first, *others = [names] if isinstance(names, str) else names
+    if "-" in (first, *others) and "TORCHELASTIC_RUN_ID" in os.environ:
+        raise ValueError("under torchrun every process reads the data, so it cannot be stdin")
+    if first.startswith(MOVIELENS) and not others:
+        return load_movielens(first.removeprefix(MOVIELENS), **given)
+    return Interactions.read(names if others else first, **given)
 
 
 def read_features(arguments: Namespace) -> dict[str, Features | None]:
@@ -43,10 +56,12 @@ def _features(name: str, arguments: Namespace) -> Features | None:
 
 def check_outputs(outputs: Iterable[str | None], inputs: Iterable[str | None]) -> None:
     """Before any work: each can be written, and would overwrite no input and no other output."""
-    taken = {Path(name).resolve() for name in inputs if name is not None}
+    named = [name for name in inputs if name is not None]
+    named += [str(part.content) for part in find_parts(named) if isinstance(part.content, Path)]
+    taken = {os.path.realpath(name) for name in named}
     for name in outputs:
         if name is not None:
             check_writable(name)
-            if Path(name).resolve() in taken:
+            if os.path.realpath(name) in taken:
                 raise ValueError(f"{name} is named twice, so writing it would lose the other file")
-            taken.add(Path(name).resolve())
+            taken.add(os.path.realpath(name))

@@ -30,7 +30,7 @@ def refuse_with(mode: str, arguments: Namespace, *names: str) -> None:
 def check_files(arguments: Namespace) -> None:
     checkpoint = None if arguments.shard_tables else arguments.checkpoint  # a folder, if sharded
     by_products = checkpoint, arguments.history, arguments.plot
-    inputs = arguments.data, arguments.validation, *(arguments.init or ())
+    inputs = *arguments.data, arguments.validation, *(arguments.init or ())
     inputs += arguments.item_features, arguments.user_features
     check_outputs([arguments.output, *by_products], inputs)
     check_outputs(by_products, [arguments.update])  # which --output alone may replace

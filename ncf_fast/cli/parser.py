@@ -8,9 +8,15 @@ from .. import __version__
 from ..options import Options
 from .serving_flags import add_serving_commands
 
-COLUMNS = ("user", "item", "rating", "weight", "timestamp")
+
+def weights_by_event(text: str) -> dict[str, float]:
+    pairs = (pair.rsplit("=", 1) for pair in text.split(","))
+    return {event: float(weight) for event, weight in pairs}
+
+
+COLUMNS = ("user", "item", "rating", "weight", "timestamp", "event")
 READ_OPTIONS: dict[str, dict[str, Any]] = {
-    "format": {"help": "csv, tsv, jsonl, parquet, adjacency or negatives; default: by name"},
+    "format": {"help": "csv, tsv, jsonl, parquet, adjacency, counted or negatives"},
     "delimiter": {"help": "default: that of the first lines"},
     "header": {"action": BooleanOptionalAction, "help": "whether the first row names the columns"},
     "skip_rows": {"type": int, "metavar": "N", "help": "lines above the table"},
@@ -19,8 +25,16 @@ READ_OPTIONS: dict[str, dict[str, Any]] = {
     "min_rating": {"type": float, "metavar": "X", "help": "drop rows rated lower"},
     "min_user_count": {"type": int, "metavar": "N", "help": "drop users with fewer items"},
     "min_item_count": {"type": int, "metavar": "N", "help": "drop items with fewer users"},
+    "since": {"metavar": "TIME", "help": "drop rows before this date or number"},
+    "until": {"metavar": "TIME", "help": "drop rows from this date or number on"},
+    "event_weights": {
+        "type": weights_by_event,
+        "metavar": "EVENT=X,...",
+        "help": "such as view=1,buy=5; other events are dropped",
+    },
+    "weight_transform": {"choices": ("log",), "help": "turn each weight w into log(1 + w)"},
 }
-DATA_HELP = "a file of interactions, or movielens:NAME (such as movielens:ml-1m) to download it"
+DATA_HELP = "files, a folder, a glob, - for stdin, or movielens:NAME (such as movielens:ml-1m)"
 
 
 def whole_numbers(text: str) -> list[int]:
@@ -43,6 +57,7 @@ def add_read_flags(parser: ArgumentParser) -> None:
         group.add_argument(f"--{name}-column", metavar="C", help="a name or a 0-based position")
     for name, options in READ_OPTIONS.items():
         group.add_argument(_flag(name), **options)
+    group.add_argument("--no-weight", action="store_true", help="give the pairs no weights")
 
 
 def _add_feature_flags(parser: ArgumentParser) -> None:
@@ -72,7 +87,7 @@ def _add_model_flags(parser: ArgumentParser) -> None:
 
 def _add_fit(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("data", metavar="DATA", help=DATA_HELP)
+    add("data", nargs="+", metavar="DATA", help=DATA_HELP)
     add("-o", "--output", required=True, metavar="MODEL", help="where to save the model")
     add("--validation", metavar="FILE", help="held-out interactions, measured after each epoch")
     add("--patience", type=int, metavar="N", help="stop after this many epochs with no gain")
@@ -92,11 +107,13 @@ def _add_fit(parser: ArgumentParser) -> None:
 def _add_evaluate(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL")
-    add("test", metavar="TEST", help="held-out interactions")
+    add("test", nargs="+", metavar="TEST", help="held-out interactions")
     add("-k", "--k", type=whole_numbers, action="extend", metavar="N,N", help="default: 10")
+    add("--exclude-seen", action=BooleanOptionalAction, default=True, help="default: yes")
     sampled = parser.add_mutually_exclusive_group().add_argument
     sampled("--negatives", type=int, metavar="N", help="rank among N sampled items, not all")
     sampled("--negatives-file", metavar="FILE", help="or among those that a .negative file lists")
+    sampled("--items", nargs="+", action="extend", metavar="ID", help="or among these items")
     add("--random-state", type=int, metavar="N", help="seed for --negatives")
     add("--json", action="store_true", help="print one JSON object")
     add("--device")
@@ -105,7 +122,7 @@ def _add_evaluate(parser: ArgumentParser) -> None:
 
 def _add_split(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("data", metavar="DATA", help=DATA_HELP)
+    add("data", nargs="+", metavar="DATA", help=DATA_HELP)
     add("--train", required=True, metavar="FILE", help=".csv, .tsv or .parquet")
     add("--test", required=True, metavar="FILE")
     add("--method", choices=("random", "last", "time"), default="random")

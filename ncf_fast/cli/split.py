@@ -4,12 +4,15 @@ import sys
 from argparse import Namespace
 
 from ..data import split
+from ..data.write import check_table_output
 from .files import check_outputs, read_data
 
 
 def run(arguments: Namespace) -> None:
     paths = arguments.train, arguments.test
-    check_outputs(paths, [arguments.data])
+    for path in paths:
+        check_table_output(path)
+    check_outputs(paths, arguments.data)
     sides = split(
         read_data(arguments.data, arguments),
         method=arguments.method,

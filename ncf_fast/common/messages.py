@@ -1,22 +1,25 @@
 """The wording that errors and warnings about input share."""
 
+import json
 import logging
+import shlex
 from collections.abc import Sequence
 
 logger = logging.getLogger("ncf_fast")
 
-_COLUMN_OPTIONS = {"user", "item", "rating", "weight", "timestamp", "title"}
+_COLUMN_OPTIONS = {"user", "item", "rating", "weight", "timestamp", "event", "title"}
 _MOST_LISTED = 20
 
 
-def option(name: str, value: str | None = None) -> str:
+def option(name: str, value: object = None) -> str:
     """Spell an option for Python and for the command line: ``encoding= (--encoding)``."""
     flag = f"--{name}-column" if name in _COLUMN_OPTIONS else "--" + name.replace("_", "-")
     if name in ("id", "columns"):
         flag = f"--item-features-{name} or --user-features-{name}"
     if value is None:
         return f"{name}= ({flag})"
-    return f'{name}="{value}" ({flag} {value})'
+    in_python = json.dumps(value, ensure_ascii=False, default=str)
+    return f"{name}={in_python} ({flag} {shlex.quote(str(value))})"
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,6 +1,9 @@
 """Bring a column from any library into Arrow, and move ids between integers and text."""
 
 import math
+import uuid
+from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,9 @@ TEXT = pa.large_string()
 
 _PLAIN_INTEGER = r"^(0|-?[1-9][0-9]{0,18})(\.0+)?$"
 _INT64 = np.iinfo(np.int64)
+_MOST_SHORT_TEXT = 2**31 - 2
+_UUID = pa.binary(16)
+_NUMBER_KINDS = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
 _LISTS = list | tuple | set | np.ndarray
 _ONE_TYPE = {"string", "integer", "floating", "datetime", "date", "empty"}
 
@@ -29,9 +35,14 @@ def to_arrow(values: Any, what: str, *, lists: bool = False) -> pa.ChunkedArray:
         values = _from_python(values, what, lists)
     column = pa.chunked_array([values]) if isinstance(values, pa.Array) else values
     if pa.types.is_dictionary(column.type):
-        chunks = [_without_views(chunk.dictionary).take(chunk.indices) for chunk in column.chunks]
+        chunks = [_roomy(chunk.dictionary).take(chunk.indices) for chunk in column.chunks]
         return pa.chunked_array(chunks or [pa.array([], TEXT)])
     return _without_views(column)
+
+
+def _roomy(values: pa.Array) -> pa.Array:
+    """Give text 64-bit offsets, without which it cannot pass 2 GB."""
+    return values.cast(TEXT) if pa.types.is_string(values.type) else _without_views(values)
 
 
 def _without_views(column: pa.Array) -> pa.Array:
@@ -70,6 +81,8 @@ def _text_of(value: Any, what: str) -> str | None:
     if isinstance(value, float) and math.isfinite(value) and value.is_integer():
         _refuse_rounded(abs(value), np.float64, what)
         return str(int(value))
+    if isinstance(value, Decimal) and value.is_finite() and value == value.to_integral_value():
+        return f"{value.to_integral_value():f}"
     return value.decode() if isinstance(value, bytes) else str(value)
 
 
@@ -87,6 +100,13 @@ def is_text(column: pa.ChunkedArray) -> bool:
 
 def as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """Spell a column as text, with whole floats as integers: 7.0 is "7"."""
+    if _holds_uuids(column):
+        distinct, places = distinct_values(column.cast(_UUID))
+        texts = pa.array([str(uuid.UUID(bytes=value)) for value in distinct.to_pylist()], TEXT)
+        return pa.chunked_array([texts.take(pa.array(places, mask=places < 0))])
+    if pa.types.is_decimal(column.type):
+        with suppress(pa.ArrowInvalid):  # One has a fraction.
+            column = column.cast(pa.decimal256(76, 0))
     if not pa.types.is_floating(column.type):
         return column.cast(TEXT)
     whole = pc.and_(pc.equal(pc.floor(column), column), pc.less(pc.abs(column), 2.0**53))
@@ -94,14 +114,28 @@ def as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.if_else(pc.is_nan(column), None, pc.if_else(whole, digits, column.cast(TEXT)))
 
 
+def _holds_uuids(column: pa.ChunkedArray) -> bool:
+    if column.type == _UUID:  # Older versions of Arrow leave them unmarked.
+        return bool(pc.any(pc.match_substring_regex(column.cast(pa.binary()), "[^ -~]")).as_py())
+    return getattr(column.type, "extension_name", "") == "arrow.uuid"
+
+
+def as_words(column: pa.ChunkedArray) -> pa.Array:
+    """Spell a few values as they are spelled in any file: " 7", "7.0" and 7 are all "7"."""
+    texts = pc.utf8_trim_whitespace(as_text(column)).combine_chunks()
+    return pc.coalesce(plain_integers(texts).cast(TEXT), texts)
+
+
 def id_column(values: Any, what: str) -> pa.ChunkedArray:
     """Return ids as int64 or as text, with null where one is missing."""
     column = to_arrow(values, what)
+    if pa.types.is_nested(column.type):
+        raise ValueError(f"{what} must be integers or text, one a row, not {column.type}")
     if is_text(column):
         return column.cast(pa.int64()) if _is_counting_numbers(column) else column
     if pa.types.is_floating(column.type):
         _refuse_rounded(pc.max(pc.abs(column)).as_py() or 0.0, column.type.to_pandas_dtype(), what)
-    if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
+    if any(is_kind(column.type) for is_kind in _NUMBER_KINDS):
         try:
             return column.cast(pa.int64())
         except pa.ArrowInvalid:
@@ -123,7 +157,9 @@ def _is_counting_numbers(texts: pa.ChunkedArray) -> bool:
 
 def plain_integers(texts: pa.Array) -> pa.Array:
     """Read "7" and "7.0" as 7, and anything else ("007", "+7", beyond int64) as null."""
-    digits = pc.if_else(pc.match_substring_regex(texts, _PLAIN_INTEGER), texts, None)
+    # Given a scalar null, pyarrow 17 garbles a sliced array.
+    nulls = pa.nulls(len(texts), texts.type)
+    digits = pc.if_else(pc.match_substring_regex(texts, _PLAIN_INTEGER), texts, nulls)
     if pc.any(pc.match_substring(digits, ".")).as_py():
         digits = pc.replace_substring_regex(digits, r"\.0+$", "")
     try:
@@ -136,6 +172,8 @@ def plain_integers(texts: pa.Array) -> pa.Array:
 
 def distinct_values(column: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
     """Return a column's distinct values and each row's int32 place among them, -1 for null."""
+    if column.nbytes > _MOST_SHORT_TEXT:
+        column = _roomy(column)
     chunks = column.dictionary_encode().chunks
     if not chunks:
         return pa.array([], column.type), np.empty(0, np.int32)

@@ -93,17 +93,27 @@ def _fetch(name: str, cache_dir: str | os.PathLike[str] | None, base_url: str) -
         return folder
     folder.mkdir(parents=True, exist_ok=True)
     url = f"{base_url}/{name}.zip"
-    expected = dataset.md5 or _published_md5(url)
+    try:
+        _download_into(folder, url, dataset.md5 or _published_md5(url), wanted)
+    except OSError as error:
+        files = " and ".join(sorted(wanted))
+        raise OSError(f"{error}; try again, or unpack its {files} into {folder}") from None
+    return folder
+
+
+def _download_into(folder: Path, url: str, expected: str, wanted: set[str]) -> None:
     logger.warning("downloading %s to %s", url, folder)
     with tempfile.TemporaryFile(dir=folder) as archive:
         with _download(url) as response:
             shutil.copyfileobj(response, archive)
+            size = int(response.headers.get("Content-Length", 0))
+        if archive.tell() < size:
+            raise OSError(f"{url} was cut short, at {archive.tell():,} of {size:,} bytes")
         archive.seek(0)
         found = hashlib.file_digest(archive, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
         if found != expected:
             raise OSError(f"{url} is damaged or has changed: its MD5 is {found}, not {expected}")
         _unpack(zipfile.ZipFile(archive), wanted, folder)
-    return folder
 
 
 def _unpack(archive: zipfile.ZipFile, wanted: set[str], folder: Path) -> None:
@@ -129,5 +139,7 @@ def _download(url: str) -> Iterator[Any]:
     try:
         with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
             yield response
+    except http.client.IncompleteRead:
+        raise OSError(f"{url} was cut short") from None
     except (OSError, http.client.HTTPException) as error:
         raise OSError(f"cannot download {url}: {first_line(error)}") from None

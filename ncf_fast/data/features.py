@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,10 +11,20 @@ import pyarrow as pa
 
 from ..common.messages import counted, first_line, listed, logger, option, shown
 from .ids import Ids, number_ids
-from .readers.columns import USUAL_NAMES, Column, Columns, describe, named_column, plain_name
+from .readers.columns import (
+    USUAL_NAMES,
+    Column,
+    describe,
+    header_words,
+    named_column,
+    plain_name,
+    say_what_was_read,
+)
 from .readers.formats import frame_source, open_source
-from .readers.read import read_ids
-from .readers.source import Source, TextOptions, naming_file
+from .readers.id_columns import check_ids, read_ids
+from .readers.parts import Places
+from .readers.source import Source
+from .readers.text import TextOptions
 from .tags import Tags, check_are_shared, joined, read_tags
 
 TagColumns: TypeAlias = Sequence[str | int] | str | int | None
@@ -52,7 +60,7 @@ class Features:
     @classmethod
     def read(
         cls,
-        path: str | os.PathLike[str],
+        path: Places,
         *,
         id: Column = None,
         columns: TagColumns = None,
@@ -82,11 +90,8 @@ class Features:
             encoding: That of a text file. None is UTF-8.
         """
         text = TextOptions(delimiter, header, skip_rows or 0, encoding)
-        words = {"id", *_TAG_NAMES}
-        for name in (id, *_as_list(columns)):
-            words |= Columns(name).header_words()
-        with naming_file(path):
-            source = open_source(Path(path), format, text, words)
+        words = header_words(id, *_as_list(columns), "id", *_TAG_NAMES)
+        with open_source(path, format, text, words) as source:
             return cls._from_source(source, id, columns, separator, allow_distinct)
 
     @classmethod
@@ -125,6 +130,8 @@ class Features:
         id_at, tags_at = _choose_columns(source, id, columns)
         id_cells, *tag_cells = source.load([id_at, *tags_at])
         ids, id_rows = read_ids(id_cells, "feature", source.is_padded)
+        check_ids(ids, "feature")
+        say_what_was_read(source, [("id", id_at), *(("tags", at) for at in tags_at)])
         if missing := int(np.count_nonzero(id_rows < 0)):
             logger.warning("dropped %s of tags with no id", counted(missing, "row"))
         names = [source.names[at] if source.has_header else at for at in tags_at]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,13 @@ import pyarrow as pa
 from ..common.messages import counted
 from .ids import Ids, number_ids
 from .pairs import Pairs
-from .readers.columns import Column, Columns
+from .readers.columns import Column, Columns, header_words
+from .readers.filters import Filters
 from .readers.formats import frame_source, open_source
-from .readers.read import Filters, read_pairs
-from .readers.source import TextOptions, naming_file
+from .readers.parts import Places
+from .readers.read import read_pairs
+from .readers.source import naming_file
+from .readers.text import TextOptions
 from .values import parse_numbers, parse_timestamps
 from .write import write_table
 
@@ -30,7 +34,7 @@ class Interactions:
     Args:
         users: A user id for each pair, as integers or text.
         items: An item id for each pair.
-        weights: A factor on each pair's loss, finite and at least 0.
+        weights: A factor on each pair's loss, finite and at least 0. A 0 drops the pair.
         timestamps: A number or a date for each pair, which splits use.
     """
 
@@ -67,7 +71,7 @@ class Interactions:
     @classmethod
     def read(
         cls,
-        path: str | os.PathLike[str],
+        path: Places,
         *,
         format: str | None = None,
         user: Column = None,
@@ -79,39 +83,56 @@ class Interactions:
         min_rating: float | None = None,
         min_user_count: int | None = None,
         min_item_count: int | None = None,
+        since: Any = None,
+        until: Any = None,
+        event: Column = None,
+        event_weights: Mapping[Any, float] | None = None,
+        weight_transform: str | None = None,
         delimiter: str | None = None,
         header: bool | None = None,
         skip_rows: int | None = None,
         encoding: str | None = None,
     ) -> Interactions:
-        """Read delimited text, JSON Lines, Parquet, adjacency lists or lists of negatives.
+        """Read delimited text, JSON Lines, Parquet, or lines that list items.
 
         Rows that are dropped or merged are counted in warnings on the ``ncf_fast`` logger.
 
         Args:
-            path: The file, which may be gzipped.
-            format: "csv", "tsv", "jsonl", "parquet", "adjacency" or "negatives". None goes by the
-                file's name.
-            user: The column of user ids, by name or 0-based position. For this column and the next
-                four, None looks for a usual name.
+            path: A file, which may be compressed, a folder, a glob, a stream, or a list of those.
+            format: "csv", "tsv", "jsonl", "parquet", "adjacency", "counted" or "negatives". None
+                goes by the file's name.
+            user: The column of user ids, by name or 0-based position. For this column and the
+                others, None looks for a usual name.
             item: The column of item ids.
             rating: The column that `min_rating` reads.
-            weight: The column of weights for the loss.
+            weight: The column of weights for the loss. False gives no weights.
             timestamp: The column of times, which splits use.
             timestamp_format: A `strptime` pattern, such as "%d/%m/%Y".
             min_rating: Drop rows that are rated lower, or not rated.
             min_user_count: Drop users with fewer distinct items.
             min_item_count: Drop items with fewer distinct users.
+            since: Drop rows before this date or number.
+            until: Drop rows from this date or number on.
+            event: The column that `event_weights` reads.
+            event_weights: Each event's weight, such as {"view": 1, "buy": 5}. Others are dropped.
+            weight_transform: "log" turns each merged weight w into log(1 + w).
             delimiter: What separates the values of a text file. None finds it in the first lines.
             header: Whether the first row holds names. None finds out.
             skip_rows: How many lines lie above the table.
             encoding: That of a text file. None is UTF-8.
         """
-        columns = Columns(user, item, rating, weight, timestamp)
-        filters = Filters(min_rating, min_user_count, min_item_count)
+        columns = Columns(user, item, rating, weight, timestamp, event)
+        filters = Filters(
+            min_rating,
+            min_user_count,
+            min_item_count,
+            since,
+            until,
+            event_weights,
+            weight_transform,
+        )
         text = TextOptions(delimiter, header, skip_rows or 0, encoding)
-        with naming_file(path):
-            source = open_source(Path(path), format, text, columns.header_words())
+        with open_source(path, format, text, header_words(*columns.named().values())) as source:
             return cls._of(read_pairs(source, columns, filters, timestamp_format))
 
     @classmethod
@@ -128,24 +149,42 @@ class Interactions:
         min_rating: float | None = None,
         min_user_count: int | None = None,
         min_item_count: int | None = None,
+        since: Any = None,
+        until: Any = None,
+        event: Column = None,
+        event_weights: Mapping[Any, float] | None = None,
+        weight_transform: str | None = None,
     ) -> Interactions:
         """Take the pairs of a table in memory, as `read` takes those of a file.
 
         Args:
             frame: A pandas or Polars DataFrame, or an Arrow table.
-            user: The column of user ids, by name or 0-based position. For this column and the next
-                four, None looks for a usual name.
+            user: The column of user ids, by name or 0-based position. For this column and the
+                others, None looks for a usual name.
             item: The column of item ids.
             rating: The column that `min_rating` reads.
-            weight: The column of weights for the loss.
+            weight: The column of weights for the loss. False gives no weights.
             timestamp: The column of times, which splits use.
             timestamp_format: A `strptime` pattern, such as "%d/%m/%Y".
             min_rating: Drop rows that are rated lower, or not rated.
             min_user_count: Drop users with fewer distinct items.
             min_item_count: Drop items with fewer distinct users.
+            since: Drop rows before this date or number.
+            until: Drop rows from this date or number on.
+            event: The column that `event_weights` reads.
+            event_weights: Each event's weight, such as {"view": 1, "buy": 5}. Others are dropped.
+            weight_transform: "log" turns each merged weight w into log(1 + w).
         """
-        columns = Columns(user, item, rating, weight, timestamp)
-        filters = Filters(min_rating, min_user_count, min_item_count)
+        columns = Columns(user, item, rating, weight, timestamp, event)
+        filters = Filters(
+            min_rating,
+            min_user_count,
+            min_item_count,
+            since,
+            until,
+            event_weights,
+            weight_transform,
+        )
         return cls._of(read_pairs(frame_source(frame), columns, filters, timestamp_format))
 
     @classmethod
@@ -256,7 +295,8 @@ def pairs_of(data: Interactions) -> Pairs:
 
 def as_interactions(data: Any) -> Interactions:
     """Take `Interactions` as they are, and read a path or a frame with no options."""
-    if isinstance(data, str | os.PathLike):
+    places = data if isinstance(data, list | tuple) and data else [data]
+    if all(isinstance(place, str | os.PathLike) for place in places):
         return Interactions.read(data)
     if hasattr(data, "columns"):
         return Interactions.from_frame(data)

@@ -51,6 +51,8 @@ class Pairs:
         """Sort the pairs and merge repeats: weights add up, and the earliest time stands."""
         if len(self) == 0:
             raise ValueError("there are no interactions")
+        if self.weights is not None and not self.weights.all():
+            return self._without_zeros(self.weights).merged()
         keys = self.user_rows.astype(np.int64)
         keys *= len(self.item_ids)
         keys += self.item_rows
@@ -81,6 +83,14 @@ class Pairs:
             first_seen = np.minimum.reduceat(order, starts)
             merged = replace(merged, timestamps=earliest, input_order=first_seen)
         return merged
+
+    def _without_zeros(self, weights: np.ndarray) -> Pairs:
+        """A weight of 0 is no interaction, as in a sparse matrix."""
+        keep = weights != 0
+        if not keep.any():
+            raise ValueError("every weight is 0, so there are no interactions")
+        logger.warning("dropped %s with a weight of 0", counted(int((~keep).sum()), "row"))
+        return self.select(keep).retyped()
 
     def with_min_counts(self, min_user_count: int, min_item_count: int) -> Pairs:
         """Drop rare users and items until both minimums hold, as dropping one starves others."""

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..common.messages import shown
-from .arrays import TEXT, as_text, distinct_values, plain_integers, to_arrow
+from .arrays import as_text, as_words, distinct_values, to_arrow
 from .ids import Ids
 
 # Fewer ids than this, such as a day's new items, may well share no tag.
@@ -53,9 +53,7 @@ def read_tags(values: Any, id_rows: np.ndarray, separator: str | None) -> Tags:
     if separator is not None:
         cells, id_rows = _flattened(pc.split_pattern(cells, separator), id_rows)
     spellings, places = distinct_values(cells)
-    spellings = pc.utf8_trim_whitespace(spellings)
-    # One file has 7 where another, with an empty cell, has 7.0.
-    spellings = pc.coalesce(plain_integers(spellings).cast(TEXT), spellings)
+    spellings = as_words(pa.chunked_array([spellings]))
     is_tag = np.append(pc.binary_length(spellings).to_numpy() > 0, False)  # The last serves -1.
     keep = is_tag[places] & (id_rows >= 0)
     return Tags.of_entries(spellings, id_rows[keep], places[keep])

@@ -1,7 +1,5 @@
 """Item titles from a side file, for display."""
 
-import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,10 +8,20 @@ import pyarrow as pa
 from ..common.messages import counted, logger
 from .arrays import as_text, to_arrow
 from .ids import Ids
-from .readers.columns import Column, Columns, describe, named_column, plain_name, usual_columns
+from .readers.columns import (
+    Column,
+    describe,
+    header_words,
+    named_column,
+    plain_name,
+    say_what_was_read,
+    usual_columns,
+)
 from .readers.formats import open_source
-from .readers.read import read_ids, without_padding
-from .readers.source import Source, TextOptions, naming_file
+from .readers.id_columns import check_ids, read_ids, without_padding
+from .readers.parts import Places
+from .readers.source import Source
+from .readers.text import TextOptions
 
 
 class Titles:
@@ -42,7 +50,7 @@ class Titles:
 
 
 def read_titles(
-    path: str | os.PathLike[str],
+    path: Places,
     *,
     item: Column = None,
     title: Column = None,
@@ -53,7 +61,7 @@ def read_titles(
     """Read a table of item ids and titles, such as ``movies.csv``, ``movies.dat`` or ``u.item``.
 
     Args:
-        path: The file.
+        path: Where the table is, as for `Interactions.read`.
         item: The column of item ids, by name or 0-based position. None looks for a usual name.
         title: The column of titles, likewise.
         delimiter: What separates the values of a text file. None finds it in the first lines.
@@ -61,15 +69,15 @@ def read_titles(
         encoding: That of a text file. None is UTF-8.
     """
     options = TextOptions(delimiter, header, encoding=encoding)
-    words = Columns(item, title).header_words() | {"id"}
-    with naming_file(path):
-        source = open_source(Path(path), None, options, words)
+    with open_source(path, None, options, header_words(item, title, "id")) as source:
         positions = [_choose(source, "item", item, 0), _choose(source, "title", title, 1)]
         if positions[0] == positions[1]:
             raise ValueError("the ids and the titles must be different columns")
-        loaded = dict(zip(sorted(positions), source.load(sorted(positions)), strict=True))
-        ids, rows = read_ids(loaded[positions[0]], "item", source.is_padded)
-        titles = as_text(to_arrow(loaded[positions[1]], "titles"))
+        id_cells, title_cells = source.load(positions)
+        ids, rows = read_ids(id_cells, "item", source.is_padded)
+        check_ids(ids, "item")
+        titles = as_text(to_arrow(title_cells, "titles"))
+    say_what_was_read(source, [("item", positions[0]), ("title", positions[1])])
     numbers, firsts = np.unique(rows, return_index=True)
     if ignored := len(rows) - len(ids):
         logger.warning("ignored %s with a missing or repeated item id", counted(ignored, "title"))

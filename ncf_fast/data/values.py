@@ -1,5 +1,6 @@
 """Read ratings, weights and timestamps from a column of any type."""
 
+import re
 import warnings
 from typing import Any
 
@@ -14,6 +15,8 @@ from .arrays import distinct_values, is_text, to_arrow
 
 _NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
 _DECIMAL_COMMA = r"^(-?[0-9]+),([0-9]{1,2}|[0-9]{4,})$"
+# pandas 2 guesses a pattern that holds "EST" as mere text, and so reads the time as UTC.
+_IGNORED_ZONE = re.compile(r"\b(?!GMT|UTC)[A-Z]{2,5}\b")
 _MOMENT = pa.timestamp("us")
 
 
@@ -39,9 +42,9 @@ def _first_cast(column: pa.ChunkedArray, *types: pa.DataType) -> pa.ChunkedArray
 def parse_numbers(values: Any, what: str) -> np.ndarray:
     """Return float64, with NaN where a value is missing."""
     column = _trimmed(to_arrow(values, what))
-    numbers = _first_cast(column, pa.float64())
+    numbers = _first_cast(column, pa.float64(), pa.bool_())  # A label may be true or false.
     if numbers is not None:
-        return numbers.to_numpy()
+        return numbers.cast(pa.float64()).to_numpy()
     if not is_text(column):
         raise ValueError(f"{what} must be numbers, not {column.type}")
     # "4,5" can only be a decimal comma, while "1,234" could also be a thousand.
@@ -92,27 +95,31 @@ def _parse_dates(column: pa.ChunkedArray, date_format: str | None) -> np.ndarray
     texts = distinct.to_pandas()
     formats = _likely_formats(texts[0]) if date_format is None else [date_format]
     readings = [_read_dates(texts, candidate) for candidate in formats]
-    complete = [dates for dates in readings if not np.isnat(dates).any()]
-    remedy = f"pass {option('timestamp_format')}, such as '%d/%m/%Y %H:%M'"
+    fitting = [at for at, dates in enumerate(readings) if not np.isnat(dates).any()]
+    complete = [readings[at] for at in fitting]
+    remedy = f"pass its strptime pattern as {option('timestamp_format')}"
     if not complete:
         furthest = max(int(np.isnat(dates).argmax()) for dates in readings)
         raise ValueError(f"cannot read the timestamp {shown(texts[furthest])}; {remedy}")
     differs = complete[0] != complete[-1]
     if differs.any():
         example = shown(texts[int(differs.argmax())])
-        raise ValueError(f"the timestamp {example} could be day first or month first; {remedy}")
+        raise ValueError(
+            f"the timestamp {example} could be day first or month first; {remedy}: "
+            f"{formats[fitting[0]]!r} or {formats[fitting[-1]]!r}"
+        )
     return complete[0][places]
 
 
 def _likely_formats(example: str) -> list[str]:
-    if example[:4].isdigit():
-        guesses = [guess_datetime_format(example)]  # Nobody writes year, day, month.
-    else:
-        with warnings.catch_warnings(action="ignore"):
-            guesses = [guess_datetime_format(example, dayfirst=first) for first in (False, True)]
+    # Nobody writes year, day, month.
+    orders = [False] if example[:4].isdigit() else [False, True]
+    with warnings.catch_warnings(action="ignore"):
+        guesses = [guess_datetime_format(example[:100], dayfirst=first) for first in orders]
+    guesses = [guess for guess in guesses if guess and not _IGNORED_ZONE.search(guess)]
     # "May" is both a month's name and its abbreviation.
-    guesses += [guess.replace("%B", "%b") for guess in guesses if guess]
-    return ["ISO8601", *dict.fromkeys(guess for guess in guesses if guess and "%Y" in guess)]
+    guesses += [guess.replace("%B", "%b") for guess in guesses]
+    return ["ISO8601", *dict.fromkeys(guess for guess in guesses if "%Y" in guess)]
 
 
 def _read_dates(texts: pd.Series, date_format: str) -> np.ndarray:

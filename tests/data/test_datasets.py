@@ -57,6 +57,18 @@ def test_a_damaged_download_is_refused_and_not_cached(site, where):
     assert list((where["cache_dir"] / NAME).iterdir()) == []
 
 
+def test_a_download_cut_short_says_so_and_can_be_unpacked_by_hand(site, where, monkeypatch):
+    def cut_short(handler, source, sink):
+        sink.write(source.read(100))
+
+    monkeypatch.setattr(SimpleHTTPRequestHandler, "copyfile", cut_short)
+    with pytest.raises(OSError, match="cut short, at 100 of") as caught:
+        load_movielens(NAME, **where)
+    assert str(caught.value).endswith(f"into {where['cache_dir'] / NAME}")
+    zipfile.ZipFile(site / f"{NAME}.zip").extractall(where["cache_dir"])
+    assert len(load_movielens(NAME, **where)) == 2
+
+
 def test_a_pinned_checksum_outranks_the_published_one(where, monkeypatch):
     monkeypatch.setitem(MOVIELENS, NAME, replace(MOVIELENS[NAME], md5="0" * 32))
     with pytest.raises(OSError, match=r"not 0{32}"):

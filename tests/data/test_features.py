@@ -27,10 +27,12 @@ def read(tmp_path):
 
 def test_every_shape_gives_the_same_tags(read):
     lists = {"genres": [["Drama", "War"], ["Drama"], None], "id": [2, 1, 3]}
+    json_lines = pd.DataFrame(lists).to_json(orient="records", lines=True)
     for features in (
         read(MOVIES, columns=["genres"], separator="|"),
         read("2::Two::Drama|War\n1::One::Drama\n3::Three::\n", columns=2, separator="|"),
         read(",item,tag\n0,2,War\n1,2,Drama\n2,1,Drama\n3,1,Drama\n4,3,\n5,,Lost\n"),
+        read(json_lines, "tags.jsonl"),
         Features([2, 2, 1, 3], ["War", "Drama", "Drama", None]),
         Features(lists["id"], lists["genres"]),
         Features.from_frame(pd.DataFrame(lists)),

@@ -38,8 +38,8 @@ def test_pairs_are_sorted_int32_whatever_the_input_order():
 def test_weights_follow_their_pairs_among_millions_of_ids():
     # Enough ids that a pair and its position do not fit in 63 bits together.
     ids = np.arange(2**21 + 1)[::-1]
-    data = Interactions(ids, ids, weights=ids)
-    assert np.array_equal(data.weights, data.user_rows)
+    data = Interactions(ids, ids, weights=ids + 1)
+    assert np.array_equal(data.weights, data.user_rows + 1)
     assert np.array_equal(data.item_rows, ids[::-1])
 
 
@@ -116,7 +116,7 @@ def test_a_sparse_matrix_gives_its_non_zero_entries():
 def test_written_data_reads_back(tmp_path, suffix, as_time):
     items = ["NA", "007", 'say "hi", \\"ok', "a\tb", "two\nlines", "é;|::"]
     times = as_time([2, 2, 1, 1, 1, 1])
-    data = Interactions([2**53 + 1] * 6, items, weights=np.arange(6) / 7, timestamps=times)
+    data = Interactions([2**53 + 1] * 6, items, weights=np.arange(1, 7) / 7, timestamps=times)
     data.write(tmp_path / f"data.{suffix}")
     (path,) = tmp_path.iterdir()
     again = Interactions.read(path)

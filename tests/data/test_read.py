@@ -1,24 +1,16 @@
+import csv
 import gzip
 import json
 
 import numpy as np
 import pytest
 
-from ncf_fast.data import Interactions, read_titles, split
+from ncf_fast.data import read_titles, split
 
 CLEAN = "user,item,rating,date\n10,007,4,2024-01-13\n10,Café,5,2024-02-01\n7,NA,3,2024-05-04\n"
 HEADER, _, BODY = CLEAN.partition("\n")
 PAIRS = [[7, "NA"], [10, "007"], [10, "Café"]]
 DATES = ["2024-05-04", "2024-01-13", "2024-02-01"]
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content, name="data.csv", **options):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return Interactions.read(tmp_path / name, **options)
-
-    return read
 
 
 def pairs(data):
@@ -154,6 +146,12 @@ def test_doubt_is_an_error_that_names_the_cause(read, content, options, cause):
         (CLEAN + "NULL,a,1,\n", "'NULL' among the user ids counts as an id"),
         ("user,item\n1,a\n2,a \n", "merged 1 item id"),
         ("user,item,weight,colour\n1,2,3,red\n", "'weight' is unused"),
+        (CLEAN + "#DIV/0!,a,1,\n", "'#DIV/0!' among the user ids"),
+        ("user,item\nann,a\nn/a,b\n", "'n/a' among the user ids"),
+        ("user,item\n(id),(sku)\n1,2\n3,4\n", "'(sku)' among the item ids"),
+        ("user,item\n1,2\n\uff11,4\n", "'\uff11' among the user ids"),
+        ("user,item\n1,Tea\n2,tea\n", "only in case or Unicode form stay apart"),
+        ("user,item\n1,\u00e9\n2,e\u0301\n", "only in case or Unicode form stay apart"),
         ("a,b\n1,2\n", "took the first row"),
     ],
 )
@@ -163,11 +161,28 @@ def test_surprises_are_said_aloud(read, caplog, content, warning):
 
 
 def test_blocks_join_without_losing_rows_or_line_numbers(read, monkeypatch):
-    monkeypatch.setattr("ncf_fast.data.readers.source.BLOCK_CHARACTERS", 64)
+    monkeypatch.setattr("ncf_fast.data.readers.text.BLOCK_CHARACTERS", 64)
     content = "user,item,note\n" + "".join(f'{n},i{n % 7},"a\nb"\n' for n in range(100))
     assert pairs(read(content)) == [[n, f"i{n % 7}"] for n in range(100)]
     with pytest.raises(ValueError, match="line 202 has"):
         read(content + "1,2\n")
+
+
+@pytest.mark.parametrize("header", ["", "user,item,note,weight\n"])
+def test_a_long_cell_over_many_lines_is_read(read, header):
+    note = ("word, " * 100 + "\n") * 400
+    data = read(f'{header}1,2,"{note}",5\n1,4,short,6\n', weight=3)
+    assert (pairs(data), data.weights.tolist()) == ([[1, 2], [1, 4]], [5, 6])
+    assert csv.field_size_limit() == 131_072
+
+
+def test_a_zone_that_pandas_2_would_ignore_is_refused(read, monkeypatch):
+    guess = "%Y-%m-%d %H:%M:%S EST"
+    monkeypatch.setattr("ncf_fast.data.values.guess_datetime_format", lambda *_, **__: guess)
+    content = dated("2024-01-05 12:00:00 EST")
+    assert read(content).timestamps is None
+    data = read(content, timestamp_format="%Y-%m-%d %H:%M:%S %Z")
+    assert data.timestamps[0] == np.datetime64("2024-01-05T17:00")
 
 
 def test_decimal_commas_are_read_unless_mixed_with_points(read):
@@ -215,6 +230,7 @@ def test_dates_are_read_where_they_have_one_reading(read, dates, options):
     [
         (["01/02/2024", "03/02/2024"], "day first or month first.*--timestamp-format"),
         (["2024-01-01", "soon"], "'soon'.*--timestamp-format"),
+        (["2024-01-05 12:00:00 EST"] * 2, "cannot read.*EST"),
         (["2024-01-01", ""], "missing in 1 row"),
     ],
 )

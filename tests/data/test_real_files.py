@@ -46,6 +46,11 @@ def test_a_missing_option_is_named(data_dir, name, flag):
         Interactions.read(data_dir / name)
 
 
+def test_raw_play_counts_are_said_aloud(data_dir, caplog):
+    Interactions.read(data_dir / "lastfm/user_artists.dat")
+    assert all(word in caplog.text for word in ("heavy", "weight=False", "weight_transform"))
+
+
 def test_every_rated_movie_has_a_title(data_dir):
     folder = data_dir / "ml-latest-small"
     item_ids = Interactions.read(folder / "ratings.csv").item_ids

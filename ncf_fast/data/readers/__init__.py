@@ -1,1 +1,1 @@
-"""From a file or a frame to pairs. `formats` opens a `Source`, and `read` takes its columns."""
+"""From files or a frame to pairs. `formats` opens a `Source`, and `read` takes its columns."""

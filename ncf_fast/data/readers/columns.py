@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ...common.messages import listed, option, shown
+from ...common.messages import listed, logger, option, shown
 from .source import Source
 
 Column: TypeAlias = str | int | None
@@ -24,6 +24,11 @@ USUAL_NAMES = {
     "timestamp": {"timestamp", "time", "ts", "date", "datetime", "createdat"}
     | {"eventtime", "eventdate", "invoicedate", "unixreviewtime"},
     "title": {"title", "name", "movietitle", "booktitle", "itemname", "productname"},
+    "event": {
+        noun + suffix
+        for noun in ("event", "action", "behavior", "behaviour", "interaction", "activity")
+        for suffix in ("", "type", "name")
+    },
 }
 
 
@@ -40,20 +45,38 @@ class Columns:
     user: Column = None
     item: Column = None
     rating: Column = None
-    weight: Column = None
+    weight: Column = None  # False is none, even if one has the usual name.
     timestamp: Column = None
+    event: Column = None
 
-    def header_words(self) -> set[str]:
-        """The plain names that mark a line as the header."""
-        named = (name for name in vars(self).values() if isinstance(name, str))
-        words = {plain_name(name) for name in named if not name.isdecimal()}
-        return words.union(*USUAL_NAMES.values()) - {""}
+    def named(self) -> dict[str, str | int]:
+        given = vars(self).items()
+        return {role: name for role, name in given if name is not None and name is not False}
+
+
+def header_words(*named: Column) -> set[str]:
+    """The plain names that mark a line as the header."""
+    words = {plain_name(name) for name in named if isinstance(name, str) and not name.isdecimal()}
+    # "action" is also a genre, in a row of data.
+    usual = (names for role, names in USUAL_NAMES.items() if role != "event")
+    return words.union(*usual) - {""}
 
 
 def describe(source: Source) -> str:
     if source.has_header:
         return f"the columns are {listed(source.names)}"
     return f"there is no header, and the first row is {listed(source.names)}"
+
+
+def say_what_was_read(source: Source, roles: list[tuple[str, int]]) -> None:
+    def column(at: int) -> str:
+        name = shown(source.names[at])
+        return name if source.has_header else f"column {at} (first {name})"
+
+    taken = ", ".join(f"{column(at)} as {role}" for role, at in sorted(roles, key=lambda x: x[1]))
+    used = {at for _, at in roles}
+    unused = [n if source.has_header else at for at, n in enumerate(source.names) if at not in used]
+    logger.info("%s: took %s%s", source.label, taken, f"; left {listed(unused)}" if unused else "")
 
 
 def named_column(source: Source, role: str, wanted: str | int) -> int:

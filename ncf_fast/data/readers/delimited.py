@@ -1,40 +1,38 @@
 """Read CSV and its relatives as text columns."""
 
-import csv
 import io
 import re
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.csv
 
 from ...common.messages import counted, logger, option
+from .dialect import csv
 from .layout import Layout, find_layout
-from .source import Source, TextOptions, occurrences, parse_blocks, text_blocks
+from .source import Job, Source
+from .text import Text, occurrences
 
 # Split at commas or tabs, these would pass for tables with strange ids.
 _LOOKALIKES = {"jsonl": r'\s*(\[\s*)?\{\s*"', "negatives": r"\s*\(\d+, ?\d+\)\s"}
 
 
-def delimited_source(path: Path, options: TextOptions, header_words: set[str]) -> Source:
-    _, start = next(text_blocks(path, options.encoding, options.skip_rows), (0, ""))
+def delimited_source(text: Text, header_words: set[str]) -> Source:
     for format_name, pattern in _LOOKALIKES.items():
-        if options.delimiter is None and re.match(pattern, start):
+        if text.options.delimiter is None and re.match(pattern, text.start):
             raise ValueError(f"this is not a table; pass {option('format', format_name)}")
-    layout = find_layout(start, options, header_words)
-    load = partial(_load, path, options.encoding, layout)
-    return Source(layout.first_row, load, layout.header_line is not None, is_padded=True)
+    layout = find_layout(text.start, text.options, header_words)
+    has_header = layout.header_line is not None
+    jobs = partial(_jobs, text, layout)
+    return Source(layout.first_row, jobs, has_header, is_padded=True, sample=layout.sample)
 
 
-def _load(
-    path: Path, encoding: str | None, layout: Layout, positions: list[int]
-) -> list[pa.ChunkedArray]:
-    blocks = text_blocks(path, encoding, layout.lines_before_data, quoted=True)
+def _jobs(text: Text, layout: Layout, positions: list[int]) -> Iterator[Job]:
+    blocks = text.blocks(layout.lines_before_data, quoted=True)
     if layout.header_line is not None:
         blocks = _without_repeats(layout.header_line, blocks)
-    return parse_blocks(partial(_parse, layout, positions), blocks, len(positions))
+    return (partial(_parse, layout, positions, *block) for block in blocks)
 
 
 def _without_repeats(header: str, blocks: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
@@ -83,6 +81,7 @@ def _read_csv(block: str, layout: Layout, positions: list[int]) -> list[pa.Chunk
 
 def _check_records(block: str, first_line_number: int, layout: Layout) -> None:
     """Name the first line that has the wrong width, or a quote that is not properly closed."""
+    layout.dialect.check_widths(block)
     reader = csv.reader(io.StringIO(block), delimiter=layout.dialect.separator, strict=True)
     width = len(layout.first_row)
     while True:
@@ -98,7 +97,6 @@ def _check_records(block: str, first_line_number: int, layout: Layout) -> None:
             raise ValueError(f"{line} opens a quote that is not closed") from None
         if cells and len(cells) != width:
             raise ValueError(
-                f"{line} has {counted(len(cells), 'column')}, but the first row has {width}; "
-                f"mend the line, or pass {option('delimiter')}, {option('skip_rows')} or, "
-                f"for lists of items, {option('format', 'adjacency')}"
+                f"{line} has {counted(len(cells), 'column')}, but the first row has {width}"
+                f"{layout.advice_on_widths()}"
             )

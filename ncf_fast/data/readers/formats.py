@@ -1,23 +1,28 @@
-"""Open a file or a data frame as a table."""
+"""Open files, streams or a data frame as one table."""
 
-import gzip
+import os
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet
 
-from ...common.files import format_suffix, is_gzipped
-from ...common.messages import counted, first_line, logger, option, shown
+from ...common.messages import counted, logger, option
+from .columns import plain_name
 from .delimited import delimited_source
+from .item_lists import LIST_FORMATS, lists_source
+from .joining import joined, with_folder_columns
 from .json_lines import json_lines_source
-from .source import Source, TextOptions, text_blocks
+from .parts import Part, Places, expecting_whole, find_parts
+from .source import NoRowsError, Source, naming_file
+from .text import TextOptions, open_text
 
-FORMATS = ("csv", "tsv", "jsonl", "parquet", "adjacency", "negatives")
+FORMATS = ("csv", "tsv", "jsonl", "parquet", *LIST_FORMATS)
 
 _FORMAT_BY_SUFFIX = {
     ".json": "jsonl",
@@ -27,89 +32,94 @@ _FORMAT_BY_SUFFIX = {
     ".pq": "parquet",
     ".negative": "negatives",
 }
-_CONTAINERS = {".xlsx", ".xls", ".ods", ".zip", ".tar", ".bz2", ".xz", ".zst"}
-_USER_AND_TEST_ITEM = r"^\(([^,()]+), ?[^,()]+\)"
+_CONTAINERS = {".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz", ".7z", ".xz"}
 
 
+@contextmanager
 def open_source(
-    path: Path, format: str | None, options: TextOptions, header_words: set[str]
-) -> Source:
-    suffix = format_suffix(path)
-    if format is None and suffix in _CONTAINERS:
-        raise ValueError(f"{suffix} files are not read; unpack it, or save it as CSV or Parquet")
-    if path.exists() and not (path.is_file() or path.is_dir()):
-        raise ValueError("a pipe cannot be read twice; save its content to a file")
-    match format or _FORMAT_BY_SUFFIX.get(suffix, "csv"):
-        case "csv" | "tsv":
-            return delimited_source(path, options, header_words)
-        case "jsonl":
-            return json_lines_source(path, options)
-        case "parquet":
-            return _parquet_source(path)
-        case "adjacency" | "negatives" as name:
-            return Source(["user", "item"], partial(_load_lists, path, options, name))
-    raise ValueError(f"{option('format')} must be one of {', '.join(FORMATS)}, not {format!r}")
+    places: Places, format: str | None, options: TextOptions, header_words: set[str]
+) -> Iterator[Source]:
+    """Open a table. A complaint from within the block starts with the table's name."""
+    if format is not None and format not in FORMATS:
+        raise ValueError(f"{option('format')} must be one of {', '.join(FORMATS)}, not {format!r}")
+    parts = find_parts(places)
+    if len(parts) == 1 and not parts[0].folder_columns:
+        (part,) = parts
+        with naming_file(part.name), _open_part(part, format, options, header_words) as source:
+            yield replace(source, label=part.name)
+        return
+    label = counted(len(parts), "file")
+    if isinstance(places, str | os.PathLike):
+        label = f"{os.fspath(places)} ({label})"
+    with naming_file(label), closing(_each_opened(parts, format, options, header_words)) as opened:
+        if format == "counted":
+            raise ValueError("counted lists number their users by line, so they must be one file")
+        yield replace(joined(opened), label=label)
 
 
 def frame_source(frame: Any) -> Source:
     if isinstance(frame, pd.DataFrame):
-        return Source(list(frame.columns), lambda wanted: [frame.iloc[:, at] for at in wanted])
+        return _in_one_job(list(frame.columns), lambda wanted: [frame.iloc[:, at] for at in wanted])
     if isinstance(frame, pa.Table):
-        return Source(frame.column_names, lambda wanted: frame.select(wanted).columns)
+        return _in_one_job(frame.column_names, lambda wanted: frame.select(wanted).columns)
     if hasattr(frame, "to_series"):
-        return Source(frame.columns, lambda wanted: [frame.to_series(at) for at in wanted])
+        return _in_one_job(frame.columns, lambda wanted: [frame.to_series(at) for at in wanted])
     raise ValueError(
         f"expected a pandas or Polars DataFrame or an Arrow table, not {type(frame).__name__}"
     )
 
 
-def _parquet_source(path: Path) -> Source:
-    content = pa.BufferReader(gzip.decompress(path.read_bytes())) if is_gzipped(path) else path
-    try:
+def _in_one_job(names: list[Any], load: Callable[[list[int]], list[Any]]) -> Source:
+    return Source(names, lambda positions: [partial(load, positions)])
+
+
+@contextmanager
+def _open_part(
+    part: Part, format: str | None, options: TextOptions, header_words: set[str]
+) -> Iterator[Source]:
+    if format is None and part.suffix in _CONTAINERS:
+        raise ValueError(
+            f"{part.suffix} files are not read; unpack it, or save it as CSV or Parquet"
+        )
+    format = format or _FORMAT_BY_SUFFIX.get(part.suffix, "csv")
+    if format == "parquet":
+        yield _parquet_source(part)
+        return
+    with open_text(part, options) as text:
+        if format in LIST_FORMATS:
+            yield lists_source(text, format)
+        elif format == "jsonl":
+            yield json_lines_source(text)
+        else:
+            yield delimited_source(text, header_words)
+
+
+def _parquet_source(part: Part) -> Source:
+    content: Any = part.content
+    with part.opened() as file, expecting_whole("Parquet"):
+        # Parquet is read from its end, which only a plain file allows.
+        if part.codec or not (isinstance(content, Path) and content.is_file()):
+            content = pa.py_buffer(file.read())
         names = pyarrow.parquet.read_schema(content).names
-    except pa.ArrowException as error:
-        raise ValueError(f"not a whole Parquet file: {first_line(error)}") from None
 
     def load(positions: list[int]) -> list[pa.ChunkedArray]:
-        with pyarrow.parquet.ParquetFile(content) as file:
+        with expecting_whole("Parquet"), pyarrow.parquet.ParquetFile(content) as file:
             return file.read([names[position] for position in positions]).columns
 
-    return Source(names, load)
+    return _in_one_job(names, load)
 
 
-def _load_lists(
-    path: Path, options: TextOptions, format: str, positions: list[int]
-) -> list[pa.ChunkedArray]:
-    """Read lines of ``user item item ...``, or of ``(user,test item) item item ...``."""
-    users, items, without_items = [], [], 0
-    skip_rows = options.skip_rows + bool(options.header)
-    for line_number, block in text_blocks(path, options.encoding, skip_rows):
-        if options.delimiter is not None and format == "adjacency":
-            lines = pc.utf8_trim(pa.array(block.split("\n")), options.delimiter + " \t")
-        else:
-            lines = pc.utf8_trim_whitespace(pa.array(block.split("\n")))
-        if format == "negatives":
-            lines = _without_test_items(lines, line_number)
-        lines = lines.filter(pc.not_equal(lines, ""))
-        if options.delimiter is None or options.delimiter.isspace():
-            lists = pc.utf8_split_whitespace(lines)
-        else:
-            lists = pc.split_pattern(lines, options.delimiter)
-        owners, listed = pc.list_element(lists, 0), pc.list_slice(lists, 1)
-        users.append(owners.take(pc.list_parent_indices(listed)))
-        items.append(listed.flatten())
-        without_items += int(np.count_nonzero(pc.list_value_length(listed).to_numpy() == 0))
-    if without_items:
-        logger.warning("skipped %s with a user and no items", counted(without_items, "line"))
-    columns = [pc.utf8_trim_whitespace(pa.chunked_array(c, pa.string())) for c in (users, items)]
-    return [columns[position] for position in positions]
-
-
-def _without_test_items(lines: pa.Array, first_line_number: int) -> pa.Array:
-    is_valid = pc.or_(pc.match_substring_regex(lines, _USER_AND_TEST_ITEM), pc.equal(lines, ""))
-    if (invalid := pc.index(is_valid, False).as_py()) >= 0:
-        raise ValueError(
-            f"line {first_line_number + invalid:,} does not start with (user,item): "
-            f"{shown(lines[invalid].as_py())}; for plain lists pass {option('format', 'adjacency')}"
-        )
-    return pc.replace_substring_regex(lines, _USER_AND_TEST_ITEM, r"\1")
+def _each_opened(
+    parts: list[Part], format: str | None, options: TextOptions, header_words: set[str]
+) -> Generator[tuple[Part, Source], None, None]:
+    """Open one file at a time, passing over the empty ones."""
+    for part in parts:
+        with naming_file(part.name):
+            try:
+                with _open_part(part, format, options, header_words) as source:
+                    yield part, with_folder_columns(source, part)
+            except NoRowsError:
+                logger.warning("skipped %s, which is empty", part.name)
+                continue
+        if source.has_header:
+            header_words = header_words | set(map(plain_name, source.names)) - {""}

@@ -1,40 +1,48 @@
 """Read JSON Lines as text columns."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
+from ...common.limits import MAX_NESTING
 from ..arrays import as_text, to_arrow
-from .source import Source, TextOptions, parse_blocks, text_blocks
+from .source import Job, NoRowsError, Source, check_width
+from .text import Text
 
 _SAMPLE_RECORDS = 1000
-_ARROW_TYPES = {int: pa.int64(), float: pa.float64()}
+_LIST = pa.list_(pa.string())
+_ARROW_TYPES = {int: pa.int64(), float: pa.float64(), list: _LIST}
+_ALL_BUT_BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++')
 
 
-def json_lines_source(path: Path, options: TextOptions) -> Source:
-    line_number, start = next(text_blocks(path, options.encoding, options.skip_rows), (0, ""))
+def json_lines_source(text: Text) -> Source:
     types: dict[str, pa.DataType] = {}
-    for record in islice(_records(start, line_number), _SAMPLE_RECORDS):
+    for record in islice(_records(text.start, 1 + text.options.skip_rows), _SAMPLE_RECORDS):
+        check_width(len(record))
         for name, value in record.items():
-            if types.get(name) != pa.float64():  # A float column also holds 4, but not the reverse.
+            # A float column also holds 4, but not the reverse.
+            if types.get(name) not in (pa.float64(), _LIST):
                 types[name] = _ARROW_TYPES.get(type(value), pa.string())
     if not types:
-        raise ValueError("there are no interactions")
-    return Source(list(types), partial(_load, path, options, list(types.items())))
+        raise NoRowsError
+    return Source(list(types), partial(_jobs, text, list(types.items())))
 
 
 def _records(block: str, first_line_number: int) -> Iterator[dict[str, Any]]:
     for line_number, line in enumerate(block.split("\n"), first_line_number):
         if not line.strip():
             continue
+        if _nests_too_deep(line):
+            raise ValueError(f"line {line_number:,} nests deeper than the limit of {MAX_NESTING}")
         try:
             record = json.loads(line)
         except json.JSONDecodeError:
@@ -46,16 +54,25 @@ def _records(block: str, first_line_number: int) -> Iterator[dict[str, Any]]:
         yield record
 
 
-def _load(
-    path: Path, options: TextOptions, fields: list[tuple[str, pa.DataType]], positions: list[int]
-) -> list[pa.ChunkedArray]:
+def _nests_too_deep(line: str) -> bool:
+    if line.count("[") + line.count("{") <= MAX_NESTING:
+        return False
+    brackets = np.frombuffer(_ALL_BUT_BRACKETS.sub("", line).encode(), np.uint8)
+    opens = (brackets == ord("[")) | (brackets == ord("{"))
+    depths = np.cumsum(np.where(opens, np.int8(1), np.int8(-1)), dtype=np.int32)
+    return depths.max(initial=0) > MAX_NESTING
+
+
+def _jobs(text: Text, fields: list[tuple[str, pa.DataType]], positions: list[int]) -> Iterator[Job]:
     schema = pa.schema([fields[position] for position in positions])
-    blocks = text_blocks(path, options.encoding, options.skip_rows)
-    return parse_blocks(partial(_parse_as_text, schema), blocks, len(positions))
+    return (partial(_parse_as_text, schema, *block) for block in text.blocks())
 
 
 def _parse_as_text(schema: pa.Schema, line_number: int, block: str) -> list[pa.ChunkedArray]:
-    return [as_text(column).cast(pa.string()) for column in _parse(block, line_number, schema)]
+    return [
+        column.cast(_LIST) if pa.types.is_nested(column.type) else as_text(column).cast(pa.string())
+        for column in _parse(block, line_number, schema)
+    ]
 
 
 def _parse(block: str, line_number: int, schema: pa.Schema) -> list[pa.ChunkedArray]:
@@ -71,7 +88,7 @@ def _parse(block: str, line_number: int, schema: pa.Schema) -> list[pa.ChunkedAr
     # Arrow wants one type in a field, but 7, "a7" and 2**70 may all be ids.
     records = list(_records(block, line_number))
     fields = {name: [record.get(name) for record in records] for name in schema.names}
-    return [to_arrow(values, f"the values of {name!r}") for name, values in fields.items()]
+    return [to_arrow(fields[name], f"the values of {name!r}", lists=True) for name in fields]
 
 
 def _may_be_rounded(column: pa.ChunkedArray) -> bool:

@@ -1,93 +1,64 @@
 """Work out a delimited file's delimiter and header from its first lines, or ask for them."""
 
-import csv
 import re
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
-
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from ...common.messages import counted, listed, logger, option
 from .columns import plain_name
-from .source import TextOptions
+from .dialect import SAMPLE_ROWS, Dialect, Row
+from .item_lists import advice_for_lists
+from .source import NoRowsError
+from .text import TextOptions
 
 _DELIMITERS = ("\t", "::", ";", ",", "|")
-_SAMPLE_LINES = 300
+_SAMPLE_CHARACTERS = 1 << 20
 _MOST_TITLE_ROWS = 20
-_UNIT_SEPARATOR = "\x1f"
+_MOSTLY = 0.7  # With this share of rows of one width, the others are faults in a table.
 _NUMBER = re.compile(r"[-+]?\d[\d.,]*")
-
-
-class Row(NamedTuple):
-    start: int  # Lines before it.
-    end: int
-    cells: list[str]
-
-
-@dataclass(frozen=True)
-class Dialect:
-    delimiter: str
-
-    @property
-    def separator(self) -> str:
-        """The one ASCII character that stands for the delimiter, as parsers take no more."""
-        is_simple = len(self.delimiter) == 1 and self.delimiter.isascii()
-        return self.delimiter if is_simple else _UNIT_SEPARATOR
-
-    def standardise(self, text: str) -> str:
-        """Rewrite lines as standard CSV, keeping their numbering."""
-        if self.delimiter == " ":
-            text = re.sub(r'("[^"\n]*")|^ +| +$|( ) +', r"\1\2", text, flags=re.MULTILINE)
-        elif self.separator != self.delimiter:
-            text = text.replace(self.delimiter, self.separator)
-        if "\\" in text and '\\"' in text:  # One character is far quicker to rule out.
-            # MySQL writes a quote as \". In standard CSV that pair can only end a value.
-            escape = re.compile(rf'\\"[^"{re.escape(self.separator)}]')
-            lines = text.split("\n")
-            text = "\n".join(x.replace('\\"', '""') if escape.search(x) else x for x in lines)
-        return self._quote_literal_quotes(text) if '"' in text else text
-
-    def _quote_literal_quotes(self, text: str) -> str:
-        """Protect an unquoted value such as ``"Weird Al" Yankovic``, whose quotes are its own."""
-        ends = rf"\x{ord(self.separator):02x}\n"
-        pattern = rf'(^|[{ends}])("[^"{ends}]+" *[^" {ends}][^{ends}]*)'
-        # Arrow's search is many times faster than Python's, and nearly always finds nothing.
-        if not pc.match_substring_regex(pa.scalar(text), pattern).as_py():
-            return text
-        return re.sub(pattern, lambda m: '{}"{}"'.format(m[1], m[2].replace('"', '""')), text)
-
-    def rows(self, text: str) -> list[Row]:
-        """Parse a sample, leaving out its empty rows."""
-        lines = self.standardise(text).split("\n")
-        reader = csv.reader((line + "\n" for line in lines), delimiter=self.separator)
-        rows, start = [], 0
-        with suppress(csv.Error):  # An oversized value only ends the sample.
-            for cells in reader:
-                if any(cell.strip() for cell in cells):
-                    rows.append(Row(start, reader.line_num, [cell.strip() for cell in cells]))
-                start = reader.line_num
-        return rows
+_THROUGH_QUOTE = re.compile(r'(?:[^"]++|"")*+".*\n')
+_GROUP_HEADING = re.compile(r"\S*\d\S*|.*\d:")
 
 
 @dataclass(frozen=True)
 class Layout:
     dialect: Dialect
-    first_row: list[str]
+    rows: list[Row]  # The first rows, from the header on.
     header_line: str | None
-    lines_before_data: int
+
+    @property
+    def first_row(self) -> list[str]:
+        return self.rows[0].cells
+
+    @property
+    def lines_before_data(self) -> int:
+        return self.rows[0].start if self.header_line is None else self.rows[0].end
+
+    @property
+    def sample(self) -> list[list[str]]:
+        data = self.rows if self.header_line is None else self.rows[1:]
+        return [row.cells for row in data if len(row.cells) == len(self.first_row)]
+
+    def advice_on_widths(self) -> str:
+        """What to do about a row of another width, leaving out what would misread this file."""
+        width, share = _usual_width(self.rows)
+        if self.header_line is None and (share < _MOSTLY or self.dialect.delimiter == " "):
+            return "; mend the line" + _advice_for_lists(self.rows, self.dialect)
+        if width != len(self.first_row):
+            return f"; if the first row is a title, pass {option('skip_rows')}"
+        return f"; mend the line, or pass {option('delimiter')}"
 
 
 def find_layout(text: str, options: TextOptions, header_words: set[str]) -> Layout:
     """Lay out ``text``, the start of a file after its skipped rows."""
-    lines = text.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
-    sample = "\n".join(lines)
-    dialect = Dialect(options.delimiter or _find_delimiter(sample))
+    sample = _first_lines(text)
+    if not sample.strip():
+        raise NoRowsError
+    dialect = Dialect(options.delimiter or _find_delimiter(sample[:_SAMPLE_CHARACTERS]))
+    dialect.check_widths(sample)
     rows = dialect.rows(sample)
     if not rows:
-        raise ValueError("there are no interactions")
+        raise NoRowsError
     width = _usual_width(rows)[0]
     if options.header is not False and (titles := _count_title_rows(rows, width, header_words)):
         logger.warning("skipped %s above the header", counted(titles, "line"))
@@ -95,20 +66,47 @@ def find_layout(text: str, options: TextOptions, header_words: set[str]) -> Layo
     first = rows[0]
     may_be_lists = dialect.delimiter == " " and options.delimiter is None
     if len(first.cells) < 2 and not may_be_lists:
-        raise ValueError(
-            f"line {options.skip_rows + first.start + 1} has one column, {listed(first.cells)}; "
-            f"pass {option('skip_rows')} if it is a title, or else {option('delimiter')}"
-        )
+        line = f"line {options.skip_rows + first.start + 1} has one column, {listed(first.cells)}"
+        raise ValueError(line + _advice_on_one_column(rows, dialect))
     has_header = _is_header(rows, header_words) if options.header is None else options.header
     if may_be_lists and not has_header and len(first.cells) != 2:
-        raise ValueError(
-            "lines of space-separated values may be lists of items or a table; pass "
-            f"{option('format', 'adjacency')} for lists, or delimiter=' ' (--delimiter ' ')"
-        )
-    if has_header:
-        header_line = "\n".join(lines[first.start : first.end])
-        return Layout(dialect, first.cells, header_line, options.skip_rows + first.end)
-    return Layout(dialect, first.cells, None, options.skip_rows + first.start)
+        raise ValueError(f"the values are separated by spaces{_advice_on_spaces(rows, dialect)}")
+    header_line = "\n".join(sample.split("\n")[first.start : first.end]) if has_header else None
+    return Layout(dialect, rows, header_line)
+
+
+def _first_lines(text: str) -> str:
+    """Whole lines, and more of them if the last is inside a quoted cell."""
+    end = 0
+    for _ in range(SAMPLE_ROWS):
+        if end < _SAMPLE_CHARACTERS:
+            end = text.find("\n", end) + 1 or end
+    if text.count('"', 0, end) % 2 and (closed := _THROUGH_QUOTE.match(text, end)):
+        end = closed.end()
+    return text[:end]
+
+
+def _advice_for_lists(rows: list[Row], dialect: Dialect) -> str:
+    return advice_for_lists([row.cells for row in rows], dialect.delimiter)
+
+
+def _advice_on_one_column(rows: list[Row], dialect: Dialect) -> str:
+    if _usual_width(rows)[0] == 1:
+        return f"; if it should have more, pass {option('delimiter')}"
+    if not _GROUP_HEADING.fullmatch(rows[0].cells[0][:100]):
+        return f"; if it is a title, pass {option('skip_rows')}"
+    # The Netflix Prize's "7:" is the item of the rows below it, and skipping it would lose that.
+    advice = "; if it is the id of the rows below, write it into each of them"
+    return advice if rows[0].cells[0].endswith(":") else advice + _advice_for_lists(rows, dialect)
+
+
+def _advice_on_spaces(rows: list[Row], dialect: Dialect) -> str:
+    for_table = f"; if they are a table, pass {option('delimiter', ' ')}"
+    width, share = _usual_width(rows)
+    if share == 1 and width <= 5 and len(rows) >= 10:
+        return for_table
+    advice = _advice_for_lists(rows, dialect) + (for_table if share >= _MOSTLY else "")
+    return advice or "; write a row for each pair of a user and an item"
 
 
 def _usual_width(rows: list[Row]) -> tuple[int, float]:
@@ -121,7 +119,10 @@ def _usual_width(rows: list[Row]) -> tuple[int, float]:
 
 
 def _find_delimiter(sample: str) -> str:
-    shares = {mark: _usual_width(Dialect(mark).rows(sample))[1] for mark in _DELIMITERS}
+    shares = {
+        mark: _usual_width(Dialect(mark).rows(sample))[1] if mark in sample else 0.0
+        for mark in _DELIMITERS
+    }
     best = max(shares.values())
     if best < 0.5 and _usual_width(Dialect(" ").rows(sample))[1] > best:
         return " "

@@ -1,56 +1,89 @@
-"""What every input format provides, and the text reading that they share."""
+"""What every input format provides: the names of its columns, and jobs that load them."""
 
-import gzip
 import os
-import zlib
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-import numpy as np
 import pyarrow as pa
 
-from ...common.files import is_gzipped
-from ...common.messages import first_line, option
+from ...common.limits import MAX_COLUMNS
+from ...common.messages import first_line
+from ..arrays import as_text, to_arrow
 
-BLOCK_CHARACTERS = 1 << 22
+Job: TypeAlias = Callable[[], list[Any]]  # Gives some rows of each wanted column.
+
 _MOST_THREADS = 4  # One thread reads and decodes, and cannot feed more.
+
+
+class NoRowsError(ValueError):
+    def __init__(self) -> None:
+        super().__init__("there are no interactions")
 
 
 @dataclass(frozen=True)
 class Source:
-    """A table whose columns are known, but not yet loaded."""
+    """A table whose columns are known, and which can be loaded once."""
 
     names: Sequence[Any]  # Without a header: the first row's values.
-    load: Callable[[list[int]], list[Any]]  # Takes distinct positions; gives those columns.
+    jobs: Callable[[list[int]], Iterable[Job]]  # Takes the distinct positions that are wanted.
     has_header: bool = True
     is_padded: bool = False  # Space around a value is layout, not part of the value.
-
-
-@dataclass(frozen=True)
-class TextOptions:
-    delimiter: str | None = None
-    header: bool | None = None
-    skip_rows: int = 0
-    encoding: str | None = None
+    sample: Sequence[list[str]] = ()  # The first rows of data, where they are text.
+    label: str = "the frame"
 
     def __post_init__(self) -> None:
-        if self.skip_rows < 0:
-            raise ValueError(f"{option('skip_rows')} must be at least 0, not {self.skip_rows}")
-        if self.delimiter is not None and (
-            not self.delimiter or set(self.delimiter) & set('"\r\n')
-        ):
-            raise ValueError(f"{option('delimiter')} cannot be {self.delimiter!r}")
-        if self.delimiter == r"\t":  # A shell passes the two characters.
-            object.__setattr__(self, "delimiter", "\t")
+        check_width(len(self.names))
+
+    def first_values(self, position: int) -> list[str]:
+        return [row[position] for row in self.sample if row[position]]
+
+    def load(self, positions: list[int]) -> list[Any]:
+        """Run the jobs on threads, holding the input of only a few at once."""
+        threads = min(pa.cpu_count(), _MOST_THREADS)
+        futures = []
+        for job in self.jobs(positions):
+            futures.append(started(job))
+            if len(futures) > threads:
+                futures[-threads - 1].result()
+        if not futures:
+            raise NoRowsError
+        results = [future.result() for future in futures]
+        return [_concatenated(pieces) for pieces in zip(*results, strict=True)]
+
+
+def check_width(columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise ValueError(f"there are more columns than the limit of {MAX_COLUMNS:,}")
+
+
+def started(job: Callable[[], Any]) -> Future[Any]:
+    """Run a job on a thread. An executor would refuse it once the main thread has returned."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
         try:
-            "a".encode(self.encoding or "utf-8")
-        except LookupError:
-            raise ValueError(f"{option('encoding')} {self.encoding!r} is unknown") from None
+            future.set_result(job())
+        except BaseException as error:
+            future.set_exception(error)
+
+    try:
+        threading.Thread(target=run).start()
+    except RuntimeError:  # Python 3.12 starts no thread then, either.
+        run()
+    return future
+
+
+def _concatenated(pieces: Sequence[Any]) -> Any:
+    pieces = [piece for piece in pieces if len(piece)] or pieces[:1]
+    if len(pieces) == 1:
+        return pieces[0]
+    if len({piece.type for piece in pieces}) > 1:  # One file has 7 where another has "a7".
+        pieces = [as_text(to_arrow(piece, "values")) for piece in pieces]
+    return pa.chunked_array([chunk for piece in pieces for chunk in piece.chunks])
 
 
 @contextmanager
@@ -58,64 +91,5 @@ def naming_file(path: str | os.PathLike[str]) -> Iterator[None]:
     """Start each complaint about a file's content with the file's name."""
     try:
         yield
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise ValueError(f"{path}: not a whole gzip file: {first_line(error)}") from None
-    except ValueError as error:
+    except (ValueError, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
         raise ValueError(f"{path}: {first_line(error)}") from None
-
-
-def occurrences(character: str, block: str) -> int:
-    """Count an ASCII character, several times faster than ``str.count``."""
-    if character not in block:
-        return 0
-    return int(np.count_nonzero(np.frombuffer(block.encode(), np.uint8) == ord(character)))
-
-
-def parse_blocks(
-    parse: Callable[[int, str], list[pa.ChunkedArray]],
-    blocks: Iterable[tuple[int, str]],
-    width: int,
-) -> list[pa.ChunkedArray]:
-    """Parse blocks into ``width`` text columns, on threads, holding only a few blocks at once."""
-    threads = min(pa.cpu_count(), _MOST_THREADS)
-    futures: list[Future[list[pa.ChunkedArray]]] = []
-    with ThreadPoolExecutor(threads) as pool:
-        for line_number, block in blocks:
-            futures.append(pool.submit(parse, line_number, block))
-            if len(futures) > threads:
-                futures[-threads - 1].result()
-    parts = [future.result() for future in futures]
-    chunks = ([chunk for part in parts for chunk in part[at].chunks] for at in range(width))
-    return [pa.chunked_array(column, pa.string()) for column in chunks]
-
-
-def text_blocks(
-    path: Path, encoding: str | None, skip_rows: int, *, quoted: bool = False
-) -> Iterator[tuple[int, str]]:
-    """Yield whole lines a block at a time, each block with the number of its first line.
-
-    With ``quoted``, a block does not end inside a quoted value that holds a line break.
-    """
-    remedy = f"pass {option('encoding')}, such as latin-1, cp1252 or utf-16"
-    not_text = ValueError(f"the file is not {encoding or 'UTF-8'} text; {remedy}")
-    opener: Any = gzip.open if is_gzipped(path) else open
-    try:
-        with opener(path, "rt", encoding=encoding or "utf-8") as file:
-            line_number = 1 + sum(1 for _ in islice(file, skip_rows))
-            while block := file.read(BLOCK_CHARACTERS) + file.readline():
-                if quoted and occurrences('"', block) % 2:
-                    block += "".join(_through_closing_quote(file))
-                if "\0" in block:
-                    raise not_text
-                block = block.removeprefix("\ufeff")
-                yield line_number, block if block.endswith("\n") else block + "\n"
-                line_number += occurrences("\n", block)
-    except UnicodeError:
-        raise not_text from None
-
-
-def _through_closing_quote(lines: Iterator[str]) -> Iterator[str]:
-    for line in lines:
-        yield line
-        if line.count('"') % 2:
-            return

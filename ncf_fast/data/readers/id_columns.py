@@ -1,0 +1,94 @@
+"""Number a column of ids, minding the marks that people and other programs leave in one."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...common.messages import counted, listed, logger, shown
+from ..arrays import distinct_values, id_column, is_text, plain_integers
+from ..ids import Ids, number_distinct, number_ids
+from . import looks
+
+_ROUNDED_NUMBER = r"^[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"
+_PLACEHOLDERS = ["NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null", "None", "\\N", "-", "?"]
+_PLACEHOLDERS += ["undefined", "#N/A", "#DIV/0!", "#REF!", "#VALUE!", "#NAME?", "#NUM!", "#NULL!"]
+_SAMPLE = 200
+_LONGEST_JUDGED = 10_000  # The start of a cell shows whether it is a list.
+_MOST_TYPED_BY_HAND = 50_000  # More ids than this come from a program, which spells them one way.
+
+
+def without_padding(texts: pa.Array) -> pa.Array:
+    """Strip the space around values, and the quotes that the parser missed behind a space."""
+    stripped = pc.utf8_trim_whitespace(texts)
+    if stripped.equals(texts):
+        return texts
+    return pc.utf8_trim_whitespace(pc.replace_substring_regex(texts, r'^ +"(.*)" *$', r"\1"))
+
+
+def read_ids(values: Any, kind: str, is_padded: bool) -> tuple[Ids, np.ndarray]:
+    """Return the distinct ids, and each cell's row among them, or -1 where it is empty."""
+    column = id_column(values, f"{kind} ids")
+    if not is_text(column):
+        return number_ids(column, f"{kind} ids")
+    spellings, places = distinct_values(column)
+    if is_padded and not (stripped := without_padding(spellings)).equals(spellings):
+        if merged := len(spellings) - len(stripped.unique()):
+            twins = counted(merged, f"{kind} id")
+            logger.warning("merged %s that differed from another only by spaces around it", twins)
+        spellings = stripped
+    return number_distinct(spellings, places)
+
+
+def check_ids(ids: Ids, kind: str) -> None:
+    """Refuse text that cannot be ids, and speak up about text that may not be meant as one."""
+    if ids.are_integers:
+        return
+    texts = ids.to_arrow()
+    sample = texts.take(np.arange(0, len(texts), len(texts) // _SAMPLE + 1))
+    _refuse_lists(sample.to_pylist(), kind)
+    odd = texts.filter(pc.is_in(texts, pa.array(_PLACEHOLDERS)))
+    if pc.mean(pc.match_substring_regex(sample, r"^-?[0-9]")).as_py() >= 0.5 or len(texts) < 10:
+        others = texts.filter(plain_integers(texts).is_null())
+        rounded = others.filter(pc.match_substring_regex(others, _ROUNDED_NUMBER))
+        if len(rounded) and len(rounded) + len(odd) == len(others):
+            raise ValueError(
+                f"the {kind} id {shown(rounded[0].as_py())} is a rounded number, "
+                "so distinct ids may have merged; export the column as text"
+            )
+        if len(others) <= min(len(texts) / 2, 2 + len(texts) / 100):
+            odd = others  # Such as a row of units, or a total, among integers.
+    if len(odd):
+        logger.warning(
+            "%s among the %s ids counts as an id; if it is none, leave the cell empty",
+            listed(odd.to_pylist()),
+            kind,
+        )
+    if len(texts) <= _MOST_TYPED_BY_HAND:
+        _warn_of_twins(texts, kind)
+
+
+def _refuse_lists(sample: list[str], kind: str) -> None:
+    if looks.like_lists([_shortened(text) for text in sample]):
+        raise ValueError(
+            f"the {kind} column holds lists, such as {shown(max(sample, key=len))}, "
+            f"but each row must have one {kind}"
+        )
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_JUDGED else text[:_LONGEST_JUDGED] + text[-10:]
+
+
+def _warn_of_twins(texts: pa.Array, kind: str) -> None:
+    folded, places = distinct_values(
+        pa.chunked_array([pc.utf8_lower(pc.utf8_normalize(texts, "NFKD"))])
+    )
+    if len(folded) < len(texts):
+        twins = texts.filter(places == np.bincount(places).argmax())
+        logger.warning(
+            "%s ids that differ only in case or Unicode form stay apart, such as %s",
+            kind,
+            listed(twins[:2].to_pylist()),
+        )

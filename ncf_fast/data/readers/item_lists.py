@@ -1,0 +1,105 @@
+"""Read files in which each line lists one user's items."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...common.messages import counted, logger, option, shown
+from . import looks
+from .source import Job, Source
+from .text import Text
+
+LIST_FORMATS = ("adjacency", "counted", "negatives")
+
+_USER_AND_TEST_ITEM = r"^\(([^,()]+), ?[^,()]+\)"
+_COUNTED_ADVICE = (
+    f"each line starts with the number of items on it; pass {option('format', 'counted')}"
+)
+
+
+def lists_source(text: Text, format: str) -> Source:
+    return Source(["user", "item"], partial(_jobs, text, format))
+
+
+def advice_for_lists(rows: Sequence[list[str]], delimiter: str) -> str:
+    """Say how to read rows as lists of items, or nothing if they hold other things too."""
+    cells = [cell for row in rows for cell in row[:20]]
+    if any(looks.like_dates([cell]) or looks.like_fractions([cell]) for cell in cells):
+        return ""
+    if any(re.fullmatch(r"\S+:\d+", cell) for cell in cells):  # Such as item:rating.
+        return ""
+    advice = f"if each line is a user and then their items, pass {option('format', 'adjacency')}"
+    if _are_counts([row[0] for row in rows], [len(row) - 1 for row in rows]):
+        advice = _COUNTED_ADVICE
+    return f"; {advice}" + ("" if delimiter.isspace() else f" and {option('delimiter', delimiter)}")
+
+
+def _are_counts(firsts: list[str], lengths: list[int]) -> bool:
+    """Whether lines start with their length, and not by the chance that user 2 has two items."""
+    are_users = max(lengths, default=0) < 2 or lengths == list(range(lengths[0], lengths[-1] + 1))
+    return firsts == list(map(str, lengths)) and not are_users
+
+
+def _jobs(text: Text, format: str, positions: list[int]) -> Iterator[Job]:
+    lists_before = without_items = 0
+    for line_number, block in text.blocks(skip_lines=bool(text.options.header)):
+        lists = _split(block, line_number, format, text.options.delimiter)
+        owners, items = pc.list_element(lists, 0), pc.list_slice(lists, 1)
+        lengths = pc.list_value_length(items).to_numpy()
+        if format == "counted":
+            _check_counts(owners, lengths)
+            owners = pa.array(lists_before + np.arange(len(lists))).cast(pa.string())
+        elif format == "adjacency" and not lists_before:
+            _refuse_counts(owners[:1000], lengths[:1000])
+        lists_before += len(lists)
+        without_items += int(np.count_nonzero(lengths == 0))
+        yield partial(_columns, owners, items, positions)
+    if without_items:
+        logger.warning("skipped %s with a user and no items", counted(without_items, "line"))
+
+
+def _split(block: str, line_number: int, format: str, delimiter: str | None) -> pa.ListArray:
+    lines = pa.array(block.split("\n"))
+    if delimiter is not None and format != "negatives":
+        lines = pc.utf8_trim(lines, delimiter + " \t")
+    else:
+        lines = pc.utf8_trim_whitespace(lines)
+    if format == "negatives":
+        lines = _without_test_items(lines, line_number)
+    lines = lines.filter(pc.not_equal(lines, ""))
+    if delimiter is None or delimiter.isspace():
+        return pc.utf8_split_whitespace(lines)
+    return pc.split_pattern(lines, delimiter)
+
+
+def _columns(owners: pa.Array, items: pa.ListArray, positions: list[int]) -> list[pa.ChunkedArray]:
+    columns = owners.take(pc.list_parent_indices(items)), items.flatten()
+    return [pa.chunked_array([pc.utf8_trim_whitespace(columns[at])]) for at in positions]
+
+
+def _refuse_counts(owners: pa.Array, lengths: np.ndarray) -> None:
+    if _are_counts(owners.to_pylist(), lengths.tolist()):
+        raise ValueError(_COUNTED_ADVICE)
+
+
+def _check_counts(counts: pa.Array, lengths: np.ndarray) -> None:
+    wrong = pc.index(pc.equal(counts, pa.array(lengths).cast(pa.string())), False).as_py()
+    if wrong >= 0:
+        raise ValueError(
+            f"a line of {counted(lengths[wrong], 'item')} starts with "
+            f"{shown(counts[wrong].as_py())}, which is not their number"
+        )
+
+
+def _without_test_items(lines: pa.Array, first_line_number: int) -> pa.Array:
+    is_valid = pc.or_(pc.match_substring_regex(lines, _USER_AND_TEST_ITEM), pc.equal(lines, ""))
+    if (invalid := pc.index(is_valid, False).as_py()) >= 0:
+        raise ValueError(
+            f"line {first_line_number + invalid:,} does not start with (user,item): "
+            f"{shown(lines[invalid].as_py())}"
+        )
+    return pc.replace_substring_regex(lines, _USER_AND_TEST_ITEM, r"\1")
