@@ -77,7 +77,10 @@ def joined(device: str | None) -> Iterator[Job]:
     try:
         local = _local_device(device)
         dist.init_process_group("nccl" if local.type == "cuda" else "gloo", timeout=TIMEOUT)
-        yield Job(local)
+        job = Job(local)
+        yield job
+        # Once one machine's ranks have ended, torchrun gives the others only five minutes.
+        job.any(False)
     except (ValueError, LookupError, OSError, MemoryError):
         if rank:
             # If rank 0 met the same error, torchrun ends this wait. If not, this rank reports it.

@@ -1,11 +1,10 @@
 """Refuse a fit that cannot fit, before anything is allocated."""
 
-import os
-
 import torch
 
 from ncf_fast_kernels.traits import optimizer_traits
 
+from ..common.host_memory import host_memory
 from . import shuffle
 from .settings import Settings
 
@@ -32,11 +31,15 @@ def estimate(settings: Settings, num_users: int, num_items: int, pairs: int) -> 
     # Only the layered GPU kernels and the reference keep activations, but they may be chosen.
     fused_cpu = on_cpu and settings.backend in ("auto", "numba") and not shape.batch_norm
     pair_floats = shape.width + 8 + (0 if fused_cpu else 2 * sum(shape.hidden))
+    # On the CPU each thread holds all of one positive's pairs at once, forwards and backwards.
+    tile_floats = 2 * shape.width + 2 * sum(shape.hidden) + 4 * sum(shape.hidden[:1])
+    tile_pairs = torch.get_num_threads() * (1 + settings.negatives) * (fused_cpu and not shared)
+    step_floats = batch_pairs * pair_floats + tile_pairs * tile_floats + 8 * shape.head_size
     return {
         "tables": rows * shape.width * settings.dtype.itemsize,
         "optimizer state": 4 * rows * state_floats,
         "data": PAIR_BYTES * pairs + 8 * num_users + shuffling,
-        "a step": 4 * (batch_pairs * pair_floats + 8 * shape.head_size),
+        "a step": 4 * step_floats,
     }
 
 
@@ -44,9 +47,7 @@ def available(device: torch.device) -> int | None:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    if hasattr(os, "sysconf"):
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return None
+    return host_memory()
 
 
 def check_fits(
@@ -81,6 +82,6 @@ def check_fits(
     parts = ", ".join(f"{name} {size / 1e9:,.1f}" for name, size in needs.items())
     raise MemoryError(
         f"training needs about {sum(needs.values()) / 1e9:,.1f} GB of memory ({parts}), but "
-        f"{settings.device} has {limit / 1e9:,.1f} GB; try "
+        f"{settings.device} allows {limit / 1e9:,.1f} GB; try "
         + "; ".join(remedy for remedy, applies in remedies.items() if applies)
     )
