@@ -52,8 +52,10 @@ class PooledSteps(Protocol):
     def __call__(
         self, learner: Learner, bags: BothBags, draws: Draws, objective: Objective, batch_size: int
     ) -> Tensor | None:
-        """`train_steps` on pooled rows, for any steps that `are_fusable`."""
+        """`train_steps` on pooled rows, for any steps that `are_fusable`. It gives None."""
 
 
 def are_fusable(learner: Learner, shared: bool) -> bool:
-    return not learner.is_dense and (learner.architecture.shares_negatives or not shared)
+    """Whether a back end's `pooled_steps` must take these. All others are made of operations."""
+    shape = learner.architecture
+    return not learner.is_dense and not shape.batch_norm and (shape.shares_negatives or not shared)

@@ -1,0 +1,191 @@
+"""Pooling an id's row with its tags' rows, and the transpose of that, for `pooled`."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..counter import GOLDEN, drop_threshold
+from ..pooling import FIRST_UNIT, Bags
+from . import simd, slots, updates
+from .elementary import random_bits, row_key
+from .jit import helper, inlined
+from .matrix import (
+    Matrix,
+    Rows,
+    at,
+    load_part,
+    prefetch_row,
+    rows_of,
+    store_part,
+    whole_vectors,
+)
+from .simd import LANES, single
+from .step_kernels import Summed
+from .updates import RawRule, Target
+
+AHEAD = 4  # ids whose own rows are on their way
+int64: Any = np.int64  # Numba would compile a helper again for a literal or a narrower integer
+
+
+class RawBags(NamedTuple):
+    """`Bags`, by address. A table without any has no offsets."""
+
+    finished: Rows = Rows(0, 0, 0, 4)
+    offsets: int = 0
+    tags: int = 0
+    unit: int = 0
+    threshold: int = 0
+
+
+class Share(NamedTuple):
+    """One thread's part of one step."""
+
+    step: int
+    seed: int
+    thread: int
+    threads: int
+
+
+def raw_bags(side: int, bags: Bags | None) -> RawBags:
+    if bags is None:
+        return RawBags()
+    offsets, tags = bags.offsets.data_ptr(), bags.tags.data_ptr()
+    unit, threshold = FIRST_UNIT + side, drop_threshold(bags.dropout)
+    return RawBags(rows_of(bags.finished), offsets, tags, unit, threshold)
+
+
+@inlined
+def _bag(bags: RawBags, index: int, seed: int) -> tuple[int, int, bool]:
+    """Where the id's tags start and stop, and whether its own row counts in this step."""
+    start, stop = simd.int64s(bags.offsets)[index], simd.int64s(bags.offsets)[index + 1]
+    is_kept = random_bits(row_key(seed, index), bags.unit) >> 8 >= bags.threshold
+    return start, stop, is_kept or start == stop
+
+
+@inlined
+def _is_mine(row: int, share: Share) -> bool:
+    """Neighbours stay with one thread, since their state shares cache lines."""
+    return ((row >> 4) * GOLDEN & 0xFFFFFFFF) * share.threads >> 32 == share.thread
+
+
+@inlined
+def _entry(bags: RawBags, index: int, entry: int, start: int, stop: int) -> tuple[int, float]:
+    """A row and its weight. The entry before `start` stands for the id's own row."""
+    if entry < start:
+        return index, single(1)
+    return int64(simd.int32s(bags.tags)[entry]), single(1 / (stop - start))
+
+
+@inlined
+def _add_vector(out: int, table: Rows, source: int, count: int, weight: float, adds: bool) -> None:
+    if table.element_size == 4:
+        value = weight * load_part(source, count)
+    else:
+        value = weight * simd.load_first_bf16(source, count)
+    store_part(out, count, value + load_part(out, count) if adds else value)
+
+
+@inlined
+def _add_row(out: int, table: Rows, row: int, weight: float, adds: bool) -> None:
+    """Write a multiple of a table's row to fp32 memory, or add it."""
+    source, size = table.address + row * table.stride, table.element_size
+    whole = whole_vectors(table.width)
+    for column in range(0, whole, LANES):
+        _add_vector(out + 4 * column, table, source + size * column, LANES, weight, adds)
+    if whole < table.width:
+        rest = table.width - whole
+        _add_vector(out + 4 * whole, table, source + size * whole, rest, weight, adds)
+
+
+@helper
+def _numbered(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct rows, written over `rows`, and the slot that `slots.assign` gives each."""
+    count = len(rows)
+    scratch = np.empty(5 * count + 2 * LANES, np.int32)  # the slots, and then a hash table
+    address, places = int64(rows.ctypes.data), int64(scratch.ctypes.data)
+    distinct = slots.assign(address, count, places + 4 * count, places, address)
+    return rows[:distinct], scratch[:count]
+
+
+@helper
+def pool(bags: RawBags, table: Rows, staging: int, ids: int, count: int, share: Share) -> None:
+    """Write this share of the finished rows of these ids."""
+    listed = np.empty(count, np.int64)
+    used = int64(0)
+    for place in range(count):
+        listed[used] = simd.int64s(ids)[place]
+        used += 1 if _is_mine(simd.int64s(ids)[place], share) else 0
+    mine = _numbered(listed[:used])[0]
+    finished = bags.finished
+    is_bf16 = finished.element_size == 2
+    for place, index in enumerate(mine):
+        if place + AHEAD < len(mine):
+            prefetch_row(table, mine[place + AHEAD])
+        start, stop, is_kept = _bag(bags, index, share.seed)
+        out = staging if is_bf16 else finished.address + index * finished.stride
+        first = start - 1 if is_kept else start
+        for entry in range(first, stop):
+            row, weight = _entry(bags, index, entry, start, stop)
+            _add_row(out, table, row, weight, entry > first)
+        if is_bf16:
+            updates.round_to_bf16(Target(finished, 0, 0, False, 0), index, out, share.step)
+
+
+@helper
+def _entries(
+    bags: RawBags, ids: int, count: int, share: Share
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For this share of the rows behind each id: the row, the id's place, and the weight."""
+    most = 0
+    for place in range(count):
+        index = simd.int64s(ids)[place]
+        if index >= 0:  # a negative id marks an unused place
+            most += 1 + simd.int64s(bags.offsets)[index + 1] - simd.int64s(bags.offsets)[index]
+    rows, places = np.empty(most, np.int64), np.empty(most, np.int64)
+    weights = np.empty(most, np.float32)
+    used = int64(0)
+    for place in range(count):
+        index = simd.int64s(ids)[place]
+        if index < 0:
+            continue
+        start, stop, is_kept = _bag(bags, index, share.seed)
+        for entry in range(start - 1 if is_kept else start, stop):
+            row, weight = _entry(bags, index, entry, start, stop)
+            rows[used], places[used], weights[used] = row, place, weight
+            used += 1 if _is_mine(row, share) else 0
+    return rows[:used], places, weights
+
+
+@helper
+def spread_and_update(
+    bags: RawBags,
+    target: Target,
+    rule: RawRule,
+    summed: Summed,
+    count: int,
+    sums: np.ndarray,
+    share: Share,
+) -> None:
+    """Update this share of the rows behind `summed`, as many at a time as `sums` holds."""
+    flags = simd.flush_denormals(simd.FLUSH)
+    rows, places, weights = _entries(bags, summed.ids, count, share)
+    rows, row_slots = _numbered(rows)
+    last = np.full(len(rows), -1, np.int32)  # with `earlier`, a chain of each row's entries
+    earlier = np.empty(len(row_slots), np.int32)
+    for entry, slot in enumerate(row_slots):
+        earlier[entry] = last[slot >> 1]
+        last[slot >> 1] = entry
+
+    gradients = Rows(summed.rows.address, summed.rows.stride, target.table.width, int64(4))
+    group = Matrix(int64(sums.ctypes.data), sums.strides[0])
+    for first in range(0, len(rows), len(sums)):
+        size = min(len(sums), len(rows) - first)
+        for member in range(size):
+            out = at(group, member, 0)
+            entry = newest = last[first + member]
+            while entry >= 0:
+                _add_row(out, gradients, places[entry], weights[entry], entry != newest)
+                entry = earlier[entry]
+        ids = int64(rows.ctypes.data) + 8 * first
+        updates.update_owned(target, rule, share.step, ids, int64(0), size, group)
+    simd.flush_denormals(flags)
