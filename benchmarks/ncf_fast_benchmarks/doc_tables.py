@@ -116,6 +116,9 @@ GENERATED = {
             "threads": named("threads"),
             "the step over one thread's": ratio("ncf_fast", "ncf_fast_one_thread"),
             "whole epochs over one thread's": ratio("ncf_fast_fit", "ncf_fast_fit_one_thread"),
+            "a whole fit over one thread's": ratio(
+                "ncf_fast_default_fit", "ncf_fast_default_fit_one_thread"
+            ),
         },
     ),
     "rank": Table(

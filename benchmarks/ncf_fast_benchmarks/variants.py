@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ncf_fast import Recommender
 from ncf_fast.training.trainer import Trainer
 from ncf_fast_kernels.contract import Batch
 
@@ -58,6 +59,16 @@ def whole_epochs(work: Workload, optimizer: str | None = None) -> Stepper:
     return Stepper(optimizer_label(trainer), run, triples=trainer.examples.count * work.negatives)
 
 
+def default_fit(work: Workload) -> Stepper | None:
+    """A whole `fit` with no options. Its rate counts each pair of the data once."""
+    data = work.case.data
+    if data is None:
+        return None
+    model = Recommender(device=work.case.device, random_state=0)
+    run = repeating(lambda: model.fit(data, show_progress=False))
+    return Stepper("lazy adam", run, triples=len(data))
+
+
 def _step_with(optimizer: str, work: Workload) -> Stepper:
     return ncf_fast(work, trainer=_trainer(work, optimizer))
 
@@ -66,8 +77,10 @@ def _reference(work: Workload) -> Stepper:
     return ncf_fast(work, trainer=_trainer(work, backend="reference"))
 
 
-def _on_one_thread(make: Callable[[Workload], Stepper], work: Workload) -> Stepper:
+def _on_one_thread(make: Callable[[Workload], Stepper | None], work: Workload) -> Stepper | None:
     stepper = make(work)
+    if stepper is None:
+        return None
 
     def run(count: int) -> None:
         threads = torch.get_num_threads()
@@ -88,6 +101,8 @@ VARIANTS: dict[str, Callable[[Workload], Stepper | None]] = {
     "ncf_fast_reference": _reference,
     "ncf_fast_one_thread": partial(_on_one_thread, ncf_fast),
     "ncf_fast_fit_one_thread": partial(_on_one_thread, whole_epochs),
+    "ncf_fast_default_fit": default_fit,
+    "ncf_fast_default_fit_one_thread": partial(_on_one_thread, default_fit),
 }
 
 
