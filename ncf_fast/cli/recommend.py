@@ -1,43 +1,76 @@
 """`ncf-fast recommend`."""
 
+import io
 import sys
 from argparse import Namespace
 from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ..data import load_movielens_titles, read_titles
-from ..fitted import export, serving
+from ..data import Interactions, load_movielens_titles, read_titles
+from ..data.lists import seen_in
+from ..fitted import export
+from ..fitted.many import ManyLists
 from ..fitted.record import fitted_of
+from ..fitted.requests import Asked
 from ..recommender import Recommender
 from .files import MOVIELENS, check_outputs
 
 
+def _ids_in(path: str) -> list[str]:
+    try:
+        lines = Path(path).read_text(encoding="utf-8-sig").split("\n")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} must be UTF-8 text, with one id on each line") from None
+    return [line.strip() for line in lines if line.strip()]
+
+
+def _lists_in(path: str) -> dict[Any, np.ndarray]:
+    pairs = Interactions.read(path)
+    lists = seen_in(pairs)
+    items = np.split(pairs.item_ids.take(lists.items), lists.offsets[1:-1])
+    return dict(zip(pairs.user_ids.values.tolist(), items, strict=True))
+
+
+def _limit(arguments: Namespace, name: str) -> Any:
+    """The value of `items` or `exclude`, from the three flags that each has."""
+    ids, file, by_user = (getattr(arguments, name + end) for end in ("", "_file", "_by_user"))
+    if by_user is None:
+        return ids if file is None else [*(ids or ()), *_ids_in(file)]
+    if ids is not None or file is not None:
+        raise ValueError(f"--{name}-by-user cannot be combined with --{name} or --{name}-file")
+    return _lists_in(by_user)
+
+
 def _frames(recommender: Recommender, arguments: Namespace) -> Iterable[pd.DataFrame]:
-    k, allowed, denied = arguments.k, arguments.items, arguments.exclude
+    k, exclude_seen = arguments.k, arguments.exclude_seen
+    shared = {name: _limit(arguments, name) for name in ("items", "exclude")}
+    shared["unknown"] = arguments.unknown
+    if arguments.similar_items is None and arguments.from_history is None:
+        users = arguments.user if arguments.users_file is None else _ids_in(arguments.users_file)
+        asked = Asked(k, **shared, exclude_seen=exclude_seen, shortlist=arguments.shortlist)
+        return ManyLists(fitted_of(recommender), users, asked)
+    if arguments.items_by_user or arguments.exclude_by_user or arguments.shortlist is not None:
+        raise ValueError("lists by user and --shortlist need --user, --users-file or --all")
     if arguments.similar_items is not None:
-        items, scores = recommender.similar_items(
-            arguments.similar_items, k, items=allowed, exclude=denied
-        )
-    elif arguments.from_history:
-        items, scores = recommender.recommend_from_history(
-            arguments.from_history,
-            k,
-            exclude_seen=arguments.exclude_seen,
-            items=allowed,
-            exclude=denied,
-        )
+        items, scores = recommender.similar_items(arguments.similar_items, k, **shared)
     else:
-        fitted = fitted_of(recommender)
-        return serving.many_lists(
-            fitted, arguments.user, k, arguments.exclude_seen, allowed, denied
+        items, scores = recommender.recommend_from_history(
+            arguments.from_history, k, exclude_seen=exclude_seen, **shared
         )
     return [pd.DataFrame({"item": items, "rank": np.arange(len(items)) + 1, "score": scores})]
 
 
 def run(arguments: Namespace) -> None:
-    check_outputs([arguments.output], [arguments.model, arguments.titles])
+    inputs = [arguments.model, arguments.titles, arguments.users_file]
+    inputs += [arguments.items_file, arguments.items_by_user]
+    inputs += [arguments.exclude_file, arguments.exclude_by_user]
+    check_outputs([arguments.output], inputs)
+    if arguments.output is not None:
+        export.check_output(arguments.output)
     frames = _frames(Recommender.load(arguments.model, device=arguments.device), arguments)
     name = arguments.titles
     if name is not None:
@@ -49,6 +82,8 @@ def run(arguments: Namespace) -> None:
             frame.assign(title=pd.array(titles.of(frame["item"]), "string")) for frame in frames
         )
     if arguments.output is None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8", newline="")  # as a file would be
         export.write_csv(frames, sys.stdout, arguments.escape_formulas)
     else:
         export.write_frames(frames, arguments.output, arguments.escape_formulas)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ncf_fast_kernels.contract import Batch, Model, Seen
+from ncf_fast_kernels.screen import Request, Screen
 
 from ..data.lists import Lists
 from ..ops import ranking
@@ -39,7 +40,42 @@ class Scorer(NamedTuple):
         scores, items = ranking.top_k(
             self.model, self._tensor(users).long(), k, self.backend, seen, candidates
         )
-        return _without_nan(scores), items.cpu().numpy()
+        return _without_nan(scores.cpu().numpy()), items.cpu().numpy()
+
+    def top_k_within(
+        self,
+        users: np.ndarray,
+        k: int,
+        masked: Lists | None,
+        allowed: np.ndarray | None,
+        denied: np.ndarray | None,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`top_k` with an allow list and a deny list of item rows, which all the users share."""
+        # The denied join each user's mask, unless that would take more than listing the others.
+        if denied is not None and len(users) * len(denied) <= self.model.item.rows:
+            owners = np.repeat(np.arange(len(users)), len(denied))
+            lists = Lists.of(owners, np.tile(denied, len(users)), len(users))
+            masked = lists if masked is None else masked.union(lists)
+            denied = None
+        tensors = (None if rows is None else self._tensor(rows) for rows in (allowed, denied))
+        return self.top_k(users, k, masked, ranking.candidates_of(self.model, *tensors))
+
+    def search(
+        self,
+        user: int,
+        k: int,
+        denied: np.ndarray,
+        allowed: np.ndarray | None,
+        screen: Screen | None,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """One user's scores and item rows, with no padding. The lists are ascending int64 rows."""
+        door = Door(self.backend)
+        if door.can_search(self.model):
+            scores, items = door.search(self.model, Request(user, k, denied, allowed, screen))
+            return _without_nan(scores), items
+        masked = Lists.of(np.zeros_like(denied), denied, 1)
+        scores, items = self.top_k_within(np.array([user]), k, masked, allowed, None)
+        return scores[items >= 0], items[items >= 0]
 
     def scores(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         blocks = []
@@ -49,12 +85,11 @@ class Scorer(NamedTuple):
                 self._tensor(users[pairs]).long(), self._tensor(items[pairs, None]).long()
             )
             result = Door(self.backend).score(self.model, batch)
-            blocks.append(_without_nan(result.value[:, 0]))
+            blocks.append(_without_nan(result.value[:, 0].cpu().numpy()))
         return np.concatenate(blocks)
 
 
-def _without_nan(scores: Tensor) -> np.ndarray:
-    values = scores.cpu().numpy()
-    if np.isnan(values).any():
+def _without_nan(scores: np.ndarray) -> np.ndarray:
+    if np.isnan(scores).any():
         raise ValueError("the model gives NaN scores; train it again, with a lower learning_rate")
-    return values
+    return scores

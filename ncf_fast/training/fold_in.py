@@ -37,7 +37,19 @@ def _objective(settings: Settings, row: Tensor, negatives: int) -> Objective:
     return Objective(kind, target=labels, l2=settings.l2, temperature=settings.temperature)
 
 
-def _learn(model: Model, row: Tensor, size: Tensor, settings: Settings, history: Lists) -> None:
+def _positions(count: int, weights: np.ndarray | None) -> np.ndarray:
+    """The history's entry for each positive of each step. An entry comes up as its weight says."""
+    rng = np.random.default_rng(0)
+    if weights is None or (weights == weights[0]).all():
+        return np.resize(rng.permutation(count), (STEPS, POSITIVES))
+    marks = (np.arange(STEPS * POSITIVES) + 0.5) / (STEPS * POSITIVES)
+    ends = (weights / weights.max()).cumsum()
+    return rng.permutation(np.searchsorted(ends, marks * ends[-1])).reshape(STEPS, POSITIVES)
+
+
+def _learn(
+    model: Model, row: Tensor, size: Tensor, settings: Settings, history: Lists, order: np.ndarray
+) -> None:
     """Train `row`, the model's only user, whose weights should come to be of about this size."""
     uniform = replace(settings, negative_sampling="uniform")
     pairs = examples_of(history, model.item.rows, uniform).pairs
@@ -45,8 +57,7 @@ def _learn(model: Model, row: Tensor, size: Tensor, settings: Settings, history:
     objective = _objective(settings, row, negatives)
     state = new_state("adam", row)
     first_rate = RATE * size
-    order = np.random.default_rng(0).permutation(len(history.items))
-    batches = torch.from_numpy(np.resize(order, (STEPS, POSITIVES))).to(row.device)
+    batches = torch.from_numpy(order).to(row.device)
     door = Door(settings.backend)
     for finished, positions in enumerate(batches):
         step = torch.tensor(finished + 1, device=row.device)
@@ -78,7 +89,8 @@ def fold_in(fitted: Fitted, history: Lists, weights: np.ndarray | None) -> Model
     is_smoothed = settings.smoothing or settings.popularity_boost
     if is_smoothed and settings.cosine:
         trained = trained._replace(architecture=replace(trained.architecture, cosine=True))
-    _learn(trained, learned, known_rows.square().mean().sqrt(), settings, history)
+    order = _positions(len(history.items), weights)
+    _learn(trained, learned, known_rows.square().mean().sqrt(), settings, history, order)
     if is_smoothed:
         smooth_newcomer(fitted, cast(Tensor, served.user.gmf), history)
     return without_silent_tower(served)

@@ -1,0 +1,52 @@
+"""`ncf-fast warm-up`: reach every CPU kernel once, so that each is compiled and kept on disk.
+
+Widths, losses and optimizers are run-time values of the kernels. Only BatchNorm compiles apart.
+"""
+
+import sys
+from argparse import Namespace
+from typing import Any
+
+import torch
+
+from .. import nn, optim
+from ..data import Interactions, planted_interactions
+from ..recommender import Recommender
+
+LARGE_BATCH = 4096  # enough for a step to be divided among threads
+
+
+def _fit_and_serve(data: Interactions, **options: Any) -> None:
+    model = Recommender(**options, epochs=1, device="cpu", backend="numba", random_state=0)
+    model.fit(data, show_progress=False)
+    user, item = model.user_ids_[0], model.item_ids_[0]
+    model.recommend(user)
+    model.recommend_many()
+    model.recommend_from_history([item])
+    model.predict(user, item)
+
+
+def _step_through_autograd(batch_norm: bool) -> None:
+    module = nn.NCF(4, 4, batch_norm=batch_norm, sparse=True, device="cpu", backend="numba")
+    optimizer = optim.LazyAdam(module.parameters())
+    rows = torch.arange(4, device="cpu")
+    nn.BPRLoss(module)(rows, rows, rows.flip(0)).backward()
+    optimizer.step()
+
+
+def warm_up() -> None:
+    data = planted_interactions(300, 160, 16)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)  # even on one core: the machine that runs the image may have more
+    try:
+        _fit_and_serve(data, model="mf", shared_negatives=True)
+        for batch_norm in (False, True):
+            _fit_and_serve(data, batch_norm=batch_norm, hidden=(32, 16), batch_size=LARGE_BATCH)
+            _step_through_autograd(batch_norm)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def run(arguments: Namespace) -> None:
+    print("compiling the CPU's kernels, which takes a minute or two", file=sys.stderr)
+    warm_up()

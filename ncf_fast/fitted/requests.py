@@ -1,0 +1,139 @@
+"""From what a request names, in ids, to rows; and what becomes of the ids that are unknown."""
+
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ..common.limits import MAX_K, check_choice, checked_count
+from ..common.messages import counted, logger, option, shown
+from ..data import Ids, UnknownIdError
+from ..data.arrays import to_arrow
+from ..data.ids import number_ids
+from ..data.lists import Lists
+
+UNKNOWN = ("raise", "skip", "popular")
+NO_ROWS = np.empty(0, np.int64)
+_REMEDY = f'pass {option("unknown", "skip")} or "popular" to go on'
+
+
+class Asked(NamedTuple):
+    """The arguments that requests share, as they were given."""
+
+    k: int
+    items: Any
+    exclude: Any
+    unknown: str
+    exclude_seen: bool = True
+    shortlist: int | None = None
+
+    def check(self) -> None:
+        checked_count("k", self.k, MAX_K)
+        check_choice("unknown", self.unknown, UNKNOWN)
+        if self.shortlist is not None:
+            checked_count("shortlist, which cannot be below k,", self.shortlist, MAX_K, self.k)
+
+
+def _is_lone(ids: Any) -> bool:
+    is_iterable = isinstance(ids, Iterable) and not isinstance(ids, str | bytes)
+    return not is_iterable or getattr(ids, "ndim", 1) == 0
+
+
+def as_list(ids: Any) -> Any:
+    """A lone id is a list of one, and never a list of its characters."""
+    if _is_lone(ids):
+        return [ids]
+    return ids if hasattr(ids, "__getitem__") and not isinstance(ids, Mapping) else list(ids)
+
+
+def rows_of(ids: Ids, wanted: Any, kind: str, unknown: str) -> np.ndarray:
+    """The row of each id in a list. An unknown one raises, or else is counted and has row -1."""
+    rows = ids.find(wanted)
+    if count := int(np.count_nonzero(rows < 0)):
+        if unknown == "raise":
+            first = to_arrow(wanted, "ids")[int(rows.argmin())].as_py()
+            others = f" (and {count - 1:,} more)" if count > 1 else ""
+            raise UnknownIdError(f"unknown {kind} {shown(first)}{others}; {_REMEDY}")
+        logger.warning("the request names %s that training never saw", counted(count, kind))
+    return rows
+
+
+def item_list(ids: Ids, given: Any, unknown: str) -> np.ndarray | None:
+    """The known rows of an allow list or a deny list, ascending and distinct."""
+    if given is None:
+        return None
+    if isinstance(given, Mapping) and not all(map(_is_lone, given.values())):
+        raise ValueError("only recommend_many takes a list for each user; pass one list of items")
+    rows = np.sort(rows_of(ids, as_list(given), "item", unknown))
+    return rows[np.diff(rows, prepend=-1) != 0]
+
+
+class ListsByUser:
+    """A mapping from users to their items, for the users of one request in their order there."""
+
+    def __init__(
+        self, given: Mapping[Any, Any], users: pa.Array, user_ids: Ids, item_ids: Ids, unknown: str
+    ) -> None:
+        given = {user: as_list(items) for user, items in given.items() if items is not None}
+        if unknown == "raise":
+            rows_of(user_ids, list(given), "user", unknown)
+        asked, places = number_ids(users, "user ids")
+        owners = asked.find(list(given))
+        lists = [items for items, owner in zip(given.values(), owners, strict=True) if owner >= 0]
+        owners = owners[owners >= 0]
+        items = rows_of(item_ids, list(chain.from_iterable(lists)), "item", unknown)
+        entries = np.repeat(owners, [len(each) for each in lists])
+        # A spare list, which is empty, serves a user whose id is missing.
+        self.places = np.where(places < 0, len(asked), places)
+        self.lists = Lists.of(entries[items >= 0], items[items >= 0], len(asked) + 1)
+        self.has_list = np.isin(self.places, owners)
+
+    def of_one(self, position: int) -> np.ndarray | None:
+        if not self.has_list[position]:
+            return None
+        return list_of(self.lists, self.places[position])
+
+    def of_many(self, positions: np.ndarray) -> Lists:
+        return self.lists.of_users(self.places[positions])
+
+
+def list_of(lists: Lists, user: int) -> np.ndarray:
+    return lists.items[lists.offsets[user] : lists.offsets[user + 1]].astype(np.int64)
+
+
+class History(NamedTuple):
+    items: Lists  # of one user
+    weights: np.ndarray | None  # of each of the items
+
+
+def _weights_of(history: Mapping[Any, Any]) -> np.ndarray:
+    try:
+        weights = np.fromiter(history.values(), np.float64)
+    except (TypeError, ValueError):
+        raise ValueError("a history that is a mapping must give each item a number") from None
+    if not (np.isfinite(weights) & (weights >= 0)).all():
+        raise ValueError("the weights of a history must be finite, and at least 0")
+    return weights
+
+
+def history_of(ids: Ids, history: Any, unknown: str) -> History | None:
+    """Its known items, less any of weight 0. None if there are none, and that is allowed."""
+    items = as_list(history)
+    weights = _weights_of(history) if isinstance(history, Mapping) else None
+    rows = ids.find(items)
+    missing = int(np.count_nonzero(rows < 0))
+    usable = rows >= 0 if weights is None else (rows >= 0) & (weights > 0)
+    if unknown == "raise" and not usable.any():
+        if missing and missing == len(rows):
+            first = shown(next(iter(items)))
+            raise UnknownIdError(f"unknown item {first}, like all in this history; {_REMEDY}")
+        raise ValueError(f"the history is empty; {_REMEDY}")
+    if missing:
+        logger.warning("left out %s that training never saw", counted(missing, "history item"))
+    if not usable.any():
+        return None
+    distinct, places = np.unique(rows[usable], return_inverse=True)
+    lists = Lists.of(np.zeros_like(distinct), distinct, 1)
+    return History(lists, None if weights is None else np.bincount(places, weights[usable]))
