@@ -13,6 +13,7 @@ from ncf_fast.cli.parser import add_read_flags
 SUITES = {
     "train": "the training step, against PyTorch and other libraries",
     "rank": "top-k over the whole catalog, against PyTorch",
+    "serve": "single requests on a CPU against implicit, workers' memory, and shortlists",
     "scale": "how time and memory grow with tables, data and threads",
     "accuracy": "the defaults against tuned rivals, published results, and time to a target",
     "kernels": "compile every Triton kernel: registers, spills and shared memory (needs no GPU)",
@@ -34,7 +35,8 @@ def build_parser() -> ArgumentParser:
         add("--quick", action="store_true", help="a small run, of under a minute")
         add("--json", metavar="FILE", help="also write the environment and the results")
         if name not in ("kernels", "cost"):
-            add("--device", help="default: cuda if there is one, else cpu")
+            if name != "serve":
+                add("--device", help="default: cuda if there is one, else cpu")
             add("--threads", type=int, metavar="N", help="default: torch's")
         if name in ("train", "rank"):
             add("--shape", nargs="+", help="mf, paper, mid, mlperf, default, or e.g. 16/32/64,32")
@@ -43,9 +45,10 @@ def build_parser() -> ArgumentParser:
             add("--only", nargs="+", metavar="NAME", help="run just these implementations")
             add("--precision", choices=("fp32", "tf32", "bf16"), help="on a GPU; default: tf32")
             add_read_flags(suite)
-        if name in ("scale", "accuracy"):
+        if name in ("serve", "scale", "accuracy"):
             default = os.environ.get("NCF_FAST_DATA", "../shared/data")
             add("--data-dir", type=Path, default=default, help="default: $NCF_FAST_DATA")
+        if name in ("scale", "accuracy"):
             add("--only", nargs="+", metavar="NAME", help="run just the rows whose names start so")
     add = suites["train"].add_argument
     add("--batch-size", type=int, nargs="+", metavar="N", help="positives in a step")
@@ -56,6 +59,9 @@ def build_parser() -> ArgumentParser:
     add("--batch-norm", action="store_true", help="after each of the tower's layers")
     add("--no-update", action="store_true", help="time forward and backward, with no optimizer")
     suites["rank"].add_argument("-k", type=int, default=10, metavar="N", help="default: 10")
+    add = suites["serve"].add_argument
+    add("--items", type=int, metavar="N", help="default: 1,000,000")
+    add("--only", nargs="+", choices=("latency", "workers", "shortlist"), help="default: all")
     add = suites["accuracy"].add_argument
     add("--seeds", type=int, metavar="N", help="default: 3")
     add("--tuned", metavar="FILE", help="take the rivals' settings from this earlier result")

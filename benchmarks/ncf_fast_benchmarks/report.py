@@ -36,6 +36,10 @@ COLUMNS = {
         ("shape", "users", "items", "ids", "k", "precision", "implementation"),
         ("pairs_per_second", "spread", "speedup", "roofline_share"),
     ),
+    "serve": (
+        ("items", "model", "request", "implementation"),
+        ("p50_ms", "p99_ms", "p50_ratio", "p99_ratio", "requests", "copies", "kept"),
+    ),
     "scale": (("measurement", "case", "unit"), ("value",)),
     "accuracy": (
         ("name", "metric"),
