@@ -12,10 +12,13 @@ from . import measure
 WORKERS, REQUESTS = 4, 100
 
 
-def _proportional_bytes(processes: list[Any]) -> int:
-    """Their PSS, in which a page that several processes share is counted once in all."""
+def _anonymous_bytes(processes: list[Any]) -> int:
+    """Their PSS, in which a shared page counts once in all, less what files back.
+
+    The share of the libraries' pages would change with whatever else the machine runs.
+    """
     texts = (Path(f"/proc/{process}/smaps_rollup").read_text() for process in processes)
-    return sum(1024 * int(text.partition("\nPss:")[2].split()[0]) for text in texts)
+    return sum(1024 * int(text.partition("\nPss_Anon:")[2].split()[0]) for text in texts)
 
 
 def _serve(model: Recommender) -> None:
@@ -25,10 +28,10 @@ def _serve(model: Recommender) -> None:
 
 
 def copies_held(path: Path, each_loads: bool) -> float:
-    """What the model adds to a parent and its workers, over the size of its file."""
+    """The whole file once, and all that a parent and its workers gain beside it."""
     tiny = Interactions(range(REQUESTS), range(REQUESTS))
     _serve(Recommender("mf", epochs=0, device="cpu").fit(tiny))  # loads the kernels
-    before = _proportional_bytes([os.getpid()])
+    before = _anonymous_bytes([os.getpid()])
     preloaded = None if each_loads else Recommender.load(path, device="cpu")
     context = multiprocessing.get_context("fork")
     meeting = context.Barrier(WORKERS + 1, timeout=600)
@@ -43,11 +46,11 @@ def copies_held(path: Path, each_loads: bool) -> float:
     for worker in workers:
         worker.start()
     meeting.wait()
-    after = _proportional_bytes([os.getpid(), *(worker.pid for worker in workers)])
+    after = _anonymous_bytes([os.getpid(), *(worker.pid for worker in workers)])
     meeting.wait()
     for worker in workers:
         worker.join()
-    return (after - before) / path.stat().st_size
+    return 1 + (after - before) / path.stat().st_size
 
 
 def rows(path: Path, items: int) -> list[dict[str, Any]]:
