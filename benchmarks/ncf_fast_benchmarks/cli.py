@@ -16,6 +16,7 @@ SUITES = {
     "serve": "single requests on a CPU against implicit, workers' memory, and shortlists",
     "scale": "how time and memory grow with tables, data and threads",
     "accuracy": "the defaults against tuned rivals, published results, and time to a target",
+    "features": "recall on items that only have tags, and what tags add to a step",
     "kernels": "compile every Triton kernel: registers, spills and shared memory (needs no GPU)",
     "cost": "count a GPU step's launches, bytes and instructions (needs no GPU)",
     "tune": "time some launch settings on this GPU, and keep the fastest",
@@ -45,10 +46,10 @@ def build_parser() -> ArgumentParser:
             add("--only", nargs="+", metavar="NAME", help="run just these implementations")
             add("--precision", choices=("fp32", "tf32", "bf16"), help="on a GPU; default: tf32")
             add_read_flags(suite)
-        if name in ("serve", "scale", "accuracy"):
+        if name in ("serve", "scale", "accuracy", "features"):
             default = os.environ.get("NCF_FAST_DATA", "../shared/data")
             add("--data-dir", type=Path, default=default, help="default: $NCF_FAST_DATA")
-        if name in ("scale", "accuracy"):
+        if name in ("scale", "accuracy", "features"):
             add("--only", nargs="+", metavar="NAME", help="run just the rows whose names start so")
     add = suites["train"].add_argument
     add("--batch-size", type=int, nargs="+", metavar="N", help="positives in a step")
@@ -66,6 +67,7 @@ def build_parser() -> ArgumentParser:
     add("--seeds", type=int, metavar="N", help="default: 3")
     add("--tuned", metavar="FILE", help="take the rivals' settings from this earlier result")
     add("--plot", metavar="FILE", help="draw recall against CPU seconds (needs matplotlib)")
+    suites["features"].add_argument("--seeds", type=int, metavar="N", help="default: 3")
     add = suites["cost"].add_argument
     add("--only", nargs="+", metavar="CASE", help="count just these cases")
     add("--optimizer", choices=("lazy_adam", "rowwise_adagrad", "sgd"), default="lazy_adam")

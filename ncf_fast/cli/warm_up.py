@@ -13,7 +13,7 @@ from .. import nn, optim
 from ..data import Interactions, planted_interactions
 from ..recommender import Recommender
 
-LARGE_BATCH = 4096  # enough for a step to be divided among threads
+SETTLING_STEPS = 3  # after which a loop runs on the kernels that it prepared
 
 
 def _fit_and_serve(data: Interactions, **options: Any) -> None:
@@ -26,27 +26,24 @@ def _fit_and_serve(data: Interactions, **options: Any) -> None:
     model.predict(user, item)
 
 
-def _step_through_autograd(batch_norm: bool) -> None:
+def _step_in_a_loop(batch_norm: bool) -> None:
     module = nn.NCF(4, 4, batch_norm=batch_norm, sparse=True, device="cpu", backend="numba")
-    optimizer = optim.LazyAdam(module.parameters())
+    criterion, optimizer = nn.BPRLoss(module), optim.LazyAdam(module.parameters())
     rows = torch.arange(4, device="cpu")
-    nn.BPRLoss(module)(rows, rows, rows.flip(0)).backward()
-    optimizer.step()
-
-
-def warm_up() -> None:
-    data = planted_interactions(300, 160, 16)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(2)  # even on one core: the machine that runs the image may have more
-    try:
-        _fit_and_serve(data, model="mf", shared_negatives=True)
-        for batch_norm in (False, True):
-            _fit_and_serve(data, batch_norm=batch_norm, hidden=(32, 16), batch_size=LARGE_BATCH)
-            _step_through_autograd(batch_norm)
-    finally:
-        torch.set_num_threads(threads)
+    batch = rows, rows, rows.flip(0)
+    for _ in range(SETTLING_STEPS):
+        optimizer.zero_grad()
+        criterion(*batch).backward()
+        optimizer.step()
+    fused_step = optim.FusedStep(criterion, optimizer)
+    for _ in range(SETTLING_STEPS):
+        fused_step(*batch)
 
 
 def run(arguments: Namespace) -> None:
     print("compiling the CPU's kernels, which takes a minute or two", file=sys.stderr)
-    warm_up()
+    data = planted_interactions(300, 160, 16)
+    _fit_and_serve(data, model="mf", shared_negatives=True)
+    for batch_norm in (False, True):
+        _fit_and_serve(data, batch_norm=batch_norm, hidden=(32, 16))
+        _step_in_a_loop(batch_norm)

@@ -7,6 +7,7 @@ replace it, leaves a temporary file of its own when it is stopped, and takes no 
 
 import io
 import json
+import math
 import mmap
 import os
 import zlib
@@ -58,8 +59,8 @@ def _checksum(tensor: Tensor) -> list[Any]:
 
 
 def _write_to(file: IO[bytes], metadata: dict[str, str], tensors: dict[str, Tensor]) -> None:
-    # With the widest types first, each tensor starts at a multiple of its element's size.
-    names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))
+    # The format allows no gaps. In this order, each tensor starts as well aligned as its size is.
+    names = sorted(tensors, key=lambda name: (-math.gcd(tensors[name].nbytes, _ALIGNMENT), name))
     header: dict[str, Any] = {"__metadata__": metadata}
     offset = 0
     for name in names:
@@ -127,7 +128,8 @@ def _tensor(name: str, entry: dict[str, Any], body: memoryview) -> Tensor:
 
 
 def read(place: Place, newest_version: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    header, body = _header_and_body(_contents_of(place))
+    contents = _contents_of(place)
+    header, body = _header_and_body(contents)
     metadata = header.pop("__metadata__", None) or {}
     if _KEY not in metadata:
         raise ValueError("it is a safetensors file, but not an ncf_fast model")
@@ -143,6 +145,8 @@ def read(place: Place, newest_version: int) -> tuple[dict[str, Any], dict[str, T
     for name in sorted(tensors.keys() | description["tensors"].keys()):
         if name not in tensors or _checksum(tensors[name]) != description["tensors"].get(name):
             raise ValueError(f"{name} fails its checksum, so the file was altered")
+    if isinstance(contents, bytearray):  # a matmul's rounding depends on its operands' alignment
+        tensors = {name: tensor.clone() for name, tensor in tensors.items()}
     return description, tensors
 
 

@@ -21,11 +21,13 @@ from ncf_fast_kernels.contract import (
     Rule,
     Seen,
 )
+from ncf_fast_kernels.pooling import BothBags, PooledSteps, are_fusable, finished_model
 from ncf_fast_kernels.preparing import Mirror, PreparedStep, PreparedUpdates, Trained
 from ncf_fast_kernels.screen import Request, Search
 from ncf_fast_kernels.summing import Differentiated, SummedLoss, TableGradient
 
 from . import checks, dispatch
+from .bags import check_bags
 
 
 class Door(NamedTuple):
@@ -190,3 +192,18 @@ class Door(NamedTuple):
     def steps_per_call(self, learner: Learner, batch_size: int, columns: int) -> int:
         backend = dispatch.choose(self.backend, learner.model)
         return backend.steps_per_call(learner, batch_size, columns)
+
+    def has_pooled_steps(self, learner: Learner, shared: bool) -> bool:
+        backend = dispatch.choose(self.backend, learner.model)
+        return hasattr(backend, "pooled_steps") and are_fusable(learner, shared)
+
+    def pooled_steps(
+        self, learner: Learner, bags: BothBags, draws: Draws, objective: Objective, batch_size: int
+    ) -> Tensor | None:
+        """Only where `has_pooled_steps`."""
+        checks.check_learner(learner)
+        check_bags(learner, bags)
+        model = finished_model(learner, bags)
+        checks.check_examples(model, draws, objective, batch_size)
+        steps: PooledSteps = vars(dispatch.choose(self.backend, model))["pooled_steps"]
+        return steps(learner, bags, draws, objective, batch_size)

@@ -1,4 +1,4 @@
-"""The manual's example of an ANN index, whose `py` fence keeps it out of the other examples' run."""
+"""The manual's example of an ANN index, whose `py` fence keeps it from the docs' test."""
 
 import re
 from pathlib import Path

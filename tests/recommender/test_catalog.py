@@ -96,6 +96,7 @@ def test_a_mapped_model_shares_its_screen_outlives_its_file_and_trains(model, sc
             served.item_ids_.ctypes.data,
         ):
             assert any(address in span for span in spans)
+    assert fitted.module.item_embedding.weight.data_ptr() % 64 == 0
     step(trained.module_)
     assert path.read_bytes() == saved
     assert not screens
@@ -108,7 +109,8 @@ def test_a_screen_that_is_damaged_or_of_another_shape_is_refused(model, tmp_path
     path = tmp_path / "model"
     model.save(path)
     saved = path.read_bytes()
-    path.write_bytes(saved[:-1] + bytes([saved[-1] ^ 1]))
+    codes = load_file(path)["screen.codes"].numpy().tobytes()
+    path.write_bytes(saved.replace(codes, codes[::-1]))
     with pytest.raises(ValueError, match=r"screen\.codes fails its checksum"):
         Recommender.load(path)
     model.save(path)

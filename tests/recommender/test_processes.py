@@ -36,7 +36,7 @@ os.wait()
 
 def later():
     threading.main_thread().join()
-    print(len(model.recommend_many()), flush=True)
+    print(len(model.recommend_many()), len(Interactions.read(sys.argv[2])), flush=True)
 
 threading.Thread(target=later).start()
 """
@@ -45,8 +45,9 @@ threading.Thread(target=later).start()
 def test_a_light_load_a_forked_worker_and_a_thread_that_outlives_the_main_one(tmp_path):
     data = planted_interactions(500, 2000, 30)
     Recommender("mf", factors=256, epochs=0, initialization="random").fit(data).save(tmp_path / "m")
-    child = run(LOAD_FORK_AND_OUTLIVE, tmp_path / "m")
-    assert child.stdout.split() == ["False", "10", "5000", "5000"], child.stderr
+    data.write(tmp_path / "pairs.csv")
+    child = run(LOAD_FORK_AND_OUTLIVE, tmp_path / "m", tmp_path / "pairs.csv")
+    assert child.stdout.split() == ["False", "10", "5000", "5000", str(len(data))], child.stderr
 
 
 WARM_UP_AND_CALL = """
@@ -57,7 +58,9 @@ from ncf_fast.data import planted_interactions
 def compiled():
     kernels = [x for x in gc.get_objects() if type(x) is numba.core.registry.CPUDispatcher]
     ours = [x for x in kernels if type(x._cache).__name__ == "DiskCache"]
-    return {f"{x.__module__}.{x.__name__}": len(x.signatures) for x in ours}
+    pasted = [x.py_func.__globals__.get(name) for x in ours for name in x.__code__.co_names]
+    called = [x for x in ours if x.signatures or not any(x is other for other in pasted)]
+    return {f"{x.__module__}.{x.__name__}": len(x.signatures) for x in called}
 
 assert cli.main(["warm-up"]) == 0
 warmed = compiled()
