@@ -54,6 +54,7 @@ COLUMNS = {
             "settings",
         ),
     ),
+    "features": (("name", "metric"), ("value", "deviation", "lowest", "spread", "seeds")),
     "cost": (
         ("case", "optimizer"),
         (

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..contract import Model
 from .operations import loss, sample, score, top_k, update_rows
+from .pooled import pooled_steps
 from .prepared import prepare_step, prepare_updates
 from .searching import search
 from .steps import steps_per_call, train_steps
@@ -12,6 +13,7 @@ from .summed import summed_loss
 
 __all__ = [
     "loss",
+    "pooled_steps",
     "prepare_step",
     "prepare_updates",
     "sample",
