@@ -1,18 +1,22 @@
 """Fit, then recommend, under your own ids."""
 
 from dataclasses import fields, replace
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
+import pandas as pd
 
 from ncf_fast_kernels.contract import Model
 
 from .common.limits import MAX_EPOCHS, checked_count
-from .data import Interactions
+from .common.locks import lock_of
+from .data import Features, Interactions
+from .data.interactions import as_interactions
 from .data.lists import Lists
 from .fitted import storage
 from .fitted.catalog import handed_out
 from .fitted.container import Place
+from .fitted.evaluation import evaluate
 from .fitted.record import Fitted, fitted_of
 from .fitted.serves import Serves
 from .nn import NCF
@@ -20,10 +24,19 @@ from .ops import dispatch
 from .options import OPTION_NAMES, Options, checked_values
 from .training.adoption import adopted
 from .training.arguments import Callback, FitArguments, PathLike
+from .training.cold import with_cold_ids
+from .training.features import GivenFeatures, with_added_ids
 from .training.fit import Fit
 from .training.fold_in import fold_in
 from .training.incremental import continued
 from .training.settings import device_of
+
+Data: TypeAlias = Interactions | pd.DataFrame | PathLike
+
+
+def _check_no_target(y: object) -> None:
+    if y is not None:
+        raise TypeError("y must be None, since the pairs are the targets; validation= is a keyword")
 
 
 class Recommender(Options, Serves):
@@ -130,15 +143,18 @@ class Recommender(Options, Serves):
 
     def fit(
         self,
-        data: Interactions,
+        data: Data,
+        y: None = None,
         *,
-        validation: Interactions | None = None,
+        validation: Data | None = None,
         patience: int | None = None,
         callback: Callback | None = None,
         show_progress: bool | None = None,
         init: "tuple[Recommender, Recommender] | None" = None,
         checkpoint: PathLike | None = None,
         resume: bool = False,
+        item_features: Features | None = None,
+        user_features: Features | None = None,
     ) -> Self:
         """Train a new model. If that fails, an earlier model is kept.
 
@@ -147,7 +163,8 @@ class Recommender(Options, Serves):
         `epochs` nor `validation`, the fit holds out up to 3% of `data` until its final epoch.
 
         Args:
-            data: The pairs to learn from.
+            data: The pairs to learn from, as `Interactions`, a frame or a file's path.
+            y: Must be None. scikit-learn passes it.
             validation: Held-out pairs, which are measured after each epoch.
             patience: Stop after this many epochs without a better validation score.
             callback: Gets each epoch's record, and ends the phase by returning True.
@@ -155,22 +172,33 @@ class Recommender(Options, Serves):
             init: A fitted GMF and a fitted MLP, from whose weights a NeuMF starts.
             checkpoint: A file that is saved after each epoch, and on Ctrl-C or SIGTERM.
             resume: Whether to go on from `checkpoint`, if that exists.
+            item_features: Tags, whose rows are learned too. An item that has them and no pairs is
+                part of the model.
+            user_features: The same for users.
         """
+        _check_no_target(y)
         arguments = FitArguments(
-            data,
-            validation=validation,
+            as_interactions(data),
+            validation=None if validation is None else as_interactions(validation),
             patience=patience,
             callback=callback,
             show_progress=show_progress,
             init=None if init is None else (fitted_of(init[0]), fitted_of(init[1])),
             checkpoint=checkpoint,
             resume=resume,
+            features=GivenFeatures(user_features, item_features),
         )
         self._fitted = Fit(self, arguments).run()
         return self
 
     def partial_fit(
-        self, data: Interactions, *, epochs: int | None = None, show_progress: bool | None = None
+        self,
+        data: Data,
+        *,
+        epochs: int | None = None,
+        show_progress: bool | None = None,
+        item_features: Features | None = None,
+        user_features: Features | None = None,
     ) -> Self:
         """Learn from more interactions. Before any fit, this is `fit`.
 
@@ -179,15 +207,61 @@ class Recommender(Options, Serves):
             epochs: Passes over them, each with a sample of the old pairs. None lets the library
                 choose.
             show_progress: Whether to report on stderr. None does so only on a terminal.
+            item_features: Tags for new items, and for known items in place of those that they had.
+            user_features: The same for users.
         """
+        features = GivenFeatures(user_features, item_features)
         if epochs is not None:
             checked_count("epochs", epochs, MAX_EPOCHS, 0)
-        if self._fitted is None:
-            options = self if epochs is None else replace(self, epochs=epochs)
-            self._fitted = Fit(options, FitArguments(data, show_progress=show_progress)).run()
-        else:
-            self._fitted = continued(self._fitted, self, data, epochs, show_progress)
+        pairs = as_interactions(data)
+        with lock_of(self):
+            if self._fitted is None:
+                options = self if epochs is None else replace(self, epochs=epochs)
+                arguments = FitArguments(pairs, show_progress=show_progress, features=features)
+                self._fitted = Fit(options, arguments).run()
+            else:
+                self._fitted = continued(self._fitted, self, pairs, epochs, show_progress, features)
         return self
+
+    def add_items(self, item_features: Features) -> Self:
+        """Add items by their tags alone, with no training.
+
+        Args:
+            item_features: Their tags. A known item takes these in place of those that it had, but
+                if it has pairs, it keeps its row.
+        """
+        with lock_of(self):
+            self._fitted = with_added_ids(fitted_of(self), "item", item_features)
+        return self
+
+    def add_users(self, user_features: Features) -> Self:
+        """Add users by their tags alone, with no training.
+
+        Args:
+            user_features: Their tags. A known user takes these in place of those that they had,
+                but if they have pairs, they keep their row.
+        """
+        with lock_of(self):
+            self._fitted = with_added_ids(fitted_of(self), "user", user_features)
+        return self
+
+    def score(self, test: Data, y: None = None) -> float:
+        """NDCG@10 over the whole catalog, by which scikit-learn's tools compare models.
+
+        Args:
+            test: Held-out pairs.
+            y: Must be None. scikit-learn passes it.
+        """
+        _check_no_target(y)
+        return evaluate(self, as_interactions(test))["ndcg@10"]
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return self._fitted is not None
+
+    def __sklearn_tags__(self) -> Any:
+        from sklearn.utils import Tags, TargetTags
+
+        return Tags(estimator_type=None, target_tags=TargetTags(required=False))
 
     def _folded_in(self, fitted: Fitted, history: Lists, weights: np.ndarray | None) -> Model:
         return fold_in(fitted, history, weights)
@@ -223,7 +297,7 @@ class Recommender(Options, Serves):
             device: Where to put it. None is CUDA if there is one, and otherwise the CPU.
         """
         target = device_of(device)
-        fitted, options, _ = storage.load(path, target)
+        fitted, options, snapshot = storage.load(path, target)
         # Of what described the machine that trained it, keep only what holds here too.
         if device is not None or options["device"] != target.type:
             options["device"] = device
@@ -231,6 +305,8 @@ class Recommender(Options, Serves):
         if options["backend"] != "auto" and dispatch.why_not(options["backend"], table):
             options["backend"] = "auto"
         fitted.module.backend = options["backend"]
+        if snapshot is not None:  # a run adds the ids that have no pairs only at its end
+            fitted = with_cold_ids(fitted)
         recommender = cls(**options)
         recommender._fitted = fitted
         return recommender

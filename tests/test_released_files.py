@@ -3,6 +3,8 @@
 The `format-1-release*` files, the pickles and the sharded checkpoint were written by commit
 2a9c1af, from the pairs in `format-1-release.csv`. The JSON file holds that commit's results.
 So were the `format-1-search` files, from generated pairs.
+
+The `format-2` files come from the commit that added features: the same pairs, with `release_tags`.
 """
 
 import json
@@ -16,7 +18,7 @@ import numpy as np
 import pytest
 import torch
 
-from ncf_fast import Interactions, Recommender, nn, split
+from ncf_fast import Features, Interactions, Recommender, nn, split
 from ncf_fast.cli import main
 from ncf_fast.data import planted_interactions
 
@@ -101,3 +103,29 @@ def test_a_sharded_checkpoint_becomes_a_model(tmp_path):
     model = Recommender.load(tmp_path / "m", device="cpu")
     assert [record["epoch"] for record in model.history_] == [1, 2]
     assert_learns_a_newcomer(model)
+
+
+def release_tags():
+    """For the items of `format-1-release.csv` and some more, and for some of its users."""
+    items, users = range(100, 130), range(6)
+    return {
+        "item_features": Features(items, [[f"a{item % 3}", f"b{item % 4}"] for item in items]),
+        "user_features": Features([f"u{user}" for user in users], [user % 2 for user in users]),
+    }
+
+
+def test_a_model_with_features_serves_takes_new_items_and_learns():
+    expected = json.loads((FIXTURES / "format-2.json").read_text())
+    model = Recommender.load(FIXTURES / "format-2.safetensors", device="cpu")
+    np.testing.assert_allclose(model.predict("u3", model.item_ids_), expected["scores"], atol=1e-5)
+    model.add_items(Features([500], [["a0", "b1"]]))
+    assert model.predict("u3", 500) == pytest.approx(expected["added_score"], abs=1e-3)
+    assert_learns_a_newcomer(model)
+
+
+def test_a_checkpoint_with_features_resumes_to_the_same_model(tmp_path):
+    expected = json.loads((FIXTURES / "format-2.json").read_text())
+    path = shutil.copy(FIXTURES / "format-2-checkpoint.safetensors", tmp_path)
+    model = Recommender(**expected["options"], epochs=4, device="cpu")
+    model.fit(unpickled("interactions"), checkpoint=path, resume=True, **release_tags())
+    np.testing.assert_allclose(model.predict("u3", model.item_ids_), expected["scores"], atol=1e-3)

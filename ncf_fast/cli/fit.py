@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from ..recommender import Recommender
-from .files import read_data
+from .files import read_data, read_features
 from .fit_flags import check_files, given_options, read_inputs, refuse_with, report
 
 
@@ -13,8 +13,11 @@ def _updated(arguments: Namespace, options: dict[str, Any]) -> Recommender:
     refuse_with("--update", arguments, "validation", "patience", "init", "checkpoint", "resume")
     epochs = options.pop("epochs", None)
     recommender = Recommender.load(arguments.update, device=arguments.device).set_params(**options)
+    features = read_features(arguments)
     data = read_data(arguments.data, arguments)
-    return recommender.partial_fit(data, epochs=epochs, show_progress=arguments.show_progress)
+    return recommender.partial_fit(
+        data, epochs=epochs, show_progress=arguments.show_progress, **features
+    )
 
 
 def _fitted(arguments: Namespace, options: dict[str, Any]) -> Recommender:
@@ -23,6 +26,7 @@ def _fitted(arguments: Namespace, options: dict[str, Any]) -> Recommender:
     if arguments.init:
         gmf, mlp = (Recommender.load(path, device=arguments.device) for path in arguments.init)
         init = gmf, mlp
+    features = read_features(arguments)
     data, validation = read_inputs(arguments)
     return recommender.fit(
         data,
@@ -32,6 +36,8 @@ def _fitted(arguments: Namespace, options: dict[str, Any]) -> Recommender:
         init=init,
         checkpoint=arguments.checkpoint,
         resume=arguments.resume,
+        item_features=features["item_features"],
+        user_features=features["user_features"],
     )
 
 

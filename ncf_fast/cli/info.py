@@ -39,6 +39,7 @@ def _summary(recommender: Recommender) -> dict[str, Any]:
         "num_users": len(fitted.user_ids),
         "num_items": len(fitted.item_ids),
         "pairs": len(fitted.seen.items),
+        **{f"{kind}_tags": len(tags.names) for kind, tags in fitted.tags.items()},
         "parameters": sum(parameter.numel() for parameter in fitted.module.parameters()),
         **fitted.settings,
         "epochs_run": sum(record["phase"] == "train" for record in fitted.history),

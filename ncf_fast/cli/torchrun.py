@@ -10,8 +10,9 @@ from ..distributed.replicated import Replicas
 from ..fitted import storage
 from ..options import Options, checked_values
 from ..training.arguments import FitArguments
+from ..training.features import GivenFeatures
 from ..training.fit import Fit
-from .files import check_outputs
+from .files import check_outputs, read_features
 from .fit_flags import check_files, given_options, read_inputs, refuse_with, report
 
 
@@ -20,6 +21,7 @@ def _fit_arguments(arguments: Namespace, job: Job) -> FitArguments:
     if arguments.init:
         gmf, mlp = (storage.load(path, job.device).fitted for path in arguments.init)
         init = gmf, mlp
+    features = read_features(arguments)
     data, validation = read_inputs(arguments)
     return FitArguments(
         data,
@@ -29,6 +31,7 @@ def _fit_arguments(arguments: Namespace, job: Job) -> FitArguments:
         init=init,
         checkpoint=arguments.checkpoint,
         resume=arguments.resume,
+        features=GivenFeatures(features["user_features"], features["item_features"]),
     )
 
 
@@ -44,6 +47,8 @@ def _sharded(arguments: Namespace, options: Options, job: Job) -> None:
     from ..distributed.sharded import check_can_shard, fit_sharded
 
     refuse_with("--shard-tables", arguments, "validation", "patience", "init")
+    if arguments.item_features or arguments.user_features:
+        raise ValueError("--shard-tables takes no features; without it, torchrun trains with them")
     check_can_shard(options)
     scratch = job.once(lambda: f"{arguments.output}.{uuid.uuid4().hex[:8]}.shards")
     folder = Path(arguments.checkpoint or scratch)

@@ -1,5 +1,6 @@
 """What the ranks settle before either kind of distributed fit."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ..data import Interactions
@@ -26,8 +27,20 @@ def agreed_settings(job: Job, options: Options, data: Interactions) -> Settings:
     return replace(settings, random_state=seed, device=str(job.device))
 
 
-def check_memory(job: Job, settings: Settings, data: Interactions, shards: int) -> None:
+def check_memory(
+    job: Job,
+    settings: Settings,
+    data: Interactions,
+    shards: int,
+    tags: Sequence[memory.TagSizes] = (),
+) -> None:
     processes = job.local_size if job.device.type == "cpu" else 1  # each GPU has one rank
     memory.check_fits(
-        settings, data.num_users, data.num_items, len(data), shards=shards, processes=processes
+        settings,
+        data.num_users,
+        data.num_items,
+        len(data),
+        shards=shards,
+        processes=processes,
+        tags=tags,
     )

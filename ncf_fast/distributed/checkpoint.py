@@ -82,13 +82,13 @@ def describe(folder: Path) -> dict[str, Any]:
         description = json.loads((folder / INDEX).read_bytes())
         version = description["version"]
         description["shards"] = folder / description["shards"]
-        if version == storage.FORMAT_VERSION:
+        if version == storage.WITHOUT_TAGS_VERSION:
             description["settings"] = checked_settings(
                 description["settings"], description["options"]
             )
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{folder / INDEX} is damaged ({type(error).__name__}: {error})") from None
-    if version != storage.FORMAT_VERSION:
+    if version != storage.WITHOUT_TAGS_VERSION:
         raise ValueError(f"{folder} has format version {version}; upgrade ncf_fast")
     return description
 

@@ -8,23 +8,30 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ncf_fast_kernels.contract import Batch, Gradients, Model, Objective, Result
-from ncf_fast_kernels.reference.steps import averaged, drawn_objective, update_of
+from ncf_fast_kernels.reference.steps import averaged, drawn_objective
 
 from ..nn import NCF
 from ..training.examples import Examples
+from ..training.pooling import NO_TAGS, BothTagRows
 from ..training.settings import Settings
-from ..training.trainer import Trainer
+from ..training.trainer import HEAD, Trainer
 from .job import Job
 
 T = TypeVar("T")
-USER_TABLE, ITEM_TABLE, HEAD = range(3)  # places in `Learner.parameters`
 
 
 class RankTrainer(Trainer):
     """Keeps a head that is the same on every rank. A subclass's `step` deals with the tables."""
 
-    def __init__(self, module: NCF, examples: Examples, settings: Settings, job: Job) -> None:
-        super().__init__(module, examples, settings)
+    def __init__(
+        self,
+        module: NCF,
+        examples: Examples,
+        settings: Settings,
+        job: Job,
+        tags: BothTagRows = NO_TAGS,
+    ) -> None:
+        super().__init__(module, examples, settings, tags)
         self.job = job
         self.graph = None
 
@@ -53,9 +60,6 @@ class RankTrainer(Trainer):
             # Every rank numbers its pairs from 0, so with one seed they would share their masks.
             seed = self.seed + self.learner.rule.step + (self.job.rank << 24)
         return self.door.loss(model, batch._replace(seed=seed), objective, gradients=True)
-
-    def update(self, parameter: int, ids: Tensor | None, gradients: Tensor) -> None:
-        self.door.update_rows(*update_of(self.learner, parameter, ids, gradients))
 
     def finish_step(self, result: Result, positives: int) -> None:
         """Sum the head's gradient and the loss over the ranks, and update the head."""

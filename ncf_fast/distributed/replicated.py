@@ -16,12 +16,14 @@ from ..nn import NCF
 from ..options import Options
 from ..training.arguments import PathLike
 from ..training.examples import Examples
+from ..training.memory import TagSizes
+from ..training.pooling import BothTagRows
 from ..training.processes import OneProcess, T
 from ..training.settings import Settings
-from ..training.trainer import Trainer
+from ..training.trainer import ITEM_TABLE, USER_TABLE, Trainer
 from .agreement import agreed_settings, check_memory
 from .job import Job
-from .rank_trainer import ITEM_TABLE, USER_TABLE, RankTrainer
+from .rank_trainer import RankTrainer
 
 
 class ReplicatedTrainer(RankTrainer):
@@ -37,6 +39,7 @@ class ReplicatedTrainer(RankTrainer):
     def step(self, positions: Tensor) -> None:
         count = len(positions)
         batch = self.draw(self.own_share(positions))
+        self.pool(batch)
         result = self.differentiate_share(self.model, batch, self.objective, positions)
         gradients = cast(Gradients, result.gradients)
 
@@ -50,8 +53,9 @@ class ReplicatedTrainer(RankTrainer):
             dist.all_reduce(shared_rows)
             item_rows = torch.cat([item_rows, shared_rows])
 
-        self.update(USER_TABLE, whole.users, self._gathered(gradients.user_rows, count))
-        self.update(ITEM_TABLE, whole.item_ids, item_rows)
+        user_rows = self._gathered(gradients.user_rows, count)
+        self.update(USER_TABLE, whole.users, user_rows, self.entries(USER_TABLE, whole.users))
+        self.update(ITEM_TABLE, whole.item_ids, item_rows, self.entries(ITEM_TABLE, whole.item_ids))
         self.finish_step(result, count)
 
 
@@ -64,14 +68,19 @@ class Replicas(OneProcess):
     def settings(self, options: Options, data: Interactions) -> Settings:
         return agreed_settings(self.job, options, data)
 
-    def check_memory(self, settings: Settings, data: Interactions) -> None:
-        check_memory(self.job, settings, data, shards=1)
+    def check_memory(self, settings: Settings, data: Interactions, tags: list[TagSizes]) -> None:
+        check_memory(self.job, settings, data, shards=1, tags=tags)
 
-    def trainer(self, module: NCF, examples: Examples, settings: Settings) -> Trainer:
-        return ReplicatedTrainer(module, examples, settings, self.job)
+    def trainer(
+        self, module: NCF, examples: Examples, settings: Settings, tags: BothTagRows
+    ) -> Trainer:
+        return ReplicatedTrainer(module, examples, settings, self.job, tags)
 
     def once(self, compute: Callable[[], T]) -> T:
         return self.job.once(compute)
+
+    def check_same(self, value: object, complaint: str) -> None:
+        self.job.check_same(value, complaint)
 
     def check_can_save(self, checkpoint: PathLike) -> None:
         if self.job.is_leader:
@@ -83,7 +92,7 @@ class Replicas(OneProcess):
 
     def load(self, checkpoint: PathLike, data: Interactions, device: str) -> Saved | None:
         saved = super().load(checkpoint, data, device)
-        self.job.check_same(
+        self.check_same(
             saved and saved.snapshot and saved.snapshot.progress,
             f"cannot resume: the ranks do not all see the same file at {checkpoint}",
         )

@@ -43,6 +43,7 @@ SUPPORTED: dict[str, tuple[Any, ...]] = {
     "smoothing": (0.0,),
     "popularity_boost": (0.0,),
 }
+WIDEST_ON_A_GPU = 2048
 
 
 def check_can_shard(options: Options) -> None:
@@ -124,6 +125,11 @@ def _settings(job: Job, options: Options, data: Interactions) -> Settings:
     if width % 4:
         raise ValueError(
             f"--shard-tables needs --factors plus --mlp-dim to be a multiple of 4, not {width}"
+        )
+    if job.device.type == "cuda" and width > WIDEST_ON_A_GPU:
+        raise ValueError(
+            f"--shard-tables on a GPU takes rows of at most {WIDEST_ON_A_GPU:,} weights, "
+            f"which is FBGEMM's limit, not {width:,}"
         )
     return settings
 

@@ -12,10 +12,12 @@ from ..data.lists import Lists
 from ..nn import NCF, module_holding
 from ..options import shape_options_of
 from . import catalog, container
-from .record import Fitted
+from .record import KINDS, Fitted
 from .saved_settings import checked_options, checked_settings
+from .tags import Tags
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+WITHOUT_TAGS_VERSION = 1  # all that a model without features needs, so older releases open it
 
 
 class Snapshot(NamedTuple):
@@ -40,11 +42,20 @@ def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name.removeprefix(start): t for name, t in tensors.items() if name.startswith(start)}
 
 
+def _tensors_of(tags: Tags) -> dict[str, Tensor]:
+    return (
+        _prefixed("ids", tags.ids.to_arrays())
+        | _prefixed("names", tags.names.to_arrays())
+        | _prefixed("lists", tags.lists._asdict())
+        | {"weights": tags.weights}
+    )
+
+
 def contents(saved: Saved) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """A description that JSON can hold, and the live tensors."""
     fitted, options, snapshot = saved
     description = {
-        "version": FORMAT_VERSION,
+        "version": FORMAT_VERSION if fitted.tags else WITHOUT_TAGS_VERSION,
         "options": options,
         "settings": fitted.settings,
         "history": fitted.history,
@@ -54,6 +65,8 @@ def contents(saved: Saved) -> tuple[dict[str, Any], dict[str, Tensor]]:
     for name, value in weights.items():
         if name.startswith("head.") and value.dtype in (torch.bfloat16, torch.float16):
             weights[name] = value.float()  # as after `module_.bfloat16()`; a head loads as fp32
+    for kind, tags in fitted.tags.items():
+        weights |= _prefixed(f"{kind}_tags", _tensors_of(tags))
     return description, (
         weights
         | _prefixed("user_ids", fitted.user_ids.to_arrays())
@@ -79,6 +92,21 @@ def _checked_history(history: Any) -> list[dict[str, Any]]:
 def _ids(prefix: str, tensors: Mapping[str, Tensor]) -> Ids:
     arrays = {name: array.numpy() for name, array in under(prefix, tensors).items()}
     return Ids.from_arrays(arrays, copy=False)
+
+
+def _lists(prefix: str, tensors: Mapping[str, Tensor]) -> Lists:
+    return Lists(*(tensors[f"{prefix}.{name}"].numpy() for name in Lists._fields))
+
+
+def _tags(kind: str, tensors: Mapping[str, Tensor], module: NCF) -> Tags | None:
+    if not (own := under(f"{kind}_tags", tensors)):
+        return None
+    ids, names, lists = _ids("ids", own), _ids("names", own), _lists("lists", own)
+    weights, shape = own["weights"], (len(names), module.head.embedding_dim)
+    is_table = weights.shape == shape and weights.dtype == torch.float32
+    if not is_table or not lists.fits(len(ids), len(names)):
+        raise ValueError(f"its {kind} tags do not fit their table")
+    return Tags(ids, names, lists, weights)
 
 
 def _module(
@@ -109,14 +137,16 @@ def _rebuild(
     history = _checked_history(description["history"])
     user_ids = _ids("user_ids", tensors)
     item_ids = _ids("item_ids", tensors)
-    seen = Lists(tensors["seen.offsets"].numpy(), tensors["seen.items"].numpy())
+    seen = _lists("seen", tensors)
     if not seen.fits(len(user_ids), len(item_ids)):
         raise ValueError("its lists of seen items do not fit its tables")
     module = _module(tensors, settings, (len(user_ids), len(item_ids)), device)
     catalog.keep_saved_screen(module, under("screen", tensors))
     progress = description["progress"]
     snapshot = None if progress is None else Snapshot(progress, under("training", tensors))
-    return Saved(Fitted(module, user_ids, item_ids, seen, settings, history), options, snapshot)
+    fitted = Fitted(module, user_ids, item_ids, seen, settings, history)
+    fitted.user_tags, fitted.item_tags = (_tags(kind, tensors, module) for kind in KINDS)
+    return Saved(fitted, options, snapshot)
 
 
 def load(path: container.Place, device: torch.device) -> Saved:

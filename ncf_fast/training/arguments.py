@@ -7,8 +7,8 @@ from typing import Any
 
 from ..common.limits import MAX_EPOCHS, checked_count
 from ..data import Interactions
-from ..data.interactions import check_is_interactions
 from ..fitted.record import Fitted
+from .features import NO_FEATURES, GivenFeatures
 
 Callback = Callable[[dict[str, Any]], Any]
 PathLike = str | os.PathLike[str]
@@ -26,9 +26,10 @@ class FitArguments:
     init: tuple[Fitted, Fitted] | None = None
     checkpoint: PathLike | None = None
     resume: bool = False
+    features: GivenFeatures = NO_FEATURES
 
     def __post_init__(self) -> None:
-        check_is_interactions(self.data)
+        self.features.check(self.data.user_ids, self.data.item_ids)
         if self.patience is not None:
             checked_count("patience", self.patience, MAX_EPOCHS)
         if self.resume and self.checkpoint is None:

@@ -10,10 +10,11 @@ import torch
 
 from ..common.messages import logger
 from ..data import Interactions
+from ..data.interactions import rows_of
 from ..fitted import storage
 from ..fitted.storage import Saved
 from ..options import Options, checked_values
-from .arguments import PathLike
+from .arguments import FitArguments, PathLike
 from .settings import Settings
 
 MAY_CHANGE_ON_RESUME = ("epochs", "device", "backend", "precision", "smoothing", "popularity_boost")
@@ -25,6 +26,28 @@ def fingerprint(data: Interactions) -> int:
         if array is not None:
             checksum = zlib.crc32(array.data, checksum)
     return checksum
+
+
+def checked_inputs(arguments: FitArguments, progress: Mapping[str, Any]) -> dict[str, Any]:
+    """Fingerprints of the features and the validation set, which must be those in `progress`.
+
+    An older checkpoint has neither: it had no features, and its validation set is taken on trust.
+    """
+    features = arguments.features.fingerprint()
+    if progress and progress.get("features", [None, None]) != features:
+        raise ValueError("cannot resume: the checkpoint was trained with other features")
+    validation = earlier = progress.get("validation")
+    if arguments.validation is not None:
+        users, items = rows_of(
+            arguments.validation, arguments.data.user_ids, arguments.data.item_ids
+        )
+        validation = zlib.crc32(items.data, zlib.crc32(users.data))
+    if earlier not in (None, validation):
+        raise ValueError(
+            "cannot resume with another validation set: "
+            "the checkpoint's best score was measured on the one that the run had"
+        )
+    return {"features": features, "validation": validation}
 
 
 def load_checkpoint(path: PathLike, data: Interactions, device: str) -> Saved | None:

@@ -10,11 +10,13 @@ from ..data.lists import Lists, seen_in
 from ..fitted.record import Fitted
 from ..fitted.storage import Saved, Snapshot
 from ..options import Options, checked_values
-from . import pretraining, seeds, tower, validation
+from . import pooling, pretraining, seeds, tower, validation
 from .arguments import FitArguments
-from .checkpoints import fingerprint, resumed_settings
+from .checkpoints import checked_inputs, fingerprint, resumed_settings
+from .cold import with_cold_ids
 from .defaults import continuing_rate_share
 from .examples import examples_of
+from .features import report_unused, with_features
 from .initial import new_module
 from .loop import Position, Run
 from .processes import OneProcess
@@ -48,10 +50,12 @@ class Fit:
         if arguments.init is not None:
             options = pretraining.joined_options(options, arguments.init, data)
         settings = processes.settings(options, data)
+        processes.check_same(arguments.features.fingerprint(), "the ranks read different features")
         schedule = schedule_for(options, settings, sizes_of(data))
         if arguments.checkpoint is not None:
             processes.check_can_save(arguments.checkpoint)
-        processes.check_memory(settings, data)
+        tags = arguments.features.sizes((data.num_users, data.num_items), {})
+        processes.check_memory(settings, data, tags)
         resumed = None
         if arguments.resume and arguments.checkpoint is not None:
             resumed = processes.load(arguments.checkpoint, data, settings.device)
@@ -68,6 +72,7 @@ class Fit:
         self.settings = settings
         self.schedule = schedule
         self.length = length_of(schedule, settings.epochs, arguments, progress)
+        self.inputs = checked_inputs(arguments, progress or {})
         self.data = data
         self.seen = seen_in(data)
         self.resumed = resumed  # until a phase has taken it up
@@ -86,6 +91,8 @@ class Fit:
             else:
                 fitted = self._fit_around(carved)
             self.display.conclude()
+        fitted = with_cold_ids(fitted)
+        report_unused(fitted, self.arguments.features, of_all_ids=True)
         return fitted
 
     def _fit_to_all_pairs(self, rng: np.random.Generator) -> Fitted:
@@ -146,8 +153,8 @@ class Fit:
     def _first_model(self, pairs: Lists) -> Fitted:
         data, settings = self.data, self.settings
         if self.resumed is not None:
-            module = self.resumed.fitted.module
-        elif self.arguments.init is not None:
+            return replace(self.resumed.fitted, seen=self.seen, settings=asdict(settings))
+        if self.arguments.init is not None:
             module = pretraining.joined_module(self.arguments.init, settings)
         else:
             module = new_module(settings, data.num_users, data.num_items)
@@ -158,16 +165,19 @@ class Fit:
                 start_spectrally(*gmf_sides(module, pairs))
                 self.display.say(f"made a spectral start of {settings.factors} factors")
         ids = data.user_ids, data.item_ids
-        return Fitted(module, *ids, self.seen, asdict(settings), self.history)
+        fitted = Fitted(module, *ids, self.seen, asdict(settings), self.history)
+        fitted = with_features(fitted, self.arguments.features)
+        pooling.start_tags(fitted)
+        return fitted
 
     def _trainer(
         self, fitted: Fitted, settings: Settings, pairs: Lists, weights: np.ndarray | None
     ) -> Trainer:
-        module = fitted.module
+        module, tags = fitted.module, pooling.tag_rows_of(fitted)
         if self.schedule.trains_gmf_first:
-            module, settings = tower.gmf_part(module, settings)
+            module, settings, tags = tower.gmf_part(fitted, settings)
         examples = examples_of(pairs, self.data.num_items, settings, weights)
-        return self.processes.trainer(module, examples, settings)
+        return self.processes.trainer(module, examples, settings, tags)
 
     def _train(
         self,
@@ -236,6 +246,7 @@ class Fit:
             "data": fingerprint(self.data),
             "schedule": self.schedule._asdict(),
             "holds_out": holds_out,
+            **self.inputs,
         }
         options = checked_values(self.options)
 

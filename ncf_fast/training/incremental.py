@@ -15,15 +15,17 @@ from torch import Tensor
 from ncf_fast_kernels.traits import optimizer_traits
 
 from ..data import Interactions
-from ..data.interactions import check_is_interactions, rows_of
+from ..data.interactions import rows_of
 from ..data.lists import Lists
 from ..fitted.record import Fitted
 from ..nn import INITIAL_STD, NCF, module_holding
 from ..ops import allocation
 from ..options import SHAPE_OPTIONS, Options, check_has_gmf_part, checked_values
-from . import memory, tower
+from . import memory, pooling, tower
+from .cold import with_cold_ids, without_cold_ids
 from .defaults import continuing_rate_share
 from .examples import Examples, examples_of
+from .features import GivenFeatures, report_unused, with_features
 from .loop import Position, Run
 from .progress import Display
 from .schedule import usual_boost
@@ -124,21 +126,24 @@ def _rate_share(fitted: Fitted, settings: Settings, batch_size: int) -> float:
 
 
 def continued(
-    fitted: Fitted,
+    earlier: Fitted,
     options: Options,
     data: Interactions,
     epochs: int | None,
     show_progress: bool | None,
+    features: GivenFeatures,
 ) -> Fitted:
     """A copy that has learned `data` too."""
+    fitted = without_cold_ids(earlier)
     settings = _settings_now(fitted, options)
-    check_is_interactions(data)
     user_ids = fitted.user_ids.extended(data.user_ids)
     item_ids = fitted.item_ids.extended(data.item_ids)
+    features.check(user_ids, item_ids, fitted.tags)
     users, items = rows_of(data, user_ids, item_ids)
     seen = fitted.seen.union(Lists.of(users, items, len(user_ids)))
     rows = len(user_ids), len(item_ids)
-    memory.check_fits(settings, *rows, len(seen.items), keeps_old_model=True)
+    sizes = features.sizes(rows, fitted.tags)
+    memory.check_fits(settings, *rows, len(seen.items), keeps_old_model=True, tags=sizes)
 
     examples = _examples(seen, seen.find(users, items), data.weights, len(item_ids), settings)
     batch_size = min(settings.batch_size, examples.count // FEWEST_STEPS)
@@ -160,12 +165,19 @@ def continued(
 
     module = _grown(fitted, settings, *rows)
     result = Fitted(module, user_ids, item_ids, seen, asdict(unsmoothed), list(fitted.history))
+    result = replace(result, user_tags=fitted.user_tags, item_tags=fitted.item_tags)
+    result = with_features(result, features)
+    pooling.start_new_rows(result, fitted)
+    pooling.start_tags(result)
+    tags = pooling.tag_rows_of(result)
     if tower.was_trained_gmf_first(fitted):
-        module, of_this_call = tower.gmf_part(module, of_this_call)
-    trainer = Trainer(module, examples, of_this_call)
+        module, of_this_call, tags = tower.gmf_part(result, of_this_call)
+    trainer = Trainer(module, examples, of_this_call, tags)
     position = Position("partial", epochs)
     with Display(show_progress) as display:
         Run(result, trainer, position, display).run()
     if settings.smoothing or settings.popularity_boost:
         Smoother(result, seen).apply(settings.smoothing, settings.popularity_boost)
+    result = with_cold_ids(result, earlier)
+    report_unused(result, features)
     return result

@@ -85,7 +85,7 @@ class Run:
         self.save = save
         self.stopped_by_callback = False
         keeps_best = patience is not None and position.phase == "train"
-        self.best = BestWeights(fitted.module.state_dict()) if keeps_best else None
+        self.best = BestWeights(fitted.weights()) if keeps_best else None
         if saved_tensors is not None:
             self._restore(saved_tensors)
 

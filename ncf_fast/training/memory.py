@@ -1,5 +1,8 @@
 """Refuse a fit that cannot fit, before anything is allocated."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 
 from ncf_fast_kernels.traits import optimizer_traits
@@ -10,6 +13,15 @@ from .settings import Settings
 
 PAIR_BYTES = 16  # user, item, and a place in the epoch's order
 OLD_PAIR_BYTES = 4
+ENTRY_BYTES = 16  # the copies of one tag of one id
+
+
+class TagSizes(NamedTuple):
+    """Of the users' features, or the items'."""
+
+    ids: int  # all that the model will have
+    tags: int
+    entries: int
 
 
 def _state_floats_per_weight(optimizer: str) -> int:
@@ -43,6 +55,19 @@ def estimate(settings: Settings, num_users: int, num_items: int, pairs: int) -> 
     }
 
 
+def tag_bytes(settings: Settings, sizes: TagSizes) -> int:
+    """The parts that are trained beside the finished rows, and the rows that the model keeps."""
+    width = settings.architecture.width
+    parts = (sizes.ids + sizes.tags) * width * settings.dtype.itemsize
+    floats = sizes.tags * width * (1 + _state_floats_per_weight(settings.optimizer))
+    if settings.device != "cpu":  # a step holds a row for each tag of each of its distinct ids
+        columns = 1 if settings.shared_negatives else 1 + settings.negatives
+        floats += (
+            2 * width * sizes.entries * min(sizes.ids, settings.batch_size * columns) // sizes.ids
+        )
+    return parts + 4 * floats + ENTRY_BYTES * sizes.entries
+
+
 def available(device: torch.device) -> int | None:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -59,11 +84,14 @@ def check_fits(
     shards: int = 1,
     processes: int = 1,
     keeps_old_model: bool = False,
+    tags: Sequence[TagSizes] = (),
 ) -> None:
     """Raise MemoryError unless one device has room for `processes`, each with one of `shards`."""
     needs = estimate(settings, num_users, num_items, pairs)
     for name in ("tables", "optimizer state"):
         needs[name] //= shards
+    if tags:
+        needs["tags"] = sum(tag_bytes(settings, sizes) for sizes in tags)
     if keeps_old_model:
         needs["the model before"] = needs["tables"] + OLD_PAIR_BYTES * pairs
     needs = {name: size * processes for name, size in needs.items()}

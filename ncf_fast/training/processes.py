@@ -14,6 +14,8 @@ from .arguments import PathLike
 from .checkpoints import load_checkpoint
 from .defaults import resolve
 from .examples import Examples
+from .memory import TagSizes
+from .pooling import BothTagRows
 from .recipe import sizes_of
 from .settings import Settings
 from .trainer import Trainer
@@ -27,15 +29,20 @@ class OneProcess:
     def settings(self, options: Options, data: Interactions) -> Settings:
         return resolve(options, sizes_of(data))
 
-    def check_memory(self, settings: Settings, data: Interactions) -> None:
-        memory.check_fits(settings, data.num_users, data.num_items, len(data))
+    def check_memory(self, settings: Settings, data: Interactions, tags: list[TagSizes]) -> None:
+        memory.check_fits(settings, data.num_users, data.num_items, len(data), tags=tags)
 
-    def trainer(self, module: NCF, examples: Examples, settings: Settings) -> Trainer:
-        return Trainer(module, examples, settings)
+    def trainer(
+        self, module: NCF, examples: Examples, settings: Settings, tags: BothTagRows
+    ) -> Trainer:
+        return Trainer(module, examples, settings, tags)
 
     def once(self, compute: Callable[[], T]) -> T:
         """Compute a result that every process must see alike."""
         return compute()
+
+    def check_same(self, value: object, complaint: str) -> None:
+        """Raise ValueError unless every process has this value."""
 
     def check_can_save(self, checkpoint: PathLike) -> None:
         check_writable(checkpoint)

@@ -1,13 +1,14 @@
 """A NeuMF in two stages: its GMF part alone, and then its tower on top of that."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import cast
 
 import torch
 from torch import Tensor
 
-from ncf_fast_kernels.contract import Gradients, Model
-from ncf_fast_kernels.reference.steps import averaged, drawn_objective, update_of
+from ncf_fast_kernels.contract import Batch, Gradients, Model, Result
+from ncf_fast_kernels.reference.steps import averaged, drawn_objective
 from ncf_fast_kernels.traits import optimizer_traits
 
 from ..fitted.record import Fitted
@@ -17,6 +18,7 @@ from ..ops.ranking import without_silent_tower
 from . import seeds
 from .examples import Examples
 from .initial import initialize_rows, new_module
+from .pooling import BothTagRows, tag_rows_of
 from .settings import Settings
 from .trainer import Trainer
 
@@ -56,10 +58,11 @@ def _view(module: NCF, settings: Settings, columns: slice) -> NCF:
     return view
 
 
-def gmf_part(module: NCF, settings: Settings) -> tuple[NCF, Settings]:
-    """An MF that shares a NeuMF's memory, and its settings. The output weights h stay at one."""
+def gmf_part(fitted: Fitted, settings: Settings) -> tuple[NCF, Settings, BothTagRows]:
+    """An MF that shares a NeuMF's memory, with its settings and tags. The weights h stay at one."""
     of_part = replace(settings, model="mf", mlp_dim=0, hidden=())
-    return _view(module, of_part, slice(settings.mlp_dim, None)), of_part
+    columns = slice(settings.mlp_dim, None)
+    return _view(fitted.module, of_part, columns), of_part, tag_rows_of(fitted, columns)
 
 
 def _joined_head(mlp_head: Tensor, whole: Model) -> Tensor:
@@ -76,7 +79,8 @@ class TowerTrainer(Trainer):
     GMF part gets wrong. Its weights reach the NeuMF's head only through `adopt_tower`.
     """
 
-    def __init__(self, whole: NCF, examples: Examples, settings: Settings) -> None:
+    def __init__(self, fitted: Fitted, examples: Examples, settings: Settings) -> None:
+        whole = fitted.module
         seed = seeds.seed_for(settings.random_state, seeds.TOWER)
         count = max(int(SHARE_OF_AN_EPOCH * examples.count), FEWEST_POSITIVES)
         examples = replace(examples, usable=examples.shuffled(seed)[:count].clone())
@@ -87,7 +91,11 @@ class TowerTrainer(Trainer):
         settings = replace(settings, random_state=seed, batch_size=batch_size, learning_rate=rate)
         mlp = _view(whole, settings, slice(settings.mlp_dim))
         silence_tower(mlp)
-        super().__init__(mlp, examples, settings)
+        user_tags, item_tags = (  # copies, since the tower may be discarded
+            None if tags is None else tags._replace(weights=tags.weights.clone())
+            for tags in tag_rows_of(fitted, slice(settings.mlp_dim))
+        )
+        super().__init__(mlp, examples, settings, (user_tags, item_tags))
         self.whole = as_model(whole, precision=settings.precision)
         self.graph = None  # the turn is too short to repay a capture
 
@@ -100,27 +108,31 @@ class TowerTrainer(Trainer):
         """The NeuMF with the tower as it is now."""
         return self.whole._replace(head=_joined_head(self.model.head, self.whole))
 
-    def step(self, positions: Tensor) -> None:
-        batch = self.draw(positions)
+    def differentiate(self, batch: Batch, positions: Tensor) -> Result:
         objective = drawn_objective(self.learner, self.draws(positions), self.objective)
         objective = averaged(objective, len(positions), batch.items.shape[1])
         result = self.door.loss(self.joined, batch, objective, gradients=True)
         users, items, head = cast(Gradients, result.gradients)
         shape = self.whole.architecture
-        updates = (
-            (batch.users, users[:, : shape.mlp_dim].contiguous()),
-            (batch.item_ids, items[:, : shape.mlp_dim].contiguous()),
-            (None, torch.cat([head[: shape.gmf_output], head[-1:]])),
+        of_mlp = Gradients(
+            users[:, : shape.mlp_dim].contiguous(),
+            items[:, : shape.mlp_dim].contiguous(),
+            torch.cat([head[: shape.gmf_output], head[-1:]]),
         )
-        for index, (ids, gradients) in enumerate(updates):
-            self.door.update_rows(*update_of(self.learner, index, ids, gradients))
-        self.learner.loss_sum.add_(result.value, alpha=len(positions))
-        self.learner.rule.step.add_(1)
+        return result._replace(gradients=of_mlp)
+
+    def step(self, positions: Tensor) -> None:
+        self.step_by_operations(positions)
+
+    def epoch(self, number: int, done: int = 0, *, by_randperm: bool = False) -> Iterator[int]:
+        yield from super().epoch(number, done, by_randperm=by_randperm)
+        self.publish()  # `joined` reads the finished rows
 
     def weights(self) -> list[Tensor]:
-        """The users' and the items' MLP parts and the NeuMF's flat head, on the CPU."""
-        user, item, _ = self.learner.parameters
-        return [tensor.cpu().contiguous() for tensor in (user, item, self.joined.head)]
+        """The MLP parts of the users, the items and any tags, and the NeuMF's flat head."""
+        of_tags = [tags.weights for tags in self.tags if tags is not None]
+        tensors = *_mlp_parts(self.module), *of_tags, self.joined.head
+        return [tensor.cpu().contiguous() for tensor in tensors]
 
 
 def _mlp_parts(module: NCF) -> list[Tensor]:
@@ -128,12 +140,13 @@ def _mlp_parts(module: NCF) -> list[Tensor]:
     return [cast(Tensor, table.mlp) for table in (model.user, model.item)]
 
 
-def adopt_tower(module: NCF, weights: list[Tensor]) -> None:
+def adopt_tower(fitted: Fitted, weights: list[Tensor]) -> None:
     """Give the NeuMF what `TowerTrainer.weights` returned, perhaps in another process."""
     *parts, head = weights
-    for part, values in zip(_mlp_parts(module), parts, strict=True):
+    of_tags = [tags.weights[:, : fitted.settings["mlp_dim"]] for tags in fitted.tags.values()]
+    for part, values in zip(_mlp_parts(fitted.module) + of_tags, parts, strict=True):
         part.copy_(values)
-    flat_head.unflatten(module.head, head)
+    flat_head.unflatten(fitted.module.head, head)
 
 
 def discard_tower(module: NCF, settings: Settings) -> None:

@@ -1,14 +1,17 @@
 """Epochs of the contract's `train_steps`. On a GPU, a step never waits for the host."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from ncf_fast_kernels.contract import Batch, Draws, Learner, Objective, Rule
-from ncf_fast_kernels.reference.steps import drawn_batch
+from ncf_fast_kernels.contract import Batch, Draws, Gradients, Learner, Objective, Result, Rule
+from ncf_fast_kernels.pooling import finished_model
+from ncf_fast_kernels.reference import pooled
+from ncf_fast_kernels.reference.pooled import Entries
+from ncf_fast_kernels.reference.steps import averaged, drawn_batch, drawn_objective, update_of
 from ncf_fast_kernels.traits import LossKind, optimizer_traits
 
 from ..nn import NCF, as_model
@@ -17,18 +20,18 @@ from ..ops.allocation import new_state
 from ..ops.door import Door
 from ..ops.graph import Graphed
 from .examples import Examples
+from .pooling import NO_TAGS, BothTagRows, put_together, taken_apart
 from .seeds import seed_for
 from .settings import Settings
 
 T = TypeVar("T")
 PARAMETERS = ("user", "item", "head")  # their names in a checkpoint
+USER_TABLE, ITEM_TABLE, HEAD = range(3)  # and their places in `Learner.parameters`
 
 
-def _new_learner(module: NCF, settings: Settings) -> Learner:
+def _new_learner(module: NCF, user: Tensor, item: Tensor, settings: Settings) -> Learner:
     model = as_model(module, training=True)
     device = model.head.device
-    user = module.user_embedding.weight.detach()
-    item = module.item_embedding.weight.detach()
     traits = optimizer_traits(settings.optimizer)
     rule = Rule(
         traits.rule,
@@ -57,15 +60,22 @@ def _new_learner(module: NCF, settings: Settings) -> Learner:
 class Trainer:
     """Trains a module's tables in place, and a flat copy of its head, which `publish` writes back.
 
+    A table with `tags` is trained as its parts, so it too is up to date only after `publish`.
     All randomness is a function of (random_state, epoch, step), so there is no generator to save.
     """
 
-    def __init__(self, module: NCF, examples: Examples, settings: Settings) -> None:
+    def __init__(
+        self, module: NCF, examples: Examples, settings: Settings, tags: BothTagRows = NO_TAGS
+    ) -> None:
         self.module = module
         self.examples = examples
         self.settings = settings
-        self.learner = _new_learner(module, settings)
-        self.model = self.learner.model
+        self.tags = tags
+        user, user_bags = taken_apart(module.user_embedding.weight.detach(), tags[USER_TABLE])
+        item, item_bags = taken_apart(module.item_embedding.weight.detach(), tags[ITEM_TABLE])
+        self.bags = user_bags, item_bags
+        self.learner = _new_learner(module, user, item, settings)
+        self.model = finished_model(self.learner, self.bags)
         self.device = self.model.head.device
         self.door = Door(settings.backend)
         self.served_by = self.door.served_by(self.model)
@@ -98,12 +108,61 @@ class Trainer:
         sample = partial(self.door.sample, self.model)
         return drawn_batch(sample, self.learner, self.draws(positions))
 
+    def entries(self, parameter: int, ids: Tensor) -> Entries | None:
+        """The trained rows behind these ids in the next step, unless they are the ids' own."""
+        bags = self.bags[parameter]
+        if bags is None or not len(ids):  # a rank's share may be empty
+            return None
+        table, seed = self.learner.parameters[parameter], self.seed + self.learner.rule.step
+        return pooled.entries_of(bags, table, parameter, ids, seed)
+
+    def pool(self, batch: Batch) -> list[Entries | None]:
+        """Write the batch's finished rows where the model reads them. Return both `entries`."""
+        both = [self.entries(*each) for each in enumerate((batch.users, batch.item_ids))]
+        for bags, table, entries in zip(self.bags, self.learner.parameters, both, strict=False):
+            if bags is not None and entries is not None:
+                pooled.pool(bags, table, entries, self.learner.rule.step)
+        return both
+
+    def update(
+        self, parameter: int, ids: Tensor | None, gradients: Tensor, entries: Entries | None = None
+    ) -> None:
+        """From a gradient for each of `ids`, whose rows may have been pooled from `entries`."""
+        if entries is not None:
+            ids, gradients = pooled.spread(entries, gradients)
+        self.door.update_rows(*update_of(self.learner, parameter, ids, gradients))
+
+    def differentiate(self, batch: Batch, positions: Tensor) -> Result:
+        objective = drawn_objective(self.learner, self.draws(positions), self.objective)
+        objective = averaged(objective, len(positions), batch.items.shape[1])
+        seed = self.seed + self.learner.rule.step if self.model.architecture.dropout else None
+        return self.door.loss(self.model, batch._replace(seed=seed), objective, gradients=True)
+
+    def step_by_operations(self, positions: Tensor) -> Tensor | None:
+        """One step, which any back end can take with tags. Return BatchNorm's statistics."""
+        batch = self.draw(positions)
+        of_users, of_items = self.pool(batch)
+        result = self.differentiate(batch, positions)
+        gradients = cast(Gradients, result.gradients)
+        self.update(USER_TABLE, batch.users, gradients.user_rows, of_users)
+        self.update(ITEM_TABLE, batch.item_ids, gradients.item_rows, of_items)
+        if self.learner.architecture.head_size:
+            self.update(HEAD, None, gradients.head)
+        self.learner.loss_sum.add_(result.value, alpha=len(positions))
+        self.learner.rule.step.add_(1)
+        return result.statistics
+
     def step(self, positions: Tensor) -> None:
         """Take a step on each `batch_size` of the pairs at `positions`."""
-        size = self.settings.batch_size
-        statistics = self.door.train_steps(
-            self.learner, self.draws(positions), self.objective, size
-        )
+        learner, draws, size = self.learner, self.draws(positions), self.settings.batch_size
+        statistics: Iterable[Tensor] | None = None
+        if not any(self.bags):
+            statistics = self.door.train_steps(learner, draws, self.objective, size)
+        elif self.door.has_pooled_steps(learner, draws.shared):
+            self.door.pooled_steps(learner, self.bags, draws, self.objective, size)
+        else:
+            results = [self.step_by_operations(part) for part in positions.split(size)]
+            statistics = [result for result in results if result is not None]
         if statistics is not None:
             for number, of_step in enumerate(statistics):
                 positives = min(size, len(positions) - number * size)
@@ -146,6 +205,9 @@ class Trainer:
         """Bring the module up to date."""
         user, item, head = self.learner.parameters
         flat_head.unflatten(self.module.head, head)
+        for table, bags, tags in zip((user, item), self.bags, self.tags, strict=True):
+            if bags is not None and tags is not None:
+                put_together(table, bags, tags)
         torch.autograd.graph.increment_version([user, item])
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -156,6 +218,9 @@ class Trainer:
                 tensors[f"{name}.mean"] = state.mean
             if state.square is not None:
                 tensors[f"{name}.square"] = state.square
+        for name, table, bags in zip(PARAMETERS, self.learner.parameters, self.bags, strict=False):
+            if bags is not None:  # taking the finished rows apart again would round them
+                tensors[f"{name}.parts"] = table
         return tensors
 
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:

@@ -113,7 +113,7 @@ class Trials:
         shortlist = self._shortlist or validation.shortlist(without)
         settings = tower_settings(settings_of(fitted))
         examples = examples_of(validation.seen, len(fitted.item_ids), settings, weights)
-        trainer = tower.TowerTrainer(fitted.module, examples, settings)
+        trainer = tower.TowerTrainer(fitted, examples, settings)
         record = Run(fitted, trainer, Position("tower", 1), self.display).train_epoch()
         if not record["loss"] <= DIVERGED_LOSS:  # which must not cost the fit its GMF part
             return TowerTurn(record | {"kept": False}, trainer.served_by, None)
@@ -135,7 +135,7 @@ class Trials:
         if turn.weights is None:
             tower.discard_tower(self.fitted.module, settings_of(self.fitted))
         else:
-            tower.adopt_tower(self.fitted.module, turn.weights)
+            tower.adopt_tower(self.fitted, turn.weights)
         self.fitted.history.append(turn.record)
         self.display.finish(turn.record, turn.backend)
         self.display.say(KEPT if turn.record["kept"] else DROPPED)

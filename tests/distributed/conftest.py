@@ -35,6 +35,10 @@ class Workplace:
         frame["strength"] = rng.uniform(0.5, 2, len(keys))
         frame[:PAIRS].to_csv(folder / "train.csv", index=False)
         frame[PAIRS:].to_csv(folder / "held.csv", index=False)
+        for kind, prefix, count in (("user", "", USERS), ("item", "i", ITEMS)):
+            ids = [f"{prefix}{number}" for number in rng.integers(count + 5, size=2 * count)]
+            tags = pd.DataFrame({kind: ids, "tag": rng.choice(list("abcdefgh"), len(ids))})
+            tags.to_csv(folder / f"{kind}s.csv", index=False)
 
     def need_torchrec(self):
         if not self.has_torchrec:

@@ -1,15 +1,18 @@
 """The parts that need no second process."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.distributed.run import get_args_parser
 
 from ncf_fast.cli.parser import build_parser
+from ncf_fast.distributed import sharded
 from ncf_fast.distributed.sharded import check_can_shard
 from ncf_fast.options import Options
 from ncf_fast.training import memory
+from ncf_fast.training.arguments import FitArguments
 from ncf_fast.training.defaults import resolve
 from ncf_fast.training.initial import initialize_rows
 from ncf_fast.training.recipe import Sizes
@@ -49,6 +52,14 @@ def test_sharding_without_torchrec_says_so(monkeypatch):
     monkeypatch.setitem(sys.modules, "fbgemm_gpu.split_embedding_configs", None)
     with pytest.raises(ValueError, match=r"needs TorchRec \(the extra ncf-fast\[shard\]\)"):
         check_can_shard(Options())
+
+
+def test_sharding_on_a_gpu_refuses_rows_that_fbgemm_cannot_take(halves, tmp_path):
+    job = SimpleNamespace(
+        device=torch.device("cuda"), check_same=lambda *_: None, once=lambda f: f()
+    )
+    with pytest.raises(ValueError, match="rows of at most 2,048 weights"):
+        sharded.fit_sharded(Options("mf", factors=2052), FitArguments(halves[0]), job, tmp_path)
 
 
 def test_torchrun_passes_on_every_flag_of_fit():

@@ -5,6 +5,7 @@ import pytest
 from ncf_fast import Recommender
 
 SEEDED = "--random-state 1 --epochs 2"
+TAGS = "--item-features items.csv --user-features users.csv"
 MATCHING = {
     "lazy-adam": f"{SEEDED} --loss bpr --optimizer lazy_adam",
     "dense-adam": f"{SEEDED} --loss bce --optimizer adam --weight-decay 0.01",
@@ -13,6 +14,8 @@ MATCHING = {
     "validated": "--random-state 1 --model gmf --epochs 12 --validation held.csv --patience 1",
     "held-out": "--random-state 1 --model gmf --epochs 4 --patience 1",
     "staged": "--factors 32 --random-state 1 --shared-negatives --validation held.csv",
+    "tags": f"{SEEDED} --loss bpr {TAGS}",
+    "staged-tags": f"--factors 32 --random-state 1 --shared-negatives --validation held.csv {TAGS}",
 }
 RESUMED = f"{SEEDED} --model gmf --optimizer lazy_adam"
 REFUSED = {"batch-norm": "--batch-norm", "update": "--update lazy-adam"}

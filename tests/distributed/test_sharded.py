@@ -26,6 +26,7 @@ REFUSED = {
     "--initialization spectral": "--initialization random",
     "--smoothing 1": "--smoothing 0",
     "--batch-norm": "--batch-norm",
+    "--item-features items.csv": "takes no features",
     "--validation held.csv": "--validation",
     "--patience 2": "--patience",
     f"{RESUMED} --checkpoint state --resume --factors 12": "factors=8, not 12",

@@ -120,3 +120,16 @@ def test_resuming_something_else_is_refused(halves, tmp_path):
         model.fit(halves[0], checkpoint=path, resume=True)
     with pytest.raises(OSError, match="cannot write"):
         model.fit(halves[0], checkpoint=tmp_path / "missing" / "run", callback=pytest.fail)
+
+
+def test_a_run_resumes_only_with_the_validation_set_that_it_had(halves, tmp_path):
+    train, validation = halves
+    other = validation.select(validation.user_rows > 0)
+    run = {"checkpoint": tmp_path / "run", "resume": True}
+    Recommender(**OPTIONS, epochs=1).fit(train, validation=validation, **run)
+    Recommender(**OPTIONS, epochs=2).fit(train, **run)  # which keeps the best score so far
+    with pytest.raises(ValueError, match="cannot resume with another validation set"):
+        Recommender(**OPTIONS, epochs=3).fit(train, validation=other, **run)
+    assert (
+        len(Recommender(**OPTIONS, epochs=3).fit(train, validation=validation, **run).history_) == 3
+    )

@@ -1,0 +1,169 @@
+"""`ncf-bench features`: what tags do for new items and for known ones, and what they cost a step.
+
+"cold" holds a random tenth of the items out of training, and ranks those alone. "known" holds out
+a random fifth of the pairs, and ranks the whole catalog. Both give the model every item's tags.
+"""
+
+import statistics
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.sparse import csr_matrix, diags
+
+from ncf_fast import Features, Interactions, Recommender, evaluate, split
+from ncf_fast.common.limits import checked_count
+from ncf_fast.data import planted_interactions
+from ncf_fast.training.settings import device_of
+
+from . import measure, tagged_step
+from .accuracy import described
+from .rivals import matrix_of
+
+Row = dict[str, Any]
+K = 10
+FILES = {  # a folder, and its file of tags
+    "amazon-toys": ("amazon-toys", "item-attributes.csv.gz"),
+    "citeulike": ("citeulike-a", "item-tags.csv.gz"),
+}
+
+
+class Task(NamedTuple):
+    train: Interactions
+    test: Interactions
+    features: Features
+    among: np.ndarray | None = None  # the ids to rank, unless that is all of them
+
+
+def _read(name: str, root: Path) -> tuple[Interactions, Features]:
+    if name == "generated":
+        data = planted_interactions(400, 400, 12)
+        items = data.item_ids.values
+        return data, Features(items, [item.split("-")[0] for item in items])
+    folder, file = FILES[name]
+    data, tags = (
+        Interactions.read(root / folder / "pairs.csv.gz"),
+        Features.read(root / folder / file),
+    )
+    ids = np.append(tags.ids.take(tags.id_rows), data.item_ids.values)  # so untagged ones count too
+    return data, Features(ids, [*tags.tags.take(tags.tag_rows), *[None] * data.num_items])
+
+
+@cache
+def task_of(name: str, protocol: str, root: Path) -> Task:
+    data, features = _read(name, root)
+    if protocol == "known":
+        return Task(*split(data, random_state=0), features)
+    is_cold = np.random.default_rng(0).permutation(data.num_items) < data.num_items // 10
+    train, test = data.select(~is_cold[data.item_rows]), data.select(is_cold[data.item_rows])
+    return Task(train, test, features, test.item_ids.values)
+
+
+def ours(task: Task, seed: int, device: Any, model: str, tagged: bool = True) -> tuple[float, str]:
+    recommender = Recommender(model, device=device, random_state=seed)
+    recommender.fit(
+        task.train, item_features=task.features if tagged else None, show_progress=False
+    )
+    metrics = evaluate(recommender, task.test, k=K, items=task.among)
+    return metrics[f"recall@{K}"], described(recommender)
+
+
+def _tag_matrices(task: Task, norm: int, *, by_idf: bool) -> list[csr_matrix]:
+    """The training items by tags, and the test's. Each row has a length of one in this norm."""
+    features = task.features
+    tags = csr_matrix(
+        (np.ones(len(features), np.float32), (features.id_rows, features.tag_rows)),
+        (len(features.ids), len(features.tags)),
+    )
+    if by_idf:
+        tags = tags @ diags(1 + np.log((1 + tags.shape[0]) / (1 + tags.getnnz(0))))
+    lengths = np.asarray(tags.power(norm).sum(1)).ravel() ** (1 / norm)
+    tags = csr_matrix(diags(1 / np.maximum(lengths, 1e-9)) @ tags)
+    return [tags[features.ids.find(side.item_ids)] for side in (task.train, task.test)]
+
+
+def _cold_recall(task: Task, scores: np.ndarray, seed: int) -> float:
+    """From each training user's score for each test item. Ties fall at random."""
+    users = task.train.user_ids.find(task.test.user_ids)
+    relevant, scores = matrix_of(task.test)[users >= 0].toarray(), scores[users[users >= 0]]
+    best = np.lexsort((np.random.default_rng(seed).random(scores.shape), -scores))[:, :K]
+    return float((np.take_along_axis(relevant, best, 1).sum(1) / relevant.sum(1)).mean())
+
+
+def chance(task: Task, seed: int, device: Any) -> tuple[float, str]:
+    return K / task.test.num_items, "the expectation for a random list"
+
+
+def tf_idf(task: Task, seed: int, device: Any) -> tuple[float, str]:
+    known, cold = _tag_matrices(task, 2, by_idf=True)
+    scores = (matrix_of(task.train) @ known @ cold.T).toarray()
+    return _cold_recall(task, scores, seed), "cosine with the sum of the user's TF-IDF vectors"
+
+
+def lightfm(task: Task, seed: int, device: Any) -> tuple[float, str]:
+    from lightfm import LightFM
+
+    known, cold = _tag_matrices(task, 1, by_idf=False)
+    model = LightFM(128, loss="warp", random_state=seed)
+    model.fit(matrix_of(task.train), item_features=known, epochs=20)
+    biases, items = model.get_item_representations(cold)
+    recall = _cold_recall(task, model.user_embeddings @ items.T + biases, seed)
+    return recall, "LightFM on the mean of the tags: WARP, 128 components, 20 epochs, not tuned"
+
+
+MODELS: dict[str, Callable[..., tuple[float, str]]] = {
+    "cold/chance": chance,
+    "cold/tf-idf": tf_idf,
+    "cold/lightfm": lightfm,
+    "cold/default": partial(ours, model="neumf"),
+    "cold/mf": partial(ours, model="mf"),
+    "known/without-features": partial(ours, model="neumf", tagged=False),
+    "known/default": partial(ours, model="neumf"),
+    "known/mf": partial(ours, model="mf"),
+}
+
+
+def _recall_rows(names: list[str], root: Path, seeds: int, device: Any) -> Iterator[Row]:
+    for name in names:
+        corpus, protocol, model = name.split("/")
+        if corpus in FILES and not (root / FILES[corpus][0]).is_dir():
+            measure.note(f"skipped {name}: {FILES[corpus][0]} is not in {root}")
+            continue
+        if model == "lightfm" and not find_spec("lightfm"):
+            measure.note(f"skipped {name}: lightfm is not installed")
+            continue
+        trial = partial(MODELS[f"{protocol}/{model}"], task_of(corpus, protocol, root))
+        values, notes = zip(*(trial(seed, device) for seed in range(seeds)), strict=True)
+        measure.note(f"{name}: {', '.join(f'{value:.4f}' for value in values)}")
+        yield {
+            "name": name,
+            "metric": f"recall@{K}",
+            "value": statistics.mean(values),
+            "deviation": statistics.stdev(values) if seeds > 1 else None,
+            "lowest": min(values),
+            "seeds": seeds,
+            "note": "; or ".join(dict.fromkeys(notes)),
+        }
+
+
+def run(arguments: Namespace) -> list[Row]:
+    quick, device = arguments.quick, device_of(arguments.device)
+    seeds = (1 if quick else 3) if arguments.seeds is None else arguments.seeds
+    checked_count("seeds", seeds, 100)
+    recalls = [
+        f"{corpus}/{model}" for corpus in (["generated"] if quick else FILES) for model in MODELS
+    ]
+    steps = tagged_step.QUICK_CASES if quick else tagged_step.CASES
+    wanted = tuple(arguments.only or [""])
+    if not any(name.startswith(wanted) for name in (*recalls, *steps)):
+        raise ValueError(f"--only takes the start of one of {', '.join([*recalls, *steps])}")
+    recalls = [name for name in recalls if name.startswith(wanted)]
+    rows = list(_recall_rows(recalls, arguments.data_dir, seeds, device))
+    for name, case in steps.items():
+        if name.startswith(wanted):
+            rows += tagged_step.rows_of(name, case, device, quick)
+    return rows
