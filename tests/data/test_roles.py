@@ -78,6 +78,7 @@ def test_ids_that_only_resemble_those_are_read_in_silence(read, caplog, content)
     [
         (TIME_SECOND, {"user": 0, "item": 1}, "looks like dates"),
         ("1,1700000000,501\n1,1700000300,502\n", {}, "looks like times"),
+        ("1,10,40\n2,11,33\n3,12,151\n", {}, "looks like row numbers"),
         (ONE_MOVIE, {"skip_rows": 1}, "looks like ratings"),
         ("1,10,5,7\n1,11,4,0\n", {}, "column 3 is taken for the time"),
     ],
@@ -117,6 +118,13 @@ def test_an_unused_event_column_names_event_weights(read, caplog):
         read(header + "1,10,impression\n1,11,remove_from_cart\n")
     Interactions.from_frame(pd.DataFrame({"user": [1], "item": [1], "behavior_type": [4]}))
     assert caplog.text.count("event_weights=") == 4
+
+
+def test_advice_for_lists_brings_their_delimiter(read):
+    content = "1, 10, 11, 12, 13, 14\n2, 10, 11, 12, 13, 15\n"
+    with pytest.raises(ValueError, match=r'adjacency\) and delimiter=","'):
+        read(content)
+    assert counts(read(content, format="adjacency", delimiter=",")) == (2, 6, 10)
 
 
 def test_counted_lists_are_read_only_as_such(read):

@@ -25,7 +25,14 @@ def delimited_source(text: Text, header_words: set[str]) -> Source:
     layout = find_layout(text.start, text.options, header_words)
     has_header = layout.header_line is not None
     jobs = partial(_jobs, text, layout)
-    return Source(layout.first_row, jobs, has_header, is_padded=True, sample=layout.sample)
+    return Source(
+        layout.first_row,
+        jobs,
+        has_header,
+        is_padded=True,
+        sample=layout.sample,
+        delimiter=layout.dialect.delimiter,
+    )
 
 
 def _jobs(text: Text, layout: Layout, positions: list[int]) -> Iterator[Job]:

@@ -12,11 +12,12 @@ from ..ids import Ids, number_distinct, number_ids
 from . import looks
 
 _ROUNDED_NUMBER = r"^[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"
+_THOUSANDS = r"^[1-9][0-9]{0,2}([,.'\p{Zs}][0-9]{3})+$"
 _PLACEHOLDERS = ["NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null", "None", "\\N", "-", "?"]
 _PLACEHOLDERS += ["undefined", "#N/A", "#DIV/0!", "#REF!", "#VALUE!", "#NAME?", "#NUM!", "#NULL!"]
 _SAMPLE = 200
 _LONGEST_JUDGED = 10_000  # The start of a cell shows whether it is a list.
-_MOST_TYPED_BY_HAND = 50_000  # More ids than this come from a program, which spells them one way.
+_MOST_BYTES_BY_HAND = 10**6  # More ids than this come from a program, which spells them one way.
 
 
 def without_padding(texts: pa.Array) -> pa.Array:
@@ -31,6 +32,9 @@ def read_ids(values: Any, kind: str, is_padded: bool) -> tuple[Ids, np.ndarray]:
     """Return the distinct ids, and each cell's row among them, or -1 where it is empty."""
     column = id_column(values, f"{kind} ids")
     if not is_text(column):
+        del values  # Free the text, and then the pieces, before numbering makes its own arrays.
+        column = column.combine_chunks()
+        pa.default_memory_pool().release_unused()
         return number_ids(column, f"{kind} ids")
     spellings, places = distinct_values(column)
     if is_padded and not (stripped := without_padding(spellings)).equals(spellings):
@@ -65,7 +69,14 @@ def check_ids(ids: Ids, kind: str) -> None:
             listed(odd.to_pylist()),
             kind,
         )
-    if len(texts) <= _MOST_TYPED_BY_HAND:
+    marked = sample.filter(pc.match_substring_regex(sample, _THOUSANDS))
+    if len(marked) > len(sample) / 2:
+        logger.warning(
+            "%s ids such as %s are kept as text, and so differ from the same numbers unmarked",
+            kind,
+            shown(marked[0].as_py()),
+        )
+    if texts.nbytes <= _MOST_BYTES_BY_HAND:
         _warn_of_twins(texts, kind)
 
 
@@ -82,13 +93,12 @@ def _shortened(text: str) -> str:
 
 
 def _warn_of_twins(texts: pa.Array, kind: str) -> None:
-    folded, places = distinct_values(
-        pa.chunked_array([pc.utf8_lower(pc.utf8_normalize(texts, "NFKD"))])
-    )
+    plain = pc.utf8_lower(pc.utf8_trim_whitespace(pc.utf8_normalize(texts, "NFKD")))
+    folded, places = distinct_values(pa.chunked_array([plain]))
     if len(folded) < len(texts):
         twins = texts.filter(places == np.bincount(places).argmax())
         logger.warning(
-            "%s ids that differ only in case or Unicode form stay apart, such as %s",
+            "%s ids that differ only in case, padding or Unicode form stay apart, such as %s",
             kind,
             listed(twins[:2].to_pylist()),
         )

@@ -1,13 +1,13 @@
 """Turn a table into pairs: pick its columns, drop what is unusable, and say what was done."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from ...common.messages import option
+from ...common.messages import logger, option
 from ..pairs import Pairs
 from ..values import parse_numbers, parse_timestamps
 from .columns import Columns, say_what_was_read
@@ -37,9 +37,11 @@ def read_pairs(
             if needs_times:
                 raise
             why_no_timestamps = str(error)
+    say_what_was_read(source, list(positions.items()))
     # Columns are popped from here on, so that the text of each is freed once it is parsed.
     loaded = _load(source, positions)
     pairs, keep = _usable_rows(loaded, source.is_padded, filters, columns.weight is not False)
+    pa.default_memory_pool().release_unused()
     if "timestamp" in loaded:
         try:
             timestamps = parse_timestamps(loaded.pop("timestamp"), timestamp_format, keep)
@@ -48,12 +50,11 @@ def read_pairs(
             if needs_times:
                 raise
             why_no_timestamps = str(error)
-            del positions["timestamp"]
+            logger.info("left out the timestamps: %s", error)
     pa.default_memory_pool().release_unused()
     pairs = within_bounds(replace(pairs, why_no_timestamps=why_no_timestamps), filters)
     check_ids(pairs.user_ids, "user")
     check_ids(pairs.item_ids, "item")
-    say_what_was_read(source, list(positions.items()))
     warn_of_unused(source, positions)
     pairs = with_min_counts(pairs.merged(), filters)
     return with_final_weights(pairs, filters, "weight" in positions and columns.weight is None)
@@ -84,8 +85,9 @@ def _usable_rows(
     loaded: dict[str, Any], is_padded: bool, filters: Filters, is_weighted: bool
 ) -> tuple[Pairs, np.ndarray]:
     """Return the rows that count, not yet merged, and their mask among all rows."""
-    items = started(partial(read_ids, loaded.pop("item"), "item", is_padded))
-    user_ids, user_rows = read_ids(loaded.pop("user"), "user", is_padded)
+    with ThreadPoolExecutor(1) as pool:
+        items = started(pool, lambda: read_ids(loaded.pop("item"), "item", is_padded))
+        user_ids, user_rows = read_ids(loaded.pop("user"), "user", is_padded)
     item_ids, item_rows = items.result()
     if len(user_rows) == 0:
         raise NoRowsError

@@ -32,9 +32,10 @@ def choose_columns(source: Source, columns: Columns, needed: Collection[str]) ->
     positions = {role: named_column(source, role, wanted) for role, wanted in named.items()}
     is_narrow = len(source.names) <= _WIDEST_WITHOUT_HEADER
     if not (source.has_header or is_narrow or {"user", "item"} <= positions.keys()):
+        for_lists = advice_for_lists(source.sample, source.delimiter)
         raise ValueError(
             f"there are {len(source.names)} columns and no header; for a table, pass "
-            f"{option('user')} and {option('item')}{advice_for_lists(source.sample, ' ')}"
+            f"{option('user')} and {option('item')}{for_lists}"
         )
     for role, fallback in (("user", 0), ("item", 1), ("rating", 2), ("event", None)):
         if role not in positions and role in ("user", "item", *needed):
@@ -86,15 +87,16 @@ def _other_than_ids(source: Source, role: str, position: int) -> tuple[str, bool
     if looks.like_fractions(values):
         return "measurements", True
     later = [source.first_values(at) for at in range(2, len(source.names))]
+    is_rated = bool(later) and (looks.like_stars(later[0]) or looks.like_fractions(later[0]))
     # A test file with a row for each user counts up too, but it has no other ids to offer.
-    if any(map(looks.like_ids, later)):
+    if any(map(looks.like_ids, later[2:] if is_rated else later)):
         if looks.like_row_numbers(values) and (role == "user" or len(values) >= 100):
-            return "row numbers", True
+            seconds = source.first_values(1)
+            return "row numbers", role == "item" or len(set(seconds)) < len(seconds)
         if looks.like_unix_times(values):
             return "times", False
-    if role == "item" and later and looks.like_stars(values):
-        is_rated = looks.like_stars(later[0]) or looks.like_fractions(later[0])
-        return "" if is_rated else "ratings", False
+    if role == "item" and later and not is_rated and looks.like_stars(values):
+        return "ratings", False
     return "", False
 
 
@@ -127,7 +129,7 @@ def usual_timestamp(source: Source, positions: dict[str, int], is_needed: bool) 
     if is_four and ids_lead and len(set(source.first_values(3))) > 1:
         logger.warning(
             "column 3 is taken for the time, though it holds no dates or Unix times; "
-            "if it is something else, split at random"
+            "if it is something else, do not split by time"
         )
     return usual_column(source, "timestamp", taken, 3 if is_four and ids_lead else None)
 

@@ -1,9 +1,8 @@
 """What every input format provides: the names of its columns, and jobs that load them."""
 
 import os
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -33,6 +32,7 @@ class Source:
     has_header: bool = True
     is_padded: bool = False  # Space around a value is layout, not part of the value.
     sample: Sequence[list[str]] = ()  # The first rows of data, where they are text.
+    delimiter: str = " "
     label: str = "the frame"
 
     def __post_init__(self) -> None:
@@ -45,10 +45,11 @@ class Source:
         """Run the jobs on threads, holding the input of only a few at once."""
         threads = min(pa.cpu_count(), _MOST_THREADS)
         futures = []
-        for job in self.jobs(positions):
-            futures.append(started(job))
-            if len(futures) > threads:
-                futures[-threads - 1].result()
+        with ThreadPoolExecutor(threads) as pool:
+            for job in self.jobs(positions):
+                futures.append(started(pool, job))
+                if len(futures) > threads:
+                    futures[-threads - 1].result()
         if not futures:
             raise NoRowsError
         results = [future.result() for future in futures]
@@ -60,21 +61,14 @@ def check_width(columns: int) -> None:
         raise ValueError(f"there are more columns than the limit of {MAX_COLUMNS:,}")
 
 
-def started(job: Callable[[], Any]) -> Future[Any]:
-    """Run a job on a thread. An executor would refuse it once the main thread has returned."""
-    future: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(job())
-        except BaseException as error:
-            future.set_exception(error)
-
+def started(pool: ThreadPoolExecutor, job: Callable[[], Any]) -> Future[Any]:
+    """Submit a job, or run it here: a pool takes none once the main thread has returned."""
     try:
-        threading.Thread(target=run).start()
-    except RuntimeError:  # Python 3.12 starts no thread then, either.
-        run()
-    return future
+        return pool.submit(job)
+    except RuntimeError:
+        future: Future[Any] = Future()
+        future.set_result(job())
+        return future
 
 
 def _concatenated(pieces: Sequence[Any]) -> Any:
