@@ -33,6 +33,10 @@ def clicks(tmp_path, monkeypatch):
         for step in range(6)
     ]
     Path("clicks.csv").write_text("\n".join(["customer,sku,rating,timestamp", *rows]))
+    Path("ratings.csv").write_text("\n".join(["userId,movieId,rating,timestamp", *rows]))
+    genres = ("Animation|Children", "Horror", "Comedy|Children", "Drama")
+    movies = [f"{item},Film {item},{genres[item // 10 % 4]}" for item in range(45)]
+    Path("movies.csv").write_text("\n".join(["movieId,title,genres", *movies]))
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])

@@ -35,7 +35,9 @@ def _epochs(
     work.batches = max(1, len(train) // BATCH_SIZE)
     for epoch in range(1000):
         trainer.seed.fill_(epoch)
-        work.pool, work.cursor = Batch(*trainer.draw(trainer.examples.shuffled(epoch))[:2]), 0
+        order = trainer.examples.shuffled(epoch).long()
+        work.pool = Batch(*trainer.draw(order)[:2])
+        work.cursor = 0
         spent += measure.seconds(lambda: stepper.run(work.batches), device)
         if name == "ncf_fast":
             trainer.publish()

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch._dynamo
 import torch.nn.functional as F
 from torch import Tensor
 

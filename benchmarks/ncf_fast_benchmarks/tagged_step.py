@@ -50,7 +50,7 @@ def _random_tags(case: Case, width: int) -> TagRows:
 
 def _steps(trainer: Trainer) -> tuple[measure.Repeatable, int]:
     """What takes as many steps at a time as a fit does, and their number."""
-    order = trainer.examples.shuffled(0)
+    order = trainer.examples.shuffled(0).long()
     size = trainer.settings.batch_size
     count = min(trainer.steps_per_call, len(order) // size)
     calls = cycle(part for part in order.split(count * size) if len(part) == count * size)

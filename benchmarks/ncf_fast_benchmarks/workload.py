@@ -131,7 +131,7 @@ class Workload:
         self.trainer = Trainer(
             self.module, examples_of(self.seen, case.num_items, settings), settings
         )
-        order = self.trainer.examples.shuffled(0)
+        order = self.trainer.examples.shuffled(0).long()
         self.pool = self.trainer.draw(order.repeat(-(-count // len(order)))[:count])
         self.shared = self._shared_negatives() if settings.shared_negatives else None
         self.cursor = 0

@@ -38,14 +38,17 @@ class Examples:
         return replace(self, usable=torch.cat([usable, again]))
 
     def shuffled(self, seed: int, by_randperm: bool = False) -> Tensor:
-        """An epoch's positions, in a random order.
+        """An epoch's positions, in a random order, as int32 or int64.
 
         The first release used torch's `randperm` on a GPU too, and its runs resume with it.
         """
         device = self.pairs.users.device
         if device.type == "cpu" or by_randperm:
             generator = torch.Generator(device).manual_seed(seed)
-            order = torch.randperm(self.count, generator=generator, device=device)
+            # On the CPU both types give the same order.
+            is_narrow = device.type == "cpu" and self.count < 1 << 31
+            dtype = torch.int32 if is_narrow else torch.int64
+            order = torch.randperm(self.count, generator=generator, dtype=dtype, device=device)
         else:
             order = shuffle.permutation(self.count, seed, device)
         return order if self.usable is None else self.usable[order]

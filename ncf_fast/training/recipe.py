@@ -35,9 +35,7 @@ class Regime(NamedTuple):
     smoothing: float
 
 
-DENSE = Regime(
-    temperature=0.15, rate=0.045, decay=0.3, epochs=4, shared_negatives=64, smoothing=1.0
-)
+DENSE = Regime(temperature=0.15, rate=0.03, decay=0.2, epochs=6, shared_negatives=64, smoothing=1.0)
 SPARSE = DENSE._replace(temperature=0.11, rate=0.025, smoothing=1.5)
 # With far fewer factors than the data could fill, the start does less and training must do more.
 CRAMPED = Regime(
@@ -114,7 +112,7 @@ def epochs(factors: int, sizes: Sizes) -> int:
 
 def _shared_negatives(regime: Regime, sizes: Sizes, batch_size: int) -> int:
     """A larger catalog needs more to be covered, and so does a larger batch, drawn less often."""
-    by_catalog = min(256, _power_of_two_below(sizes.items / 150))
+    by_catalog = min(256, _power_of_two_below(sizes.items / 64))
     return min(512, max(regime.shared_negatives, by_catalog, batch_size // 16))
 
 

@@ -2,16 +2,18 @@
 
 With s the smoothing, b the popularity boost, and unit(x) = x / |x|:
 
-    p += s * mean |q| * unit((Q'Q)^-1 times the sum of the user's items' q)
-    q += 0.15 s * mean |p| * unit(the sum of the item's users' p / sqrt(their number of items))
-    q *= (the item's number of users)^b
+    p += s * mean |q| * unit((Q'Q + ridge)^-1 times the sum of the user's items' q / degree^0.25)
+    q += 0.15 s * mean |p| * unit((P'P + ridge)^-1 times the sum of its users' p / degree^0.5)
+    q *= degree^b
 
-The first line points a user at the least-squares fit to their items, which discounts what all
-items have in common. Each line changes one table by a function of the other alone, so the same
-lines, backwards and subtracting, give the trained rows back: `partial_fit` needs no second copy.
+A row's degree is its number of pairs. The first two lines point a row at the least-squares fit to
+its neighbours, which discounts what all rows of their table have in common. Each changes one table
+by a function of the other alone, so the same lines, backwards and subtracting, give the trained
+rows back: `partial_fit` needs no second copy.
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,8 +25,15 @@ from ..nn import NCF, as_model
 from ..options import shape_options_of
 from .neighbours import Side, blocks_of, gram, sides_of
 
-ITEM_SHARE = 0.15
-RIDGE = 0.01  # of the mean eigenvalue of Q'Q
+
+class Move(NamedTuple):
+    share: float  # of the smoothing
+    power: float  # of a neighbour's degree, by which it is weighted
+    ridge: float  # as a share of the mean eigenvalue of the neighbours' Gram matrix
+
+
+USER_MOVE = Move(share=1.0, power=-0.25, ridge=0.2)
+ITEM_MOVE = Move(share=0.15, power=-0.5, ridge=1.0)
 
 
 def gmf_sides(module: NCF, seen: Lists, num_items: int | None = None) -> tuple[Side, Side]:
@@ -39,31 +48,26 @@ def _mean_length(table: Tensor) -> float:
     return sum(float(table[r].float().norm(dim=1).sum()) for r in blocks_of(table)) / len(table)
 
 
-def _whitening(table: Tensor, *, of_unit_rows: bool = False) -> Tensor:
-    """A multiple of (Q'Q)^-1, for the table Q."""
+def _whitening(table: Tensor, ridge: float, *, of_unit_rows: bool = False) -> Tensor:
+    """A multiple of (Q'Q + ridge)^-1, for the table Q."""
     products = gram(table, of_unit_rows=of_unit_rows)
     products /= products.diagonal().mean().clamp(min=1e-30)
-    products.diagonal().add_(RIDGE)
+    products.diagonal().add_(ridge)
     return products.inverse().float().to(table.device)
 
 
-def _move_users(users: Side, items: Side, smoothing: float) -> None:
-    step = smoothing * _mean_length(items.table)
-    inverse = _whitening(items.table)
-    for rows, sums in users.sums(items.table, items.degree_to(0)):
-        users.table[rows] += step * F.normalize(sums @ inverse)
-
-
-def _move_items(users: Side, items: Side, smoothing: float) -> None:
-    step = ITEM_SHARE * smoothing * _mean_length(users.table)
-    for rows, sums in items.sums(users.table, users.degree_to(-0.5)):
-        items.table[rows] += step * F.normalize(sums)
+def _move(side: Side, neighbours: Side, move: Move, smoothing: float) -> None:
+    step = move.share * smoothing * _mean_length(neighbours.table)
+    inverse = _whitening(neighbours.table, move.ridge)
+    for rows, sums in side.sums(neighbours.table, neighbours.degree_to(move.power)):
+        side.table[rows] += step * F.normalize(sums @ inverse)
 
 
 def smooth_newcomer(fitted: Fitted, row: Tensor, history: Lists) -> None:
     """Move the trained GMF part of a user who is not in the tables, as the others' were moved.
 
     The served items' directions stand in for the trained items, from which they differ little.
+    They count equally, since their degrees would take a pass over all pairs.
     """
     items = as_model(fitted.module).item.gmf
     assert items is not None
@@ -74,7 +78,7 @@ def smooth_newcomer(fitted: Fitted, row: Tensor, history: Lists) -> None:
         return
     with torch.autocast(row.device.type, enabled=False):
         if fitted.whitening is None:
-            fitted.whitening = _whitening(items, of_unit_rows=True).cpu()
+            fitted.whitening = _whitening(items, USER_MOVE.ridge, of_unit_rows=True).cpu()
         liked = items[torch.from_numpy(history.items).to(row.device)].float()
         direction = F.normalize(liked).sum(0, keepdim=True) @ fitted.whitening.to(row.device)
     length = 1 if fitted.settings["cosine"] else liked.norm(dim=1).mean()
@@ -100,8 +104,8 @@ class Smoother:
                     for rows in blocks_of(table):
                         table[rows] = F.normalize(table[rows].float())
             if smoothing:
-                _move_users(self.users, self.items, smoothing)
-                _move_items(self.users, self.items, smoothing)
+                _move(self.users, self.items, USER_MOVE, smoothing)
+                _move(self.items, self.users, ITEM_MOVE, smoothing)
         self._record(smoothing=smoothing)
         self.boost(boost)
 
@@ -118,8 +122,8 @@ class Smoother:
         self.boost(0.0)
         if smoothing := self.fitted.settings["smoothing"]:
             with torch.autocast(self.users.table.device.type, enabled=False):
-                _move_items(self.users, self.items, -smoothing)
-                _move_users(self.users, self.items, -smoothing)
+                _move(self.items, self.users, ITEM_MOVE, -smoothing)
+                _move(self.users, self.items, USER_MOVE, -smoothing)
         self._record(smoothing=0.0)
 
     def _record(self, **changes: float) -> None:

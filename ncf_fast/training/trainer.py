@@ -186,7 +186,7 @@ class Trainer:
             self.learner.loss_sum.zero_()
         per_call = settings.batch_size * self.steps_per_call
         for start in range(done, len(order), per_call):
-            positions = order[start : start + per_call]
+            positions = order[start : start + per_call].long()
             if self.graph is None:
                 self.step(positions)
             else:

@@ -93,15 +93,15 @@ def test_smoothing_is_its_formula_and_can_be_undone(halves, cosine):
     if cosine:
         users, items = F.normalize(users), F.normalize(items)
 
-    matrix, gram = matrix_of(halves[0]), items.T @ items
-    gram += smoothing.RIDGE * gram.diagonal().mean() * torch.eye(32)
-    moved_users = users + 0.7 * items.norm(dim=1).mean() * F.normalize(
-        matrix @ items @ gram.inverse()
-    )
-    neighbourhoods = F.normalize((matrix * matrix.sum(1, keepdim=True) ** -0.5).T @ moved_users)
-    moved_items = (
-        items + smoothing.ITEM_SHARE * 0.7 * moved_users.norm(dim=1).mean() * neighbourhoods
-    )
+    def step(matrix, rows, power, ridge):
+        gram = rows.T @ rows
+        gram += ridge * gram.diagonal().mean() * torch.eye(32)
+        sums = (matrix * matrix.sum(0) ** power) @ rows
+        return rows.norm(dim=1).mean() * F.normalize(sums @ gram.inverse())
+
+    matrix = matrix_of(halves[0])
+    moved_users = users + 0.7 * step(matrix, items, -0.25, 0.2)
+    moved_items = items + 0.15 * 0.7 * step(matrix.T, moved_users, -0.5, 1)
     moved_items *= matrix.sum(0)[:, None] ** 0.3
     torch.testing.assert_close(gmf_tables(model), [moved_users, moved_items], rtol=0, atol=1e-4)
     assert not model.module_.head.architecture.cosine

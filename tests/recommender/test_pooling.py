@@ -110,7 +110,7 @@ def float64_step(trainer, positions):
 def assert_a_step_matches_float64(backend, options, tagged=(True, True)):
     rates = {"optimizer": "sgd", "learning_rate": 1.0, "head_learning_rate": 1.0}
     trainer = trainer_for(backend, tagged, **options, **rates)
-    positions = trainer.examples.shuffled(0)[:24].clone()
+    positions = trainer.examples.shuffled(0)[:24].long().clone()
     loss, *gradients = float64_step(trainer, positions)
     before = [parameter.clone() for parameter in trainer.learner.parameters]
     trainer.step(positions)

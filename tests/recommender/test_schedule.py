@@ -61,7 +61,7 @@ def test_the_defaults_train_once_and_every_pair_has_its_turn(niches, monkeypatch
 
     monkeypatch.setattr(Trainer, "epoch", counting)
     model = Recommender(random_state=0).fit(niches[0])
-    assert phases(model) == ["train"] * 3 + ["tower", "final"]
+    assert phases(model) == ["train"] * 5 + ["tower", "final"]
     held_out = len(niches[0]) - counts[0]
     assert 0 < held_out < 0.04 * len(niches[0])
     assert counts[-1] == len(niches[0]) + CATCH_UP_VISITS * held_out
