@@ -92,9 +92,8 @@ def _cases(paths: dict[str, Path], items: int, users: int) -> dict[Case, Answer]
         model, unscreened = (Recommender.load(paths[kind], device="cpu") for _ in range(2))
         unscreened.module_.eval()  # a model whose module has been handed out keeps no screen
         ways = {"ncf_fast": _ours(model, denied), "ncf_fast, no screen": _ours(unscreened, denied)}
-        if find_spec("implicit"):
-            rival = _implicit(model, denied, users)
-            ways |= {"implicit": rival, "implicit, 1 BLAS thread": rival}
+        rival = _implicit(model, denied, users)
+        ways |= {"implicit": rival, "implicit, 1 BLAS thread": rival}
         for request in ways["ncf_fast"]:
             cases |= {Case(kind, request, name): way[request] for name, way in ways.items()}
     tower = Recommender.load(paths["tower"], device="cpu")
@@ -175,6 +174,8 @@ def run(arguments: Namespace) -> list[Row]:
     quick, parts = arguments.quick, arguments.only or PARTS
     items = arguments.items or (20_000 if quick else 1_000_000)
     checked_count("items", items, 1 << 30, 2 * SHORTLIST)
+    if "latency" in parts and not find_spec("implicit"):
+        raise ValueError("latency is measured against implicit: pip install implicit")
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         if "latency" in parts:
