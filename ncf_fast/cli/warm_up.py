@@ -10,15 +10,15 @@ from typing import Any
 import torch
 
 from .. import nn, optim
-from ..data import Interactions, planted_interactions
+from ..data import Features, Interactions, planted_interactions
 from ..recommender import Recommender
 
 SETTLING_STEPS = 3  # after which a loop runs on the kernels that it prepared
 
 
-def _fit_and_serve(data: Interactions, **options: Any) -> None:
+def _fit_and_serve(data: Interactions, tags: Features | None = None, **options: Any) -> None:
     model = Recommender(**options, epochs=1, device="cpu", backend="numba", random_state=0)
-    model.fit(data, show_progress=False)
+    model.fit(data, item_features=tags, show_progress=False)
     user, item = model.user_ids_[0], model.item_ids_[0]
     model.recommend(user)
     model.recommend_many()
@@ -44,6 +44,8 @@ def run(arguments: Namespace) -> None:
     print("compiling the CPU's kernels, which takes a minute or two", file=sys.stderr)
     data = planted_interactions(300, 160, 16)
     _fit_and_serve(data, model="mf", shared_negatives=True)
+    tags = Features(data.item_ids.values, [f"tag {row % 4}" for row in range(data.num_items)])
+    _fit_and_serve(data, tags)
     for batch_norm in (False, True):
         _fit_and_serve(data, batch_norm=batch_norm, hidden=(32, 16))
         _step_in_a_loop(batch_norm)

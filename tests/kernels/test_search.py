@@ -51,9 +51,12 @@ def test_nan_is_first_ties_go_to_the_lower_row_and_nothing_pads():
 
 
 def worst_rounding(rows):
-    """Every weight is almost half a step from its code, on the side that all of a row shares."""
-    sides = torch.randint(2, (len(rows), 1)) - 0.5
-    rows = torch.randint(2, rows.shape) + 0.999 * sides * torch.linspace(-1, 2, 40).sign()
+    """For a user of ones, some rows round up all the way, and some better ones down all the way."""
+    signs = torch.linspace(-1, 2, 40).sign()
+    rows = rows - 9 * signs
+    rows[:30] = 0.501 * signs
+    rows[30:60] = 0.499 * signs
+    rows[30:60, 16] += 1
     rows[:, 13] = 127  # whose output weight is 0
     return rows
 

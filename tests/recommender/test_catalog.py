@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ncf_fast import Interactions, Recommender, nn, optim
+from ncf_fast import Features, Interactions, Recommender, nn, optim
 from ncf_fast.fitted import catalog, container, serves
 from ncf_fast.fitted.record import fitted_of
 
@@ -49,6 +49,16 @@ def test_one_screen_serves_all_requests_and_goes_with_its_model(model, screens):
     gc.collect()
     assert kept() is None
     assert model.similar_items(3, k=900)[0].max() == 1000
+
+
+def test_an_item_that_is_added_by_its_tags_is_served_at_once(halves, screens):
+    ids = halves[0].item_ids.values
+    model = Recommender("mf", epochs=1)
+    model.fit(halves[0], item_features=Features(ids, [item[:4] for item in ids]))
+    for is_added in (False, True):
+        for user in (model.user_ids_[0], "guest"):
+            assert ("new" in model.recommend(user, 999, unknown="popular")[0]) == is_added
+        model.add_items(Features(["new"], ["jazz"]))
 
 
 def step(module):

@@ -50,6 +50,47 @@ def test_a_light_load_a_forked_worker_and_a_thread_that_outlives_the_main_one(tm
     assert child.stdout.split() == ["False", "10", "5000", "5000", str(len(data))], child.stderr
 
 
+WARM_UP_AND_CALL = """
+import gc, numba, numpy as np, torch
+from ncf_fast import Features, Recommender, cli, evaluate, nn, optim, split
+from ncf_fast.data import planted_interactions
+
+def compiled():
+    kernels = [x for x in gc.get_objects() if type(x) is numba.core.registry.CPUDispatcher]
+    ours = [x for x in kernels if type(x._cache).__name__ == "DiskCache"]
+    pasted = [x.py_func.__globals__.get(name) for x in ours for name in x.__code__.co_names]
+    called = [x for x in ours if x.signatures or not any(x is other for other in pasted)]
+    return {f"{x.__module__}.{x.__name__}": len(x.signatures) for x in called}
+
+assert cli.main(["warm-up"]) == 0
+warmed = compiled()
+assert warmed and all(warmed.values()), warmed
+
+train, test = split(planted_interactions(200, 100, 12), random_state=0)
+for options in (
+    {},
+    {"model": "mlp", "loss": "bce", "batch_norm": True, "dropout": 0.1, "optimizer": "adam"},
+    {"model": "gmf", "loss": "bpr", "table_dtype": "bf16", "negative_sampling": "popularity"},
+):
+    model = Recommender(**options, epochs=1, device="cpu").fit(train, validation=test)
+    evaluate(model, test, negatives=5, baseline=True)
+    model.partial_fit(test, epochs=1)
+    model.recommend(model.user_ids_[0], np.int32(3), items=model.item_ids_)
+    model.similar_items(model.item_ids_[0])
+    rows, module = torch.arange(8), model.module_
+    module(rows, rows).sum().backward()
+    module.top_k(rows[:1], 1, exclude=[0])
+    optim.FusedStep(nn.BPRLoss(module), optim.RowWiseAdagrad(module.parameters()))(rows, rows, rows)
+tags = Features(train.user_ids.values, np.arange(train.num_users) % 3)
+Recommender("mf", epochs=1, device="cpu").fit(train, user_features=tags).add_users(tags)
+assert compiled() == warmed, compiled()
+"""
+
+
+def test_after_the_warm_up_no_call_compiles():
+    assert "compiling" in run(WARM_UP_AND_CALL).stderr
+
+
 KERNELS = """
 from ncf_fast_kernels.cpu.jit import kernel
 

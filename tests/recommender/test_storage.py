@@ -22,6 +22,7 @@ from ncf_fast.data.write import check_table_output
 from ncf_fast.fitted import container
 from ncf_fast.fitted.record import fitted_of
 from ncf_fast.fitted.saved_settings import WITHOUT_THE_OPTION
+from ncf_fast.fitted.storage import FORMAT_VERSION
 from ncf_fast.options import OPTION_NAMES
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -113,7 +114,7 @@ def test_a_damaged_file_is_refused_in_one_line(path, damage, cause):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda about, tensors: about.update(version=2), "upgrade"),
+        (lambda about, tensors: about.update(version=FORMAT_VERSION + 1), "upgrade"),
         (lambda about, tensors: about["settings"].update(factors=9), "shape"),
         (lambda about, tensors: about.pop("history"), "damaged"),
         (lambda about, tensors: about.update(history=[{}]), "history"),
