@@ -1,5 +1,7 @@
 """Neural Collaborative Filtering on fused kernels."""
 
+# pandas needs this, and it cannot be imported once the main thread has returned.
+import concurrent.futures.thread  # noqa: F401
 import sys
 from importlib import import_module
 from types import ModuleType

@@ -139,10 +139,10 @@ def test_reading_after_the_main_thread_has_returned(tmp_path):
     fill(tmp_path, {"1.csv": CSV, "2.parquet": parquet(TABLE)})
     program = (
         "import sys, threading\n"
-        "from ncf_fast import Interactions\n"
+        "import ncf_fast\n"
         "def late():\n"
         "    threading.main_thread().join()\n"
-        "    print(len(Interactions.read(sys.argv[1])))\n"
+        "    print(len(ncf_fast.Interactions.read(sys.argv[1])))\n"
         "threading.Thread(target=late).start()\n"
     )
     result = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True)

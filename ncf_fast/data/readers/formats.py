@@ -32,6 +32,7 @@ _FORMAT_BY_SUFFIX = {
     ".pq": "parquet",
     ".negative": "negatives",
 }
+_LATER_SAMPLE_LINES = 25
 _CONTAINERS = {".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz", ".7z", ".xz"}
 
 
@@ -123,3 +124,6 @@ def _each_opened(
                 continue
         if source.has_header:
             header_words = header_words | set(map(plain_name, source.names)) - {""}
+        if source.has_header or any(name.isdecimal() for name in source.names):
+            # Names or numbers show at once whether the next file starts alike.
+            options = replace(options, sample_lines=_LATER_SAMPLE_LINES)

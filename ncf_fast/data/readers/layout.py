@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ...common.messages import counted, listed, logger, option
 from .columns import plain_name
-from .dialect import SAMPLE_ROWS, Dialect, Row
+from .dialect import Dialect, Row
 from .item_lists import advice_for_lists
 from .source import NoRowsError
 from .text import TextOptions
@@ -51,7 +51,7 @@ class Layout:
 
 def find_layout(text: str, options: TextOptions, header_words: set[str]) -> Layout:
     """Lay out ``text``, the start of a file after its skipped rows."""
-    sample = _first_lines(text)
+    sample = _first_lines(text, options.sample_lines)
     if not sample.strip():
         raise NoRowsError
     dialect = Dialect(options.delimiter or _find_delimiter(sample[:_SAMPLE_CHARACTERS]))
@@ -75,10 +75,10 @@ def find_layout(text: str, options: TextOptions, header_words: set[str]) -> Layo
     return Layout(dialect, rows, header_line)
 
 
-def _first_lines(text: str) -> str:
+def _first_lines(text: str, count: int) -> str:
     """Whole lines, and more of them if the last is inside a quoted cell."""
     end = 0
-    for _ in range(SAMPLE_ROWS):
+    for _ in range(count):
         if end < _SAMPLE_CHARACTERS:
             end = text.find("\n", end) + 1 or end
     if text.count('"', 0, end) % 2 and (closed := _THROUGH_QUOTE.match(text, end)):
