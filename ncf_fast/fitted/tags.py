@@ -19,10 +19,12 @@ class Tags(NamedTuple):
     weights: Tensor  # [names, width] fp32 on the CPU; zero for a tag that training has not seen
 
     @classmethod
-    def of(cls, features: Features, width: int) -> "Tags":
-        lists = Lists.of(features.id_rows, features.tag_rows, len(features.ids))
+    def of(cls, features: Features, like: Ids, width: int) -> "Tags":
+        """The ids become text if those of `like` are, so that any of its kind can join them."""
+        ids = like.subset(np.zeros(len(like), bool)).extended(features.ids)
+        lists = Lists.of(features.id_rows, features.tag_rows, len(ids))
         weights = torch.zeros(len(features.tags), width, dtype=torch.float32, device="cpu")
-        return cls(features.ids, features.tags, lists, weights)
+        return cls(ids, features.tags, lists, weights)
 
     @property
     def is_learned(self) -> np.ndarray:

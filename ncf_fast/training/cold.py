@@ -53,10 +53,11 @@ def _fill_cold(fitted: Fitted, side: Population, is_warm: np.ndarray) -> None:
     cold = np.flatnonzero(~is_warm)
     lists = tags.lists_of(ids.subset(~is_warm))
     lists = lists.without(np.flatnonzero(~tags.is_learned[lists.items]))
+    has_none = lists.counts == 0
     for rows, means in TagRows(lists, tags.weights).means(table[: len(cold)]):
         if is_served_form:
             means[:, gmf] = length * F.normalize(means[:, gmf])
-        means[lists.counts[rows] == 0] = typical.mean(0)
+        means[has_none[rows]] = typical.mean(0)
         means *= _jitter(cold[rows], means)
         table[cold[rows]] = means.to(table.dtype)
 

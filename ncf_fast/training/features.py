@@ -9,7 +9,7 @@ import numpy as np
 
 from ..common.messages import counted, logger, shown
 from ..data import Features, Ids
-from ..fitted.record import KINDS, Fitted
+from ..fitted.record import KINDS, Fitted, Population
 from ..fitted.tags import Tags
 from .cold import have_pairs, with_cold_ids
 from .memory import TagSizes
@@ -81,14 +81,15 @@ def _checksum(features: Features) -> int:
 def with_features(fitted: Fitted, given: GivenFeatures) -> Fitted:
     """The same module, with tags of its own that include these."""
 
-    def updated(tags: Tags | None, features: Features | None) -> Tags | None:
+    def updated(side: Population, features: Features | None) -> Tags | None:
+        ids, table, tags = side
         if features is None:
             return None if tags is None else tags._replace(weights=tags.weights.clone())
         if tags is None:
-            return Tags.of(features, fitted.module.head.embedding_dim)
+            return Tags.of(features, ids, table.shape[1])
         return tags.updated(features)
 
-    user_tags, item_tags = map(updated, (fitted.user_tags, fitted.item_tags), given)
+    user_tags, item_tags = map(updated, fitted.sides, given)
     return replace(fitted, user_tags=user_tags, item_tags=item_tags)
 
 

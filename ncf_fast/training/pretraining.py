@@ -4,6 +4,7 @@ from ..data import Interactions
 from ..fitted.record import Fitted
 from ..nn import NCF
 from ..options import Options, checked_values, shape_options_of
+from .cold import without_cold_ids
 from .initial import module_with
 from .settings import Settings
 
@@ -19,7 +20,7 @@ def joined_options(options: Options, init: tuple[Fitted, Fitted], data: Interact
         raise ValueError("init must be a fitted GMF and a fitted MLP, in that order")
     if options.initialization is not None:
         raise ValueError("init= gives the first weights, so it cannot go with initialization")
-    for part in init:
+    for part in map(without_cold_ids, init):
         if part.user_ids != data.user_ids or part.item_ids != data.item_ids:
             raise ValueError("the models in init must have been fitted on these users and items")
 
@@ -37,7 +38,7 @@ def joined_options(options: Options, init: tuple[Fitted, Fitted], data: Interact
 
 
 def joined_module(init: tuple[Fitted, Fitted], settings: Settings) -> NCF:
-    gmf, mlp = init
+    gmf, mlp = map(without_cold_ids, init)
     state = NCF.from_pretrained(gmf.module, mlp.module).state_dict()
     for name in ("user_embedding.weight", "item_embedding.weight"):
         state[name] = state[name].to(settings.dtype)

@@ -269,6 +269,18 @@ def test_features_that_do_not_fit_are_refused_by_name(train, trained, tags):
         trained.add_users(None)
 
 
+def test_text_ids_can_follow_features_whose_ids_looked_like_integers():
+    pairs = Interactions([1, 1, 2, 3], ["7", "8", "x", "7"])
+    model = Recommender(epochs=1).fit(pairs, item_features=Features([7, 9], ["a", "a"]))
+    assert model.add_items(Features(["y"], ["a"])).item_ids_.tolist() == ["7", "8", "x", "9", "y"]
+
+
+def test_a_neumf_starts_from_parts_that_have_cold_ids(train, tags):
+    parts = [Recommender(name, **SMALL, epochs=3).fit(train, **tags) for name in ("gmf", "mlp")]
+    model = Recommender(epochs=1, random_state=0).fit(train, init=parts, **tags)
+    assert_fans_prefer(model, "jazz", "jazz-new", "rock-new")
+
+
 def test_the_memory_check_counts_the_tags(train, monkeypatch):
     monkeypatch.setattr(memory, "available", lambda device: 10**8)
     model = Recommender("mf", factors=64, epochs=0, device="cpu").fit(train)
