@@ -43,3 +43,21 @@ def test_an_update_copies_each_table_once(monkeypatch):
     monkeypatch.setattr(allocation, "zeros", counted)
     model.partial_fit(Interactions(model.user_ids_[:1], model.item_ids_[:1]))
     assert shapes == tables
+
+
+def test_thirty_updates_on_ml_100k_keep_up_with_a_refit(data_dir):
+    """A random fifth is held out. Of the rest, the last 30% by time arrives in thirty calls."""
+    data = Interactions.read(data_dir / "ml-100k" / "u.data")
+    train, test = (half.to_frame() for half in split(data, random_state=0))
+    train = train.sort_values("timestamp", kind="stable")
+    cut = int(0.7 * len(train))
+    model = Recommender(random_state=0).fit(pairs(train[:cut]))
+    earlier = pairs(test[test["user"].isin(model.user_ids_)])
+    before = model.score(earlier)
+    for rows in np.array_split(np.arange(cut, len(train)), 30):
+        model.partial_fit(pairs(train.iloc[rows]))
+    after, everyone = model.score(earlier), model.score(pairs(test))
+    refit = Recommender(random_state=0).fit(pairs(train)).score(pairs(test))
+    print(f"earlier users {before:.3f} to {after:.3f}; everyone {everyone:.3f}; refit {refit:.3f}")
+    assert after >= before
+    assert everyone > 0.92 * refit
