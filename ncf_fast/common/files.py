@@ -3,6 +3,7 @@
 import errno
 import gzip
 import os
+import shutil
 import signal
 import stat
 import threading
@@ -35,7 +36,7 @@ def _status_of_replaced(path: Path) -> os.stat_result | None:
     return status
 
 
-def _target_and_sibling(path: Path) -> tuple[Path, Path]:
+def _target_and_folder(path: Path) -> tuple[Path, Path]:
     target = Path(os.path.realpath(path))  # Write through a link, not over it.
     return target, target.with_name(f".{uuid.uuid4().hex}.partial")
 
@@ -45,19 +46,19 @@ def check_writable(path: str | os.PathLike[str]) -> None:
     try:
         _status_of_replaced(Path(path))
         # Not by `tempfile`, which on Windows answers a refusal by trying other names for ever.
-        _, sibling = _target_and_sibling(Path(path))
-        sibling.touch(exist_ok=False)
-        sibling.unlink()
+        _, folder = _target_and_folder(Path(path))
+        folder.mkdir()
+        folder.rmdir()
     except OSError as error:
         raise type(error)(f"cannot write {path}: {error.strerror}") from None
 
 
 @contextmanager
-def _removed_afterwards(sibling: Path) -> Iterator[None]:
+def _removed_afterwards(folder: Path) -> Iterator[None]:
     """Also on SIGTERM, whose default action runs no `finally`. A program's own handler stays."""
 
     def remove_and_end(number: int, frame: object) -> None:
-        sibling.unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
         raise SystemExit(128 + number)  # a container's first process outlives that signal
@@ -71,7 +72,7 @@ def _removed_afterwards(sibling: Path) -> Iterator[None]:
     finally:
         if handles_signal:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        sibling.unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _give_access_as(replaced: os.stat_result, sibling: Path) -> None:
@@ -94,24 +95,36 @@ def _sync_folder(folder: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file beside ``path``, which takes its place once the block has succeeded."""
+def sibling_of(path: Path) -> Iterator[Path]:
+    """A new file that takes the place of ``path`` once the block has succeeded.
+
+    It lies in a private folder beside ``path``, and so do any temporary files of its writer's.
+    """
     replaced = _status_of_replaced(path)
-    target, sibling = _target_and_sibling(path)
+    target, folder = _target_and_folder(path)
+    sibling = folder / "partial"
     try:
-        with _removed_afterwards(sibling):
-            with open(sibling, "xb") as file:
-                if replaced is not None:
-                    _give_access_as(replaced, sibling)
-                yield file
-                file.flush()
+        with _removed_afterwards(folder):
+            folder.mkdir(0o700)
+            sibling.touch()
+            fresh = sibling.stat()  # has the umask's mode, where safetensors would leave 0600
+            yield sibling
+            with open(sibling, "r+b") as file:
                 os.fsync(file.fileno())
+            _give_access_as(replaced or fresh, sibling)
             sibling.replace(target)
     except OSError as error:
-        if error.filename == str(sibling):
+        if error.filename in (str(folder), str(sibling)):
             raise OSError(error.errno, error.strerror, str(path)) from None
         raise
     _sync_folder(target.parent)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """`sibling_of`, opened."""
+    with sibling_of(path) as sibling, open(sibling, "wb") as file:
+        yield file
 
 
 @contextmanager

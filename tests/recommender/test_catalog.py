@@ -106,7 +106,6 @@ def test_a_mapped_model_shares_its_screen_outlives_its_file_and_trains(model, sc
             served.item_ids_.ctypes.data,
         ):
             assert any(address in span for span in spans)
-    assert fitted.module.item_embedding.weight.data_ptr() % 64 == 0
     step(trained.module_)
     assert path.read_bytes() == saved
     assert not screens

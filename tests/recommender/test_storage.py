@@ -201,11 +201,11 @@ from ncf_fast.fitted import container
 model = Recommender.load(sys.argv[1])
 print(*model.recommend(model.user_ids_[0])[0], flush=True)
 
-def write_half_and_die(file, metadata, tensors):
-    file.write(b"half")
+def write_half_and_die(tensors, path, metadata):
+    path.with_name(".tmpOfItsOwn").write_bytes(b"half")
     signal.raise_signal(int(sys.argv[2]))
 
-container._write_to = write_half_and_die
+container.save_file = write_half_and_die
 model.save(sys.argv[1])
 """
 
@@ -254,7 +254,9 @@ def test_so_is_a_table_of_an_unknown_format(tmp_path):
 def test_a_byte_stream_holds_what_a_file_does(trained, path):
     stream = io.BytesIO()
     trained.save(stream)
-    assert stream.getvalue() == path.read_bytes()
+    stream.seek(0)
+    streamed, saved = (container.read(place, 1) for place in (stream, path))
+    assert streamed[0] == saved[0]  # which has each tensor's checksum
     stream.seek(0)
     assert Recommender.load(stream).recommend_many().equals(trained.recommend_many())
     with pytest.raises(ValueError, match="in the stream: it is truncated"):
