@@ -42,6 +42,7 @@ def test_a_killed_rank_ends_the_job_and_three_ranks_resume_it(work, mode):
     status, printed = work.launch(3, "-m", "ncf_fast", *work.fit(mode, f"{flags} {epochs}"))
     assert status == 0, printed
     assert [line.split()[:2] for line in printed.splitlines()] == [
+        ["train.csv:", "took"],
         ["read", "61"],
         ["epoch", str(done + 1)],
         ["saved", mode],
