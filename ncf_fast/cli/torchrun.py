@@ -5,6 +5,7 @@ import uuid
 from argparse import Namespace
 from pathlib import Path
 
+from ..common.messages import logger
 from ..distributed.job import Job, joined
 from ..distributed.replicated import Replicas
 from ..fitted import storage
@@ -50,6 +51,7 @@ def _sharded(arguments: Namespace, options: Options, job: Job) -> None:
     if arguments.item_features or arguments.user_features:
         raise ValueError("--shard-tables takes no features; without it, torchrun trains with them")
     check_can_shard(options)
+    logger.propagate = False  # importing TorchRec adds a root handler, which would repeat each line
     scratch = job.once(lambda: f"{arguments.output}.{uuid.uuid4().hex[:8]}.shards")
     folder = Path(arguments.checkpoint or scratch)
     outputs = arguments.output, arguments.history, arguments.plot
