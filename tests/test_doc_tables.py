@@ -3,16 +3,16 @@
 import json
 from pathlib import Path
 
-from ncf_fast_benchmarks.doc_tables import GENERATED, PAGE, RESULTS, markdown, regenerated
+from ncf_fast_benchmarks.doc_tables import GENERATED, PAGES, RESULTS, WRITERS, markdown, regenerated
 
 ROOT = Path(__file__).parents[1]
 
 
 def test_the_tables_are_as_generated():
     """If not: python -m ncf_fast_benchmarks.doc_tables"""
-    page = (ROOT / PAGE).read_text()
-    assert all(f"<!-- generated: {name} -->" in page for name in GENERATED)
-    assert regenerated(page, ROOT / RESULTS) == page
+    pages = "".join((ROOT / page).read_text() for page in PAGES)
+    assert all(f"<!-- generated: {name} -->" in pages for name in WRITERS)
+    assert regenerated(pages, ROOT / RESULTS) == pages
 
 
 def test_a_table_gives_ratios_and_leaves_out_what_was_not_measured(tmp_path):

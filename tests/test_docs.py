@@ -47,7 +47,7 @@ def test_python_examples_run(page, clicks):
     assert len(namespace) > 1
 
 
-@pytest.mark.parametrize("page", ["README.md", "cli.md"])
+@pytest.mark.parametrize("page", ["README.md", "cli.md", "features.md"])
 def test_command_examples_run(page, clicks):
     lines = [words for words in commands(page, "ncf-fast") if words != ["demo"]]
     assert lines

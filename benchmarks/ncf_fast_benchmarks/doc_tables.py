@@ -1,10 +1,11 @@
-"""Rewrite the tables of docs/benchmarks.md from the saved results of `train`, `rank` and `cost`.
+"""Rewrite the manual's tables from the saved results of `train`, `rank`, `serve` and `cost`.
 
 Run it from the repository's root: python -m ncf_fast_benchmarks.doc_tables
 """
 
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,8 @@ Row = dict[str, Any]
 Case = dict[str, Row]  # its row for each implementation
 Cell = Callable[[Case], str]  # raises KeyError for what was not measured
 
-PAGE, RESULTS = Path("docs/benchmarks.md"), Path("benchmarks/results")
+PAGES = Path("docs/benchmarks.md"), Path("docs/serving.md")
+RESULTS = Path("benchmarks/results")
 _BLOCK = re.compile(r"(<!-- generated: (\S+) -->\n).*?(<!-- end -->)", re.S)
 _NAMING = ("users", "items", "shape", "loss", "batch_size", "negatives")
 _TABLE_NAMES = {TABLES["ml-1m"]: "ML-1M", TABLES["1m"]: "1M x 1M"}
@@ -173,16 +175,36 @@ def cost_markdown(results: Path) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
+def serve_markdown(results: Path) -> str:
+    saved = load(str(results / "serve.json"))
+    lines = [["model", "request", "by", "p50, ms", "p99, ms", "over the baseline, p50 / p99"]]
+    lines.append(["---"] * 6)
+    for row in saved["results"]:
+        if "p50_ratio" in row:
+            names = [row[field] for field in ("model", "request", "implementation")]
+            times = [f"{row[field]:.1f}" for field in ("p50_ms", "p99_ms")]
+            lines.append([*names, *times, "{p50_ratio:.2f}x / {p99_ratio:.2f}x".format(**row)])
+    table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    source = f"[serve.json](../{RESULTS.as_posix()}/serve.json) ({hardware_of(saved)})"
+    return f"{table}\nFrom {source}.\n"
+
+
+WRITERS: dict[str, Callable[[Path], str]] = {
+    "cost": cost_markdown,
+    "serve": serve_markdown,
+    **{name: partial(markdown, table) for name, table in GENERATED.items()},
+}
+
+
 def regenerated(page: str, results: Path) -> str:
     """The page, with each `<!-- generated: NAME -->` block written anew."""
 
     def written(block: re.Match[str]) -> str:
-        name = block[2]
-        table = cost_markdown(results) if name == "cost" else markdown(GENERATED[name], results)
-        return f"{block[1]}\n{table}\n{block[3]}"
+        return f"{block[1]}\n{WRITERS[block[2]](results)}\n{block[3]}"
 
     return _BLOCK.sub(written, page)
 
 
 if __name__ == "__main__":
-    PAGE.write_text(regenerated(PAGE.read_text(), RESULTS))
+    for path in PAGES:
+        path.write_text(regenerated(path.read_text(), RESULTS))

@@ -2,6 +2,7 @@
 
 import re
 from importlib import import_module
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -91,6 +92,8 @@ def test_a_pipelined_wgmma_races_and_the_launcher_refuses_it(planted, left_kind,
         assert not run.races
         with pytest.raises(KernelError, match="pipelines a wgmma in product"):
             launch.refuse_pipelined_wgmma(multiply(planted, left_kind, 2))
+    if not version("triton").startswith(("3.6", "3.7")):
+        expected = expected[-1:]  # later PTX keeps the registers apart, and ptxas then joins them
     for pattern in expected:
         assert any(re.search(pattern, race.kind) for race in run.races), run.races
 
