@@ -80,13 +80,14 @@ def indices(name: str, values: Tensor, dims: tuple[int, ...]) -> Tensor:
     return values.long()
 
 
-def columns(name: str, values: Tensor, users: Tensor, dims: tuple[int, ...] = (1, 2)) -> Tensor:
-    """Return [B] or [B, C] indices as int64 [B, C]."""
+def per_user(name: str, values: Tensor, users: Tensor, dims: tuple[int, ...] = (1, 2)) -> Tensor:
+    """Return [B] or [B, C] indices as int64."""
     values = indices(name, values, dims)
-    check_one_device([users, values])
+    if values.device != users.device:
+        check_one_device([users, values])
     if values.shape[0] != users.shape[0]:
         raise ValueError(f"{name} has {values.shape[0]} rows, but users has {users.shape[0]}")
-    return values if values.ndim == 2 else values.unsqueeze(1)
+    return values
 
 
 def per_term(name: str, values: Tensor, rows: int, terms: int) -> Tensor:

@@ -33,7 +33,8 @@ def _checked(objective: Objective, items: Tensor) -> Objective:
 def paired(users: Tensor, items: Tensor) -> Batch:
     """Of [B] users and [B] or [B, C] items."""
     users = arguments.indices("users", users, (1,))
-    return Batch(users, arguments.columns("items", items, users))
+    items = arguments.per_user("items", items, users)
+    return Batch(users, items if items.ndim == 2 else items.unsqueeze(1))
 
 
 def labelled(
@@ -57,10 +58,11 @@ def ranked(
     shape = negatives.shape
     if len(shape) == 2 and shape[1] == 0:
         raise ValueError("negatives must hold at least one item for each user")
-    items = arguments.columns("positives", positives, users, (1,))
+    positives = arguments.per_user("positives", positives, users, (1,))
     if len(shape) == 2 and shape[0] == 1 and users.shape[0] != 1:
         if may_share:
+            items = positives.unsqueeze(1)
             return Batch(users, items, negatives[0]), _checked(objective, items)
         negatives = negatives.expand(users.shape[0], -1)
-    items = torch.cat([items, arguments.columns("negatives", negatives, users)], 1)
+    items = torch.column_stack([positives, arguments.per_user("negatives", negatives, users)])
     return Batch(users, items), _checked(objective, items)

@@ -113,7 +113,7 @@ def training_modes(head: Head, pairs: int) -> tuple[bool, float]:
 def _in_flat_order(layers: list[Weights], norms: list[Any]) -> list[Tensor]:
     tensors: list[Tensor] = []
     for index, layer in enumerate(layers):
-        tensors += layer
+        tensors += [layer.weight, layer.bias]
         if norms and index < len(norms):
             tensors += [norms[index].weight, norms[index].bias]
     return tensors

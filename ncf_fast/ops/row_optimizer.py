@@ -1,13 +1,13 @@
 """What `optim`'s optimizers share: each parameter is a table, whose touched rows are updated."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, wraps
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from ncf_fast_kernels.contract import RowState, Rule
 from ncf_fast_kernels.traits import RuleKind
@@ -45,6 +45,25 @@ def check_rule(group: dict[str, Any]) -> None:
         raise ValueError(f"this optimizer cannot follow a parameter group with {foreign[0]}")
 
 
+def _hooked_when_watched(step: Callable[..., Any]) -> Callable[..., Any]:
+    """torch wraps `step` for hooks and the profiler, at a cost even if there are none."""
+    hooked = torch.optim.Optimizer.profile_hook_step(step)
+
+    @wraps(step)
+    def either(self: Any, *arguments: Any, **named: Any) -> Any:
+        is_watched = (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or torch.autograd._profiler_enabled()
+        )
+        return (hooked if is_watched else step)(self, *arguments, **named)
+
+    either.hooked = True  # type: ignore[attr-defined]  # so torch does not wrap it again
+    return either
+
+
 class RowOptimizer(torch.optim.Optimizer):
     _kind: RuleKind
     # The state dict's names for `RowState.mean` and `RowState.square`.
@@ -58,7 +77,7 @@ class RowOptimizer(torch.optim.Optimizer):
         checked_number("weight_decay", defaults["weight_decay"])
         super().__init__(params, {**defaults, "backend": backend})
 
-    @torch.no_grad()
+    @_hooked_when_watched
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient.
 
@@ -73,8 +92,9 @@ class RowOptimizer(torch.optim.Optimizer):
             check_rule(group)
             parameters = [p for p in group["params"] if p.grad is not None and p.numel()]
             if parameters and not self._update_prepared(parameters, group):
-                for parameter in self._update_together(parameters, group):
-                    self._update(parameter, group)
+                with torch.no_grad():
+                    for parameter in self._update_together(parameters, group):
+                        self._update(parameter, group)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:

@@ -6,6 +6,10 @@ import pickle
 import pytest
 import torch
 from torch.nn import Parameter
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from ncf_fast import nn
 from ncf_fast.optim import LazyAdam, RowWiseAdagrad
@@ -157,3 +161,22 @@ def test_a_step_leaves_the_gradient_as_it_was(backend, device, optimizer):
     before = table.grad.to_dense()
     optimizer([table], backend=backend).step()
     torch.testing.assert_close(table.grad.to_dense(), before)
+
+
+def test_step_hooks_and_the_profiler_see_a_step():
+    weight = torch.nn.Parameter(torch.ones(3))
+    weight.grad = torch.ones(3)
+    optimizer, seen = LazyAdam([weight]), []
+    registers = (
+        optimizer.register_step_pre_hook,
+        optimizer.register_step_post_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+    )
+    for count, register in enumerate(registers, 1):
+        with register(lambda *_: seen.append(True)):
+            optimizer.step()
+        assert len(seen) == count
+    with torch.profiler.profile() as profile:
+        optimizer.step()
+    assert "Optimizer.step#LazyAdam.step" in {event.name for event in profile.events()}

@@ -249,5 +249,5 @@ def test_fine_tuning_at_the_defaults_keeps_what_pre_training_learned(halves):
     joined, tuned = (
         Recommender(epochs=epochs, random_state=0).fit(train, init=parts) for epochs in (0, 2)
     )
-    assert tuned.settings_["learning_rate"] < parts[0].settings_["learning_rate"] / 5
+    assert tuned.settings_["learning_rate"] == 0.001 < parts[0].settings_["learning_rate"]
     assert evaluate(tuned, test)["ndcg@10"] > 0.95 * evaluate(joined, test)["ndcg@10"]

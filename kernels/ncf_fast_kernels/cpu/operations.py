@@ -102,9 +102,7 @@ def empty(*shape: int) -> Tensor:
 
 
 def holding(value: float) -> Tensor:
-    tensor = empty()
-    scalar_of(tensor).value = value
-    return tensor
+    return torch.from_numpy(np.array(value, np.float32))  # cheaper than torch's own factories
 
 
 def new_statistics(shape: Architecture, *steps: int) -> Tensor | None:

@@ -9,7 +9,7 @@ from ..contract import Batch, Learner, Objective, Rule
 from ..preparing import Mirror, Trained
 from ..summing import TableGradient
 from . import simd, step_kernels, turns
-from .jit import call, kernel
+from .jit import call, helper, kernel
 from .matrix import address_of, scalar_of
 from .operations import RowUpdate, check_batch, holding
 from .steps import describe_steps, new_buffers, targets_of, threads_for_steps
@@ -17,7 +17,7 @@ from .updates import raw_rule
 from .workspace import new_workspace
 
 
-@kernel
+@helper
 def _copy_pieces(pieces: np.ndarray, flat: int, into_flat: bool) -> None:
     """Each row of `pieces` is an address and a length."""
     for index in range(len(pieces)):
@@ -26,6 +26,21 @@ def _copy_pieces(pieces: np.ndarray, flat: int, into_flat: bool) -> None:
         for place in range(length):
             simd.floats(target)[place] = simd.floats(source)[place]
         flat += 4 * length
+
+
+@kernel
+def _begin(pieces: np.ndarray, flat: int, board: np.ndarray, losses: np.ndarray) -> None:
+    _copy_pieces(pieces, flat, True)
+    board.fill(0)
+    losses.fill(0)
+
+
+@kernel
+def _end(pieces: np.ndarray, flat: int, counts: np.ndarray, losses: np.ndarray) -> float:
+    _copy_pieces(pieces, flat, False)
+    for index in range(len(counts)):
+        counts[index] += 1
+    return losses[0]
 
 
 def _likeness(batch: Batch, objective: Objective) -> tuple[object, ...]:
@@ -53,6 +68,8 @@ class _Step:
         places = [(piece.data_ptr(), len(piece)) for piece in mirror.pieces]
         self.pieces = np.array(places, np.int64).reshape(-1, 2)
         self.counts = mirror.counts.numpy()
+        self.board = turns.new_board(1)
+        self.losses = np.zeros(1)
         self.next_step = scalar_of(learner.rule.step)
         self.rates = scalar_of(learner.rule.lr), scalar_of(learner.head_rule.lr)
 
@@ -79,13 +96,12 @@ class _Step:
             return None
         check_batch(batch, *self.rows)
         steps = self._steps_for(batch, objective)
-        board, losses = turns.new_board(1), np.zeros(1)
-        _copy_pieces(self.pieces, steps.inputs.head, True)
+        board, losses = self.board, self.losses
+        _begin(self.pieces, steps.inputs.head, board, losses)
         call(step_kernels.take_steps, False, self.workspace, steps, self.targets, board, losses, 0)
-        _copy_pieces(self.pieces, steps.inputs.head, False)
+        loss_sum = _end(self.pieces, steps.inputs.head, self.counts, losses)
         self.next_step.value += 1
-        self.counts += 1
-        return holding(losses[0] / steps.positives)
+        return holding(loss_sum / steps.positives)
 
 
 def prepare_step(
