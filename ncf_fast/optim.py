@@ -12,6 +12,7 @@ from .ops import small_adam
 from .ops.binding import keeps_head_by_rows, refusal
 from .ops.fused_step import BoundStep
 from .ops.row_optimizer import RowOptimizer, scratch_of, state_of
+from .ops.staged import Given
 
 __all__ = ["FusedStep", "LazyAdam", "RowWiseAdagrad"]
 
@@ -136,10 +137,14 @@ class FusedStep:
             if keeps_head_by_rows(optimizer, criterion.model.head):
                 return self._ordinary_step(*batch, weight=weight, **named)
             bound = self._bound = BoundStep(criterion, optimizer)
-        examples, objective = bound.parsed(nn.objective_of(criterion, weight), *batch, **named)
-        if not examples.items.numel():  # `train_steps` wants at least one term
-            return self._ordinary_step(*batch, weight=weight, **named)
-        loss = bound.step(examples, objective)
+        objective = nn.objective_of(criterion, weight)
+        given = Given(batch, named if weight is None else named | {"weight": weight})
+        loss = bound.repeat(objective, given)
+        if loss is None:
+            examples, objective = bound.parsed(objective, *batch, **named)
+            if not examples.items.numel():  # `train_steps` wants at least one term
+                return self._ordinary_step(*batch, weight=weight, **named)
+            loss = bound.step(examples, objective, given)
         optimizer._opt_called = True  # type: ignore[attr-defined]  # a scheduler looks for this
         return loss
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from .contract import Batch, Objective, RowState, Rule
+from .contract import RowState, Rule
 from .summing import TableGradient
 
 
@@ -23,8 +23,8 @@ class Mirror(NamedTuple):
 class PreparedStep(Protocol):
     """What a back end's `prepare_step(learner, mirror, batch, objective)` may return."""
 
-    def __call__(self, batch: Batch, objective: Objective) -> Tensor | None:
-        """Take one step and return its loss. None, with nothing done, if the batch is unlike."""
+    def __call__(self) -> Tensor:
+        """Take one step on what the batch and the objective now hold, and return its loss."""
 
 
 class Trained(NamedTuple):

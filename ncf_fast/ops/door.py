@@ -155,19 +155,10 @@ class Door(NamedTuple):
     def prepared_step(
         self, learner: checks.CheckedLearner, mirror: Mirror, batch: Batch, objective: Objective
     ) -> PreparedStep | None:
-        """For batches like this one, while the caller sees to it that no tensor moves."""
-        model = learner.model
-        prepare = getattr(dispatch.choose(self.backend, model), "prepare_step", None)
-        checks.check_examples(model, batch, objective, 1)
-        prepared = prepare(learner.learner, mirror, batch, objective) if prepare else None
-        if prepared is None:
-            return None
-
-        def step(batch: Batch, objective: Objective) -> Tensor | None:
-            checks.check_examples(model, batch, objective, 1)
-            return prepared(batch, objective)
-
-        return step
+        """The caller may refill the batch, and must see to it that no tensor moves."""
+        prepare = getattr(dispatch.choose(self.backend, learner.model), "prepare_step", None)
+        checks.check_examples(learner.model, batch, objective, 1)
+        return prepare(learner.learner, mirror, batch, objective) if prepare else None
 
     def prepared_updates(self, trained: Sequence[Trained], rule: Rule) -> PreparedUpdates | None:
         """For rules of this kind, while the caller sees to it that no tensor moves."""

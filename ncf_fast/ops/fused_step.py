@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ncf_fast_kernels.contract import Batch, Objective
-from ncf_fast_kernels.preparing import PreparedStep
 from ncf_fast_kernels.traits import loss_traits, terms_per_user
 
 from . import batches, dispatch, flat_head
@@ -15,6 +14,7 @@ from .binding import Binding, Mode, refusal
 from .door import Door
 from .graph import Graphed
 from .row_optimizer import RowOptimizer, host_scalar
+from .staged import Given, Staged
 
 GRAPHED_DEVICES = {"cuda"}
 
@@ -27,11 +27,10 @@ class BoundStep:
         self.module = criterion.model
         self.binding = Binding(criterion, optimizer)
         self.mode: Mode | None = None
-        self.prepared: PreparedStep | None = None
-        self.prepared_by: Door | None = None
+        self.staged: Staged | None = None
         self.is_graphed = self.binding.counts.device.type in GRAPHED_DEVICES
         self.graph = Graphed()
-        self.constants: tuple[Any, ...] = ()  # what the graph takes to be constant
+        self.constants: tuple[Any, ...] = ()  # what the graph or the staged step takes as constant
 
     def serves(self, criterion: Any, optimizer: RowOptimizer) -> bool:
         is_same = criterion is self.criterion and optimizer is self.binding.optimizer
@@ -60,19 +59,40 @@ class BoundStep:
         if mode != self.mode:
             self.learner = binding.learner(mode)
             self.mode = mode
-            self.prepared = None
+            self.staged = None
         return mode
 
-    def step(self, batch: Batch, objective: Objective) -> Tensor:
-        """The loss of a batch that has at least one term."""
+    def _dropout_seed(self) -> Tensor:
+        """The seed that the criterion would draw, less the number that a step adds."""
+        next_step = self.binding.next_step
+        return torch.randint(1 << 31, (), device=next_step.device) - next_step
+
+    def _options(self, objective: Objective) -> tuple[Any, ...]:
+        return self._backend(), objective.l2, objective.temperature, self.criterion.reduction
+
+    def repeat(self, objective: Objective, given: Given) -> Tensor | None:
+        """The loss of a step like the last. None, with nothing done, if it is not like it."""
+        staged = self.staged
+        if staged is None or given.likeness() != staged.likeness:
+            return None
+        self._refresh(staged.pairs)
+        if staged is not self.staged or self._options(objective) != self.constants:
+            return None
+        staged.take(given)
+        if staged.seed is not None:
+            staged.seed.copy_(self._dropout_seed())
+        loss = staged.step()
+        self.binding.finish()
+        return loss
+
+    def step(self, batch: Batch, objective: Objective, given: Given) -> Tensor:
+        """The loss of a batch that has at least one term, and that was parsed from `given`."""
         if not batches.is_fusable(objective, self.criterion.reduction):
             raise refusal("labels or a weight that require a gradient")
         binding = self.binding
         positives, columns = batch.items.shape
         mode = self._refresh(positives * columns)
-        seed = None
-        if mode.dropout:  # the seed that the criterion would draw; a step adds its number
-            seed = torch.randint(1 << 31, (), device=binding.counts.device) - binding.next_step
+        seed = self._dropout_seed() if mode.dropout else None
         dtype = binding.loss_sum.dtype
         inputs = (
             batch.users.contiguous(),
@@ -85,14 +105,14 @@ class BoundStep:
         loss = None
         if self.is_graphed:
             self._replay(objective, inputs)
-        elif (loss := self._learn_prepared(objective, *inputs)) is None:
+        elif (loss := self._learn_staged(objective, inputs, given)) is None:
             self._learn(objective, *inputs)
         binding.finish()
         return binding.loss_sum.div(host_scalar(positives, dtype)) if loss is None else loss
 
-    def _door(self) -> Door:
+    def _backend(self) -> str:
         backend = self.module.backend
-        return Door(self.binding.table_groups.first["backend"] if backend == "auto" else backend)
+        return self.binding.table_groups.first["backend"] if backend == "auto" else backend
 
     def _examples(self, objective: Objective, *inputs: Any) -> tuple[Batch, Objective]:
         users, items, shared, seed, target, weight = inputs
@@ -104,23 +124,26 @@ class BoundStep:
         )
         return Batch(users, items, shared, seed), objective
 
-    def _learn_prepared(self, objective: Objective, *inputs: Any) -> Tensor | None:
+    def _learn_staged(
+        self, objective: Objective, inputs: tuple[Tensor | None, ...], given: Given
+    ) -> Tensor | None:
         """The loss, or None if the back end does not prepare for this kind of step."""
-        batch, objective = self._examples(objective, *inputs)
-        door = self._door()
-        if self.prepared is not None and door == self.prepared_by:
-            loss = self.prepared(batch, objective)
-            if loss is not None:
-                return loss
-        self.prepared = door.prepared_step(self.learner, self.binding.mirror, batch, objective)
-        self.prepared_by = door
-        return None if self.prepared is None else self.prepared(batch, objective)
+        copies = [None if tensor is None else tensor.clone() for tensor in inputs]
+        batch, objective = self._examples(objective, *copies)
+        self.staged = None  # which frees its scratch first
+        door = Door(self._backend())
+        prepared = door.prepared_step(self.learner, self.binding.mirror, batch, objective)
+        if prepared is None:
+            return None
+        self.staged = Staged(prepared, batch, objective, given)
+        self.constants = self._options(objective)
+        return prepared()
 
     def _learn(self, objective: Objective, *inputs: Any) -> None:
         batch, objective = self._examples(objective, *inputs)
         positives, columns = batch.items.shape
         self.binding.before_step()
-        statistics = self._door().train_steps(self.learner, batch, objective, positives)
+        statistics = Door(self._backend()).train_steps(self.learner, batch, objective, positives)
         self.binding.after_step()
         if statistics is not None:
             flat_head.track_statistics(self.binding.head, statistics[0], positives * columns)
@@ -128,8 +151,7 @@ class BoundStep:
     def _replay(self, objective: Objective, inputs: tuple[Tensor | None, ...]) -> None:
         devices = [None if tensor is None else tensor.device for tensor in inputs]
         momenta = [norm.momentum for norm in self.binding.head.norms]
-        loss = objective.l2, objective.temperature, self.criterion.reduction
-        constants = self.mode, self._door(), loss, devices, momenta
+        constants = self.mode, self._options(objective), devices, momenta
         if constants != self.constants:
             self.graph = Graphed()
             self.constants = constants

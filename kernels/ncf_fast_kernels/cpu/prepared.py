@@ -10,7 +10,7 @@ from ..preparing import Mirror, Trained
 from ..summing import TableGradient
 from . import simd, step_kernels, turns
 from .jit import call, helper, kernel
-from .matrix import address_of, scalar_of
+from .matrix import scalar_of
 from .operations import RowUpdate, check_batch, holding
 from .steps import describe_steps, new_buffers, targets_of, threads_for_steps
 from .updates import raw_rule
@@ -43,12 +43,6 @@ def _end(pieces: np.ndarray, flat: int, counts: np.ndarray, losses: np.ndarray) 
     return losses[0]
 
 
-def _likeness(batch: Batch, objective: Objective) -> tuple[object, ...]:
-    """All that must be equal for the same records to serve."""
-    shared = None if batch.shared is None else batch.shared.shape
-    return batch.items.shape, shared, objective.kind, objective.l2, objective.temperature
-
-
 class _Step:
     def __init__(
         self, learner: Learner, mirror: Mirror, batch: Batch, objective: Objective
@@ -62,7 +56,8 @@ class _Step:
         steps = describe_steps(learner, batch, objective, positives, 1)
         self.steps = steps._replace(buffers=buffers)
         self.targets = targets_of(learner, self.steps)
-        self.likeness = _likeness(batch, objective)
+        self.batch = batch
+        self.objective = objective  # kept alive, since `steps` has its addresses
         self.learner = learner
         self.rows = len(learner.parameters[0]), len(learner.parameters[1])
         places = [(piece.data_ptr(), len(piece)) for piece in mirror.pieces]
@@ -73,29 +68,18 @@ class _Step:
         self.next_step = scalar_of(learner.rule.step)
         self.rates = scalar_of(learner.rule.lr), scalar_of(learner.head_rule.lr)
 
-    def _steps_for(self, batch: Batch, objective: Objective) -> step_kernels.Steps:
+    def _next_steps(self) -> step_kernels.Steps:
         steps = self.steps
         if (steps.rule.lr, steps.head_rule.lr) != (self.rates[0].value, self.rates[1].value):
             rule, head_rule = raw_rule(self.learner.rule), raw_rule(self.learner.head_rule)
             steps = self.steps = steps._replace(rule=rule, head_rule=head_rule)
-        inputs = steps.inputs._replace(
-            users=batch.users.data_ptr(),
-            items=batch.items.data_ptr(),
-            shared=address_of(batch.shared),
-            seed=0 if batch.seed is None else int(batch.seed),
-        )
-        raw = steps.objective._replace(
-            target=address_of(objective.target),
-            weight=address_of(objective.weight),
-            scale=objective.scale,
-        )
-        return steps._replace(inputs=inputs, objective=raw, first_step=self.next_step.value)
+        if self.batch.seed is not None:
+            steps = steps._replace(inputs=steps.inputs._replace(seed=int(self.batch.seed)))
+        return steps._replace(first_step=self.next_step.value)
 
-    def __call__(self, batch: Batch, objective: Objective) -> Tensor | None:
-        if _likeness(batch, objective) != self.likeness:
-            return None
-        check_batch(batch, *self.rows)
-        steps = self._steps_for(batch, objective)
+    def __call__(self) -> Tensor:
+        check_batch(self.batch, *self.rows)
+        steps = self._next_steps()
         board, losses = self.board, self.losses
         _begin(self.pieces, steps.inputs.head, board, losses)
         call(step_kernels.take_steps, False, self.workspace, steps, self.targets, board, losses, 0)
