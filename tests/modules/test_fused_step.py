@@ -97,6 +97,33 @@ def test_sums_weights_keywords_and_an_empty_batch(build, draw):
         twins.step(users.int(), positives, negatives=negatives, weight=torch.rand(rows).double())
 
 
+# Each gives positional and named arguments. Some are square, where a transposed copy would fit.
+FORMS = {
+    "negatives": (nn.BPRLoss, lambda u, i: ((u, i[:, 0], i[:, 1:]), {})),
+    "one_negative": (nn.BPRLoss, lambda u, i: ((u.int(), i[:, 0], i[:, 1]), {})),
+    "shared": (nn.SoftmaxLoss, lambda u, i: ((u, i[:, 0], i[:1, 1:]), {})),
+    "repeated": (nn.BPRLoss, lambda u, i: ((u, i[:, 0], i[:1, 1:]), {})),
+    "named": (nn.BPRLoss, lambda u, i: ((u,), {"negatives": i[:, 1], "positives": i[:, 0]})),
+    "user_weights": (nn.BPRLoss, lambda u, i: (triples(u, i), {"weight": torch.rand(4)})),
+    "term_weights": (nn.BPRLoss, lambda u, i: (triples(u, i), {"weight": torch.rand(4, 4)})),
+    "labels": (nn.BCEWithLogitsLoss, lambda u, i: (labelled(u, i[:, 1:]), {})),
+    "one_label": (nn.BCEWithLogitsLoss, lambda u, i: (labelled(u, i[:, 0]), {})),
+}
+
+
+@on_numba
+@pytest.mark.parametrize("options", [{"model": "mf"}, {"dropout": 0.3}], ids=["mf", "dropout"])
+@pytest.mark.parametrize("form", FORMS)
+def test_batches_like_the_last_are_read_afresh_and_left_unchanged(build, draw, form, options):
+    loss, arguments_of = FORMS[form]
+    twins = Twins(loss(build(sparse=True, **options)[0]))
+    calls = [arguments_of(*draw(4, 5)) for _ in range(3)]
+    before = copy.deepcopy(calls)
+    for batch, named in calls:
+        twins.step(*batch, **named)
+    torch.testing.assert_close(calls, before, rtol=0, atol=0)
+
+
 @on_numba
 @pytest.mark.filterwarnings("error")
 def test_schedulers_groups_and_ordinary_steps_in_between(build, draw):
