@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from ncf_fast import Recommender
+from ncf_fast.fitted import container
 
 SEEDED = "--random-state 1 --epochs 2 --weight-decay 0"
 ADAGRAD = f"{SEEDED} --optimizer rowwise_adagrad"
@@ -102,10 +105,25 @@ def test_resuming_after_a_signal_or_a_torn_save(work, seen, broken, resumed):
     work.assert_matches_one_process(resumed, RESUMED)
 
 
+def take_the_released_state(checkpoint):
+    """Replace the tensors of one process's checkpoint by those of the sharded fixture."""
+    description, own = container.read(checkpoint, newest_version=1)
+    merged = checkpoint.with_suffix(".pt")
+    dcp_to_torch_save(next((FIXTURES / "format-1-sharded").glob("shards-*")), merged)
+    released = torch.load(merged)
+    assert released.keys() == own.keys()
+    container.write(checkpoint, description, released)
+
+
 def test_a_checkpoint_of_the_first_release_resumes(work, seen):
     printed = seen["released"][0]["printed"]
     assert ("epoch 2 " in printed, "epoch 3 " in printed) == (False, True)
-    assert work.alone([*RELEASED, "-o", "released-alone", "--optimizer", "rowwise_adagrad"]) == 0
+    alone = [*RELEASED, "-o", "released-alone", "--optimizer", "rowwise_adagrad"]
+    alone += ["--checkpoint", "alone-state"]
+    assert work.alone([*alone, "--epochs", "2"]) == 0
+    # Both go on from the same state, since the fixture's epochs have another CPU's rounding.
+    take_the_released_state(work.folder / "alone-state")
+    assert work.alone([*alone, "--resume"]) == 0
     work.assert_same_tensors("released", "released-alone")
 
 
