@@ -15,7 +15,7 @@ from ncf_fast_kernels.reference.ranking import best_first, expand_lists
 from . import checks
 from .door import Door
 
-CHUNK_FLOATS = 1 << 24  # of item rows and halves at a time
+CHUNK_FLOATS = 1 << 22  # of item rows and halves at a time
 
 
 def _halves(model: Model, table: Table, rows: Tensor | slice, *, of_users: bool) -> Halves:

@@ -21,6 +21,11 @@ def all_scores(oracle):
     return oracle(torch.arange(23), torch.arange(31).expand(23, -1)).detach()
 
 
+def rank_in_chunks_of(floats, monkeypatch):
+    monkeypatch.setattr(ranking, "CHUNK_FLOATS", floats)
+    monkeypatch.setattr(ranking.Door, "chunk_factor", lambda *_: 1)
+
+
 def randomise_statistics(module, oracle):
     for ours, theirs in zip(module.head.norms, oracle.norms, strict=True):
         theirs.running_mean.normal_()
@@ -147,7 +152,7 @@ def test_from_pretrained_mixes_the_logits(build, draw, backend, product, options
     ],
 )
 def test_top_k(build, device, monkeypatch, chunk, k, items, exclude, seen_rows):
-    monkeypatch.setattr(ranking, "CHUNK_FLOATS", chunk * 14)
+    rank_in_chunks_of(chunk * 14, monkeypatch)
     (module, oracle), users = build(), [22, 0, 7, 0, 3]
     lists = [torch.randint(31, (user,)).tolist() for user in range(22)] + [list(range(31))]
     scores, seen = all_scores(oracle), None
@@ -169,7 +174,7 @@ def test_top_k(build, device, monkeypatch, chunk, k, items, exclude, seen_rows):
 
 
 def test_top_k_gives_ties_to_the_lower_index_across_chunks(build, monkeypatch):
-    monkeypatch.setattr(ranking, "CHUNK_FLOATS", 4 * 5)
+    rank_in_chunks_of(4 * 5, monkeypatch)
     module, _ = build("mf")
     module.item_embedding.weight.data.zero_()
     assert module.top_k([1], 10)[1].tolist() == [list(range(10))]

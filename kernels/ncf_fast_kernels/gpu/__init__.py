@@ -40,7 +40,7 @@ __all__ = [
 
 NAME = "triton"
 SUMS_IN_PLACE = True
-CHUNK_FACTOR = 8  # each chunk of items costs a dozen launches
+CHUNK_FACTOR = 32  # each chunk of items costs a dozen launches
 MAX_ROWS = 2**31 - 1024  # row numbers are 32 bits wide, also those that a last tile masks
 
 
