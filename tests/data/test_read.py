@@ -146,6 +146,7 @@ def test_doubt_is_an_error_that_names_the_cause(read, content, options, cause):
         (CLEAN + "NULL,a,1,\n", "'NULL' among the user ids counts as an id"),
         ("user,item\n1,a\n2,a \n", "merged 1 item id"),
         ("user,item,weight,colour\n1,2,3,red\n", "'weight' is unused"),
+        ('user,item,time\n1,2,"964,982,703"\n', "left out the timestamps"),
         (CLEAN + "#DIV/0!,a,1,\n", "'#DIV/0!' among the user ids"),
         ("user,item\nann,a\nn/a,b\n", "'n/a' among the user ids"),
         ("user,item\n(id),(sku)\n1,2\n3,4\n", "'(sku)' among the item ids"),
@@ -257,3 +258,8 @@ def test_titles_are_joined_by_id(tmp_path, content):
     path = tmp_path / "titles"
     path.write_text(content, "latin-1")
     assert read_titles(path, encoding="latin-1").of(["1", 3, 2]).tolist() == ["NA", "", "Été, The"]
+
+
+def test_a_delimiter_at_the_end_of_each_line_leaves_the_weights_in_use(read):
+    data = read("user,item,weight,\n1,a,2,\n2,b,5,\n")
+    assert data.weights.tolist() == [2, 5]

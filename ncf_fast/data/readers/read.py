@@ -50,7 +50,7 @@ def read_pairs(
             if needs_times:
                 raise
             why_no_timestamps = str(error)
-            logger.info("left out the timestamps: %s", error)
+            logger.warning("left out the timestamps: %s", error)
     pa.default_memory_pool().release_unused()
     pairs = within_bounds(replace(pairs, why_no_timestamps=why_no_timestamps), filters)
     check_ids(pairs.user_ids, "user")

@@ -105,7 +105,9 @@ def _usual_weight(source: Source, taken: Collection[int]) -> dict[str, int]:
     if not weights:
         return {}
     # Among other columns, "weight" may well be a product's kilograms.
-    if len({*taken, *usual_columns(source, "timestamp"), weights[0]}) == len(source.names):
+    understood = {*taken, *usual_columns(source, "timestamp"), weights[0]}
+    others = [at for at in range(len(source.names)) if at not in understood]
+    if not any(source.names[at] or source.first_values(at) for at in others):
         return {"weight": weights[0]}
     name = shown(source.names[weights[0]])
     logger.warning("the column %s is unused; pass %s to use it", name, option("weight"))
