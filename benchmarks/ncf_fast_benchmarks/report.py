@@ -134,29 +134,36 @@ def render(saved: Saved) -> str:
 
 def _plot_train(rows: list[dict[str, Any]], hardware: str, path: str) -> None:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter, LogLocator
 
     keys = [(row["shape"], row["users"], row["items"], row["batch_size"]) for row in rows]
     shapes = list(dict.fromkeys(key[0] for key in keys))
     names = list(dict.fromkeys(row["implementation"] for row in rows))
+    ours = [name for name in names if name.startswith("ncf_fast")]
+    others = [name for name in names if name not in ours]
+    # Ours and the others differ in marker, so each kind has all ten colours to itself.
+    styles: dict[str, dict[str, Any]] = {}
+    for index, name in enumerate(ours):
+        styles[name] = {"color": f"C{index}", "marker": "o", "s": 90}
+    for index, name in enumerate(others):
+        styles[name] = {"color": f"C{index}", "marker": "|", "s": 220, "linewidths": 2.5}
     figure = Figure(figsize=(1.5 + 3.2 * len(shapes), 4.2), layout="constrained")
     panels, marks = figure.subplots(1, len(shapes), squeeze=False, sharey=True)[0], {}
     groups = list(dict.fromkeys(key[1:] for key in keys))
     for shape, axes in zip(shapes, panels, strict=True):
         for row, key in zip(rows, keys, strict=True):
             if key[0] == shape:
-                name, index = row["implementation"], names.index(row["implementation"])
-                style = (
-                    {"marker": "o", "s": 90}
-                    if name.startswith("ncf_fast")
-                    else {"marker": "|", "s": 220, "linewidths": 2.5}
-                )
+                name = row["implementation"]
                 marks[name] = axes.scatter(
-                    row["triples_per_second"], groups.index(key[1:]), color=f"C{index}", **style
+                    row["triples_per_second"], groups.index(key[1:]), **styles[name]
                 )
         axes.set(
             title=shape, xscale="log", xlabel="triples a second", ylim=(len(groups) - 0.5, -0.5)
         )
         axes.set_yticks(range(len(groups)), [f"{u:,} x {i:,}\nbatch {b:,}" for u, i, b in groups])
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.tick_params(axis="x", which="minor", labelbottom=False)
         axes.grid(axis="x", which="both", alpha=0.2)
     figure.suptitle(f"The training step ({hardware})", fontsize=10)
     figure.legend(
