@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,15 @@ def triton_mode(request, monkeypatch):
     if first_use:
         monkeypatch.setattr("ncf_fast_kernels.gpu.first_use.CHECKED_DEVICES", {"cpu", "cuda"})
     yield
+
+
+@pytest.fixture(autouse=True)
+def denormals_survive():
+    """Kernels flush them while they run. Left on, that would change the caller's arithmetic."""
+    yield
+    is_flushing = sys.float_info.min / 2 == 0
+    torch.set_flush_denormal(False)
+    assert not is_flushing
 
 
 @pytest.fixture

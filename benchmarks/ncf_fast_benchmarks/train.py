@@ -4,7 +4,8 @@ import gc
 import math
 import warnings
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -151,6 +152,16 @@ def _options(arguments: Namespace) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(arguments, name))}
 
 
+@contextmanager
+def _flushing_denormals() -> Iterator[None]:
+    """Our kernels flush them, so the baselines should."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
 def run(arguments: Namespace) -> list[dict[str, Any]]:
     quick, on_gpu = arguments.quick, device_of(arguments.device).type == "cuda"
     shapes = ["paper"] if quick else ["paper", "mlperf", "mf"]
@@ -159,17 +170,16 @@ def run(arguments: Namespace) -> list[dict[str, Any]]:
     tables = ["ml-1m"] if quick else ["ml-1m", "10m" if on_gpu else "1m"]
     sizes = [1024, 65_536] if on_gpu else [256, 8192]
     only = arguments.only or (QUICK if quick else None)
-    torch.set_flush_denormal(True)  # ours does, so the baselines should
     rows = []
-    for case in cases(arguments, shapes, tables):
-        batch_sizes = arguments.batch_size or ([None] if case.is_default else sizes[quick:])
-        for batch_size in batch_sizes:
-            work = Workload(case, batch_size, arguments.negatives, **_options(arguments))
-            sides = f"{case.num_users:,} x {case.num_items:,}"
-            measure.note(f"{case.shape}, {sides}, batch {work.batch_size:,}")
-            rows += run_case(work, quick, not arguments.no_update, only, arguments.skip)
-            del work
-            torch.compiler.reset()
-            gc.collect()
-    torch.set_flush_denormal(False)
+    with _flushing_denormals():
+        for case in cases(arguments, shapes, tables):
+            batch_sizes = arguments.batch_size or ([None] if case.is_default else sizes[quick:])
+            for batch_size in batch_sizes:
+                work = Workload(case, batch_size, arguments.negatives, **_options(arguments))
+                sides = f"{case.num_users:,} x {case.num_items:,}"
+                measure.note(f"{case.shape}, {sides}, batch {work.batch_size:,}")
+                rows += run_case(work, quick, not arguments.no_update, only, arguments.skip)
+                del work
+                torch.compiler.reset()
+                gc.collect()
     return rows

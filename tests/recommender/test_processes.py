@@ -114,16 +114,16 @@ def call_kernels(tmp_path, monkeypatch):
     monkeypatch.setattr(config, "CACHE_DIR", "")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    (tmp_path / "planted.py").write_text(KERNELS)
+    (tmp_path / "cached_kernels.py").write_text(KERNELS)
     monkeypatch.syspath_prepend(tmp_path)
 
     def call():
         disk_cache._warn_once.cache_clear()
-        sys.modules.pop("planted", None)
-        import planted
+        sys.modules.pop("cached_kernels", None)
+        from cached_kernels import double, triple
 
-        assert (planted.double(2), planted.triple(2)) == (4, 6)
-        return len(planted.double.stats.cache_hits) + len(planted.triple.stats.cache_hits)
+        assert (double(2), triple(2)) == (4, 6)
+        return len(double.stats.cache_hits) + len(triple.stats.cache_hits)
 
     return call
 
