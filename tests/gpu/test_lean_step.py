@@ -128,7 +128,13 @@ def test_sound_steps_pass_their_first_use(shape, kind, precision, dtype, loss):
 @pytest.mark.usefixtures("checks_on")
 @pytest.mark.parametrize("fault", ["no merge", "no rebuilding", "gradients too large"])
 def test_a_wrong_step_is_refused_before_anything_changes(monkeypatch, fault):
-    launch, averaged = steps.launch, steps.averaged
+    launch, averaged, occurrences_of = steps.launch, steps.averaged, steps.occurrences_of
+
+    def with_cleared_gradients(*arguments):
+        """Memory that the reference has just freed could hold the very rows that a fault omits."""
+        occurrences = occurrences_of(*arguments)
+        occurrences.gradients.zero_()
+        return occurrences
 
     def without_the_merge(kernel, *arguments, **options):
         if kernel is not steps.step_merge_kernel:
@@ -138,6 +144,7 @@ def test_a_wrong_step_is_refused_before_anything_changes(monkeypatch, fault):
         monkeypatch.setattr(steps, "launch", without_the_merge)
     elif fault == "no rebuilding":
         monkeypatch.setattr(steps, "rebuilds", lambda *_: False)
+        monkeypatch.setattr(steps, "occurrences_of", with_cleared_gradients)
     else:
         monkeypatch.setattr(
             steps, "averaged", lambda o, *a: averaged(o._replace(scale=1.05 * o.scale), *a)
