@@ -23,7 +23,9 @@ def relu(x: Vector) -> Vector:
 
 @inlined
 def sqrt(x: Vector) -> Vector:
-    """By Newton's method: the hardware's square root would keep Adam waiting for the divider."""
+    """Wide vectors take Newton's method, since they would keep Adam waiting for the divider."""
+    if simd.LANES <= 8:
+        return simd.square_root(x)
     inverse, half = simd.rough_inverse_sqrt(x), 0.5 * x
     inverse *= 1.5 - half * inverse * inverse
     inverse *= 1.5 - half * inverse * inverse

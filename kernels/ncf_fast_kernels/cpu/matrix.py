@@ -15,7 +15,7 @@ from torch import Tensor
 from ..pages import CACHE_LINE, HUGE_PAGE, zero_bytes
 from . import simd
 from .jit import helper, inlined
-from .simd import BLOCK_ROWS, FREE_MASKS, LANES, Vector
+from .simd import BLOCK_ROWS, FREE_MASKS, LANES, TALL_ROWS, Vector
 
 _C_TYPES: dict[torch.dtype, Any] = {
     torch.int64: ctypes.c_int64,
@@ -170,10 +170,16 @@ def prefetch_row(table: Rows, row: int) -> None:
 
 @inlined
 def dot(a: Matrix, a_row: int, b: Matrix, b_row: int, width: int) -> float:
-    products = simd.splat(0)
-    for column in range(0, width, LANES):
-        products += load(a, a_row, column) * load(b, b_row, column)
-    return simd.total(products)
+    """In two sums, so that a product seldom waits for the one before it."""
+    even = odd = simd.splat(0)
+    column = 0
+    while column + LANES < width:
+        even += load(a, a_row, column) * load(b, b_row, column)
+        odd += load(a, a_row, column + LANES) * load(b, b_row, column + LANES)
+        column += 2 * LANES
+    if column < width:
+        even += load(a, a_row, column) * load(b, b_row, column)
+    return simd.total(even + odd)
 
 
 @helper
@@ -205,14 +211,21 @@ def _product(
     out: Matrix, start: Matrix, a: Matrix, a_step: int, b: Matrix, rows: int, depth: int, width: int
 ) -> None:
     """Each strip of `b` stays in L1 while all the rows of `a` pass it."""
+    in_tall_blocks = rows - rows % (2 * TALL_ROWS)  # two of them end where a plain block does
     for column in range(0, width, 2 * LANES):
-        for row in range(0, rows, BLOCK_ROWS):
+        row = 0
+        while row < rows:
             target = (at(out, row, column), out.stride, at(start, row, column), start.stride)
             factors = (at(a, row, 0), a.stride, a_step, at(b, 0, column), b.stride, depth)
-            if width - column > LANES:
-                simd.double_block(*(target + factors))
-            else:
+            if width - column <= LANES:
                 simd.single_block(*(target + factors))
+                row += BLOCK_ROWS
+            elif TALL_ROWS > BLOCK_ROWS and row < in_tall_blocks:
+                simd.tall_block(*(target + factors))
+                row += TALL_ROWS
+            else:
+                simd.double_block(*(target + factors))
+                row += BLOCK_ROWS
 
 
 @inlined

@@ -61,12 +61,14 @@ def gather(net: Network, side: Side, table: RawTable, ids: int, count: int, know
     if net.factors:
         _gather_part(side.gmf, table.gmf, ids, count, known)
     if net.cosine:
+        norms = simd.floats(side.norms)
         for row in range(count):
             length = np.sqrt(dot(side.gmf, row, side.gmf, row, net.factors))
-            norm = max(length, np.float32(COSINE_EPS))
-            simd.floats(side.norms)[row] = norm
+            norms[row] = max(length, np.float32(COSINE_EPS))
+        for row in range(count):  # apart, so that no row waits for its own square root
+            scale = np.float32(1) / norms[row]
             for column in range(0, net.factors, LANES):
-                store(side.gmf, row, column, load(side.gmf, row, column) * (np.float32(1) / norm))
+                store(side.gmf, row, column, load(side.gmf, row, column) * scale)
 
 
 @helper

@@ -22,6 +22,8 @@ _TARGET = config.CPU_FEATURES  # type: ignore[attr-defined]
 _FEATURES = get_host_cpu_features() if _TARGET is None else _TARGET
 # A matmul block is BLOCK_ROWS x 2 vectors: half of the registers, on each of the three targets.
 LANES, BLOCK_ROWS = (16, 8) if "+avx512f" in _FEATURES else (8, 4)
+# Eight sums leave two multipliers idle while a product takes five cycles, as it does on Zen 2.
+TALL_ROWS = max(BLOCK_ROWS, 6)
 FREE_MASKS = "+avx512f" in _FEATURES  # elsewhere a masked access is slow, or is not one instruction
 
 Vector: TypeAlias = Any
@@ -194,6 +196,11 @@ def greatest(builder: Any, values: Any) -> Any:
 
 
 @_instruction(_VECTOR, _VECTOR)
+def square_root(builder: Any, values: Any) -> Any:
+    return _call(builder, f"llvm.sqrt.v{LANES}f32", _FLOATS, values)
+
+
+@_instruction(_VECTOR, _VECTOR)
 def rough_inverse_sqrt(builder: Any, values: Any) -> Any:
     """Within 4%, by halving and negating the exponent."""
     half = builder.lshr(builder.bitcast(values, _INTS), _broadcast(builder, _I32(1)))
@@ -212,8 +219,8 @@ def power_of_two(builder: Any, exponents: Any) -> Any:
     return builder.bitcast(builder.shl(biased, _broadcast(builder, _I32(23))), _FLOATS)
 
 
-def _block_product(vectors: int) -> Any:
-    """out = start + a @ b for BLOCK_ROWS x `vectors` vectors, summed in registers.
+def _block_product(rows: int, vectors: int) -> Any:
+    """out = start + a @ b for `rows` x `vectors` vectors, summed in registers.
 
     Each operand is an address and a row stride, and `a` has a column stride too, all in bytes.
     """
@@ -228,7 +235,7 @@ def _block_product(vectors: int) -> Any:
         def load(address: Any) -> Any:
             return builder.load(_at(builder, address), align=4)
 
-        cells = [(row, vector) for row in range(BLOCK_ROWS) for vector in range(vectors)]
+        cells = [(row, vector) for row in range(rows) for vector in range(vectors)]
         initial = [load(offset(start, start_row, _I64(row), vector)) for row, vector in cells]
         sums = [cgutils.alloca_once_value(builder, value) for value in initial]
         with cgutils.for_range(builder, depth) as loop:
@@ -245,7 +252,9 @@ def _block_product(vectors: int) -> Any:
     return _instruction(types.void, *[_INT] * 10)(emit)
 
 
-single_block, double_block = map(_block_product, (1, 2))
+single_block = _block_product(BLOCK_ROWS, 1)
+double_block = _block_product(BLOCK_ROWS, 2)
+tall_block = _block_product(TALL_ROWS, 2)
 
 
 def byte_products(width: int) -> Any:
