@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,6 +26,18 @@ def compute_dtype(table: Tensor) -> torch.dtype:
 def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """`Tensor.to` parses its arguments for as long as a small operation takes."""
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
+def packed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor` as a contiguous one of this dtype, made between two calls of the kernels.
+
+    On the CPU NumPy copies it. torch would wake its own threads, which then spin beside ours.
+    """
+    if not tensor.is_cpu:
+        return tensor.to(dtype).contiguous()
+    result = torch.empty(tensor.shape, dtype=dtype, device=tensor.device)
+    np.copyto(result.numpy(), tensor.numpy())
+    return result
 
 
 def state_shapes(kind: RuleKind, table: Tensor) -> tuple[torch.Size | None, torch.Size | None]:
