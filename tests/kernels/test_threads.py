@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from ncf_fast import Interactions, Recommender
-from ncf_fast_kernels.cpu import operations, steps
+from ncf_fast import Interactions, Recommender, optim
+from ncf_fast_kernels.cpu import operations, row_updates, steps
 
 OPTIONS = {"epochs": 1, "batch_size": 4096, "device": "cpu", "backend": "numba", "random_state": 0}
 # Adam would turn the rounding of a gradient near 0 into a whole step, so its rate is small.
@@ -55,3 +55,40 @@ def test_training_on_two_threads_gives_the_values_of_one(data, monkeypatch, name
         alone, together = (model.module_.state_dict()[key] for model in (one, two))
         assert (together - alone).norm() <= 1e-3 * (alone - before).norm(), key
     assert not one.module_.item_embedding.weight.equal(start.module_.item_embedding.weight)
+
+
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", [optim.LazyAdam, optim.RowWiseAdagrad])
+def test_a_group_on_two_threads_updates_each_parameter_as_it_would_alone(monkeypatch, kind, dtype):
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape):
+        return torch.randn(shape, generator=generator).to(dtype)
+
+    def sparse(count, rows, *width):
+        ids = torch.randint(rows, (1, count), generator=generator)
+        values = random(count, *width)
+        return torch.sparse_coo_tensor(ids, values, (rows, *width), check_invariants=True)
+
+    gradients = [random(300), sparse(20_000, 900, 40), random(7, 5), sparse(50, 30), sparse(0, 4)]
+    together, alone = [], []
+    for gradient in gradients:
+        start = random(*gradient.shape)
+        for parameters in (together, alone):
+            parameters.append(torch.nn.Parameter(start.clone()))
+            parameters[-1].grad = gradient
+
+    counts, run_tasks = [], row_updates.run_tasks
+
+    def counting(task, count):
+        counts.append(count)
+        run_tasks(task, count)
+
+    monkeypatch.setattr(row_updates, "run_tasks", counting)
+    kind(together, 0.1).step()
+    assert counts == [2]
+    torch.set_num_threads(1)
+    for parameter in alone:
+        kind([parameter], 0.1).step()
+    torch.testing.assert_close(together, alone, rtol=0, atol=0)

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from ..contract import Model
-from .operations import loss, sample, score, top_k, update_rows
+from .operations import loss, sample, score, top_k
 from .pooled import pooled_steps
-from .prepared import prepare_step, prepare_updates
+from .prepared import prepare_step
+from .row_updates import prepare_updates, update_rows
 from .searching import search
 from .steps import steps_per_call, train_steps
 from .summed import summed_loss

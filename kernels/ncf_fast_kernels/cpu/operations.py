@@ -16,15 +16,13 @@ from ..contract import (
     Objective,
     Pairs,
     Result,
-    RowState,
-    Rule,
     Seen,
 )
-from . import fused, ranking, sampling, slots, updates
+from . import fused, ranking, sampling, slots
 from .fused import Inputs, Outputs, raw_table
 from .jit import call
 from .losses import SCORES, RawObjective, raw_objective
-from .matrix import Matrix, address_of, matrix_of, padded, scalar_of
+from .matrix import address_of, matrix_of
 from .rows import RawTable, Sink
 from .threads import run_tasks, share, threads_for
 from .workspace import workspace_for
@@ -164,47 +162,6 @@ def loss(model: Model, batch: Batch, objective: Objective, gradients: bool) -> R
         if inputs.shared_count:
             _add_into_first(shared_rows)
     return Result(holding(value), statistics, Gradients(user_rows, item_rows, heads[0]))
-
-
-class RowUpdate:
-    """`update_rows` on one table, whose addresses are worked out once."""
-
-    def __init__(self, table: Tensor, state: RowState) -> None:
-        self.rows = table.shape[0]
-        self.is_bf16 = table.dtype == torch.bfloat16
-        # A whole vector goes as one row, and chosen elements as rows of one.
-        self.whole = updates.target_of(table, state, 0)
-        self.chosen = self.whole if table.ndim == 2 else updates.target_of(table[:, None], state, 0)
-
-    def run(self, ids: Tensor | None, gradients: Tensor, rule: updates.RawRule, step: int) -> None:
-        target = self.whole if ids is None else self.chosen
-        width = target.table.width
-        count = gradients.numel() // max(width, 1)
-        rows = Matrix(gradients.data_ptr(), 4 * width)
-        if ids is None and not self.is_bf16:  # which needs no scratch
-            return call(updates.update, None, target, rule, step, 0, count, rows, 0, 0, 1)
-        threads = 1
-        if ids is not None:
-            check_indices(ids, self.rows, "row")
-            threads = threads_for(ROW_FLOAT_FLOPS * count * width)
-
-        def task(thread: int) -> None:
-            size = 0 if ids is None else slots.scratch_size(count, width)
-            memory = np.empty(padded(width) + size, np.float32)
-            staging = memory.ctypes.data
-            scratch = 0 if ids is None else staging + 4 * padded(width)
-            staged = target._replace(staging=staging) if self.is_bf16 else target
-            arguments = rule, step, address_of(ids), count, rows, scratch, thread, threads
-            call(updates.update, None, staged, *arguments)
-
-        run_tasks(task, threads)
-
-
-def update_rows(
-    table: Tensor, state: RowState, ids: Tensor | None, gradients: Tensor, rule: Rule
-) -> None:
-    step = scalar_of(rule.step).value
-    RowUpdate(table, state).run(ids, gradients, updates.raw_rule(rule), step)
 
 
 def _raw_pairs(pairs: Pairs) -> sampling.RawPairs:

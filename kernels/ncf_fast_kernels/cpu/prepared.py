@@ -1,17 +1,14 @@
-"""The operations of `preparing`: the usual kernels, with their records made once."""
-
-from collections.abc import Sequence
+"""`preparing.PreparedStep`: the usual kernels, with their records made once."""
 
 import numpy as np
 from torch import Tensor
 
-from ..contract import Batch, Learner, Objective, Rule
-from ..preparing import Mirror, Trained
-from ..summing import TableGradient
+from ..contract import Batch, Learner, Objective
+from ..preparing import Mirror
 from . import simd, step_kernels, turns
 from .jit import call, helper, kernel
 from .matrix import scalar_of
-from .operations import RowUpdate, check_batch, holding
+from .operations import check_batch, holding
 from .steps import describe_steps, new_buffers, targets_of, threads_for_steps
 from .updates import raw_rule
 from .workspace import new_workspace
@@ -96,19 +93,3 @@ def prepare_step(
     if learner.is_dense or learner.architecture.batch_norm or is_divided:
         return None
     return _Step(learner, mirror, batch, objective)
-
-
-class _Updates:
-    def __init__(self, trained: Sequence[Trained]) -> None:
-        self.updates = [RowUpdate(table, state) for table, state, _ in trained]
-        self.counts = [scalar_of(each.steps) for each in trained]
-
-    def __call__(self, gradients: Sequence[TableGradient], rule: Rule) -> None:
-        raw = raw_rule(rule)
-        for update, count, (ids, rows) in zip(self.updates, self.counts, gradients, strict=True):
-            update.run(ids, rows, raw, count.value + 1)
-            count.value += 1  # only now, since a step that was refused does not count
-
-
-def prepare_updates(trained: Sequence[Trained]) -> _Updates:
-    return _Updates(trained)

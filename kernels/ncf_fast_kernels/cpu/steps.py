@@ -12,6 +12,7 @@ from .jit import call
 from .losses import raw_objective
 from .matrix import Arena, Matrix, matrix_of, padded, scalar_of
 from .operations import check_batch, flops_per_positive, new_statistics, raw_inputs
+from .row_updates import update_rows
 from .step_kernels import Buffers, Steps, Summed, Targets
 from .threads import run_tasks, threads_for
 from .updates import raw_rule, target_of
@@ -139,7 +140,7 @@ def train_steps(
     draws = examples if isinstance(examples, Draws) else None
     repeats_shared = draws and draws.shared and not learner.architecture.shares_negatives
     if learner.is_dense or repeats_shared:
-        separate = Operations(operations.sample, operations.loss, operations.update_rows)
+        separate = Operations(operations.sample, operations.loss, update_rows)
         return loop_over_steps(separate, learner, examples, objective, batch_size)
     if isinstance(examples, Draws):
         objective = drawn_objective(learner, examples, objective)

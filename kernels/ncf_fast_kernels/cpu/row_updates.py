@@ -1,0 +1,103 @@
+"""Optimizer steps from given gradients, on any number of tables in one call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..contract import RowState, Rule
+from ..preparing import Trained
+from ..summing import TableGradient
+from . import simd, slots, updates
+from .jit import call, kernel
+from .matrix import Matrix, Rows, address_of, padded, scalar_of
+from .operations import ROW_FLOAT_FLOPS, check_indices
+from .threads import run_tasks, threads_for
+from .updates import RawRule, Target
+
+
+def _described(trained: Trained) -> tuple[int, ...]:
+    """A vector is described as rows of one element."""
+    table, state, steps = trained
+    width = table.shape[1] if table.ndim == 2 else 1
+    rows = Rows(table.data_ptr(), table.itemsize * table.stride(0), width, table.itemsize)
+    return *rows, address_of(state.mean), address_of(state.square), table.ndim, steps.data_ptr()
+
+
+@kernel
+def _update_all(
+    tables: np.ndarray,
+    gradients: np.ndarray,
+    rule: RawRule,
+    steps_ahead: int,
+    memory: np.ndarray,
+    thread: int,
+    threads: int,
+) -> None:
+    """A row of `gradients` has the address of any ids, a count of rows, and their address."""
+    staging: Any = np.int64(memory.ctypes.data)
+    for index in range(len(tables)):
+        address, stride, width, element_size, mean, square, dimensions, steps = tables[index]
+        ids, count, values = gradients[index]
+        if thread and not ids:
+            continue
+        is_whole_vector = dimensions == 1 and not ids
+        if is_whole_vector:
+            width, count = count, 1
+        rows = Rows(address, stride, width, element_size)
+        target = Target(rows, mean, square, is_whole_vector, staging)
+        scratch = staging + 4 * padded(width) if ids else 0
+        step = simd.int64s(steps)[0] + steps_ahead
+        gradient = Matrix(values, 4 * width)
+        updates.update(target, rule, step, ids, count, gradient, scratch, thread, threads)
+
+
+class RowUpdates:
+    """`preparing.PreparedUpdates`."""
+
+    def __init__(self, trained: Sequence[Trained]) -> None:
+        self.shapes = [(len(table), table.shape[1:].numel()) for table, _, _ in trained]
+        self.tables = np.array([_described(each) for each in trained], np.int64)
+        self.counts = [scalar_of(each.steps) for each in trained]
+        # A bf16 row is written through fp32, and a whole vector is one row.
+        rounded = [table.shape[-1] for table, _, _ in trained if table.itemsize == 2]
+        self.least_memory = padded(max(rounded, default=0))
+
+    def run(self, gradients: Sequence[TableGradient], rule: Rule, steps_ahead: int) -> None:
+        """Each table takes the step that lies this far beyond its `steps`."""
+        fields: list[int] = []
+        memory_size, chosen_floats = self.least_memory, 0
+        for (rows, width), (ids, values) in zip(self.shapes, gradients, strict=True):
+            if ids is None:
+                fields += 0, rows, values.data_ptr()
+                continue
+            check_indices(ids, rows, "row")
+            count = ids.shape[0]
+            fields += ids.data_ptr(), count, values.data_ptr()
+            memory_size = max(memory_size, padded(width) + slots.scratch_size(count, width))
+            chosen_floats += count * width
+        arguments = self.tables, np.array(fields, np.int64).reshape(-1, 3), updates.raw_rule(rule)
+        threads = threads_for(ROW_FLOAT_FLOPS * chosen_floats)
+
+        def task(thread: int) -> None:
+            memory = np.empty(memory_size, np.float32)
+            call(_update_all, None, *arguments, steps_ahead, memory, thread, threads)
+
+        run_tasks(task, threads)
+
+    def __call__(self, gradients: Sequence[TableGradient], rule: Rule) -> None:
+        self.run(gradients, rule, steps_ahead=1)
+        for count in self.counts:  # only now, since a step that was refused does not count
+            count.value += 1
+
+
+def update_rows(
+    table: Tensor, state: RowState, ids: Tensor | None, gradients: Tensor, rule: Rule
+) -> None:
+    of_table = RowUpdates([Trained(table, state, rule.step)])
+    of_table.run([TableGradient(ids, gradients)], rule, steps_ahead=0)
+
+
+def prepare_updates(trained: Sequence[Trained]) -> RowUpdates:
+    return RowUpdates(trained)
