@@ -19,7 +19,7 @@ Cell = Callable[[Case], str]  # raises KeyError for what was not measured
 PAGES = Path("docs/benchmarks.md"), Path("docs/serving.md")
 RESULTS = Path("benchmarks/results")
 _BLOCK = re.compile(r"(<!-- generated: (\S+) -->\n).*?(<!-- end -->)", re.S)
-_NAMING = ("users", "items", "shape", "loss", "batch_size", "negatives")
+_NAMING = ("cpu", "users", "items", "shape", "loss", "batch_size", "negatives")
 _TABLE_NAMES = {TABLES["ml-1m"]: "ML-1M", TABLES["1m"]: "1M x 1M"}
 
 
@@ -68,11 +68,20 @@ class Table(NamedTuple):
 
 _CASE = {"tables": _tables, "shape": named("shape", "`{}`"), "batch": named("batch_size")}
 _STEP = _CASE | {"thousand triples/s": rate("ncf_fast", 1e3)}
-_BPR_FILES = ("train-ml-1m", "train-1m")
+_CPU: dict[str, Cell] = {"CPU": lambda case: case["ncf_fast"]["cpu"].split()[-1]}
+_BPR_FILES = ("train-ml-1m", "train-1m", "train-avx2", "train-1m-avx2")
+_THREAD_FILES = (
+    "train-threads-defaults",
+    "train-threads",
+    "train-threads-defaults-avx2",
+    "train-threads-avx2",
+    "train-threads-fit",
+)
 GENERATED = {
     "step": Table(
         _BPR_FILES,
-        _STEP
+        _CPU
+        | _STEP
         | {
             "over the best PyTorch": over_pytorch("ncf_fast"),
             "over the best of all": _over_the_best,
@@ -84,7 +93,8 @@ GENERATED = {
     ),
     "implicit": Table(
         _BPR_FILES,
-        _CASE
+        _CPU
+        | _CASE
         | {
             "lazy Adam": ratio("ncf_fast", "implicit"),
             "SGD": ratio("ncf_fast_sgd", "implicit"),
@@ -112,8 +122,9 @@ GENERATED = {
         },
     ),
     "threads": Table(
-        ("train-threads-defaults", "train-threads"),
-        _CASE
+        _THREAD_FILES,
+        _CPU
+        | _CASE
         | {
             "threads": named("threads"),
             "the step over one thread's": ratio("ncf_fast", "ncf_fast_one_thread"),
@@ -148,7 +159,10 @@ def markdown(table: Table, results: Path) -> str:
     paths = [path for name in table.files if (path := results / f"{name}.json").exists()]
     files = [load(str(path)) for path in paths]
     cases: dict[tuple[Any, ...], Case] = {}
-    for row in (row for saved in files for row in saved["results"]):
+    rows = [
+        row | {"cpu": saved["environment"]["cpu"]} for saved in files for row in saved["results"]
+    ]
+    for row in rows:
         cases.setdefault(tuple(map(row.get, _NAMING)), {})[row["implementation"]] = row
     chosen = [case for case in cases.values() if table.needs in case]
     if not chosen:
@@ -156,9 +170,12 @@ def markdown(table: Table, results: Path) -> str:
     cells = {name: [_cell(make, case) for case in chosen] for name, make in table.columns.items()}
     columns = [[name, "---", *values] for name, values in cells.items() if any(values)]
     lines = [f"| {' | '.join(line)} |" for line in zip(*columns, strict=True)]
-    links = ", ".join(f"[{path.name}](../{RESULTS.as_posix()}/{path.name})" for path in paths)
-    machines = " and ".join(dict.fromkeys(map(hardware_of, files)))
-    return "\n".join([*lines, "", f"From {links} ({machines}).", ""])
+    links: dict[str, list[str]] = {}
+    for path, saved in zip(paths, files, strict=True):
+        link = f"[{path.name}](../{RESULTS.as_posix()}/{path.name})"
+        links.setdefault(hardware_of(saved), []).append(link)
+    sources = [f"{', '.join(of_machine)} ({machine})" for machine, of_machine in links.items()]
+    return "\n".join([*lines, "", f"From {' and '.join(sources)}.", ""])
 
 
 def cost_markdown(results: Path) -> str:
