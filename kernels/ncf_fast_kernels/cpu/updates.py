@@ -10,7 +10,7 @@ from ..contract import RowState, Rule
 from ..traits import look_up
 from . import simd
 from .elementary import random_bits, row_key, sqrt
-from .jit import helper, inlined, kernel
+from .jit import helper, inlined
 from .matrix import (
     Matrix,
     Rows,
@@ -243,7 +243,7 @@ def update_owned(
             round_to_bf16(target, index, values, step)
 
 
-@kernel
+@helper
 def update(
     target: Target,
     rule: RawRule,
