@@ -4,7 +4,7 @@ Unlike `loss`, a step sums the gradients of equal ids as it makes them, so what 
 the distinct rows and stays in the cache however many negatives there are.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -166,7 +166,7 @@ def update(
     staging = at(buffers.staging, thread, 0)
     user, item = _staged(targets.user, staging), _staged(targets.item, staging)
     null, one_row = np.int64(0), np.int64(1)  # as literals, they would give the tuple two types
-    parts = (
+    parts: Any = (
         (user, steps.rule, buffers.users.ids, users, buffers.users.rows, scratch),
         (item, steps.rule, buffers.items.ids, items, buffers.items.rows, scratch),
         (_part_of(targets.head, start, stop), steps.head_rule, null, one_row, gradients, null),
