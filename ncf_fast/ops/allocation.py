@@ -28,12 +28,12 @@ def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
-def packed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`tensor` as a contiguous one of this dtype, made between two calls of the kernels.
+def as_contiguous(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """For use between two calls of the kernels, where on the CPU any copy is made by NumPy.
 
-    On the CPU NumPy copies it. torch would wake its own threads, which then spin beside ours.
+    torch would wake its own threads, which then spin beside ours.
     """
-    if not tensor.is_cpu:
+    if not tensor.is_cpu or (tensor.dtype == dtype and tensor.is_contiguous()):
         return tensor.to(dtype).contiguous()
     result = torch.empty(tensor.shape, dtype=dtype, device=tensor.device)
     np.copyto(result.numpy(), tensor.numpy())

@@ -14,7 +14,7 @@ from ncf_fast_kernels.traits import optimizer_traits
 from ..fitted.record import Fitted
 from ..nn import NCF, as_model
 from ..ops import flat_head
-from ..ops.allocation import packed
+from ..ops.allocation import as_contiguous
 from ..ops.ranking import without_silent_tower
 from . import seeds
 from .examples import Examples
@@ -116,8 +116,8 @@ class TowerTrainer(Trainer):
         users, items, head = cast(Gradients, result.gradients)
         shape = self.whole.architecture
         of_mlp = Gradients(
-            packed(users[:, : shape.mlp_dim], users.dtype),
-            packed(items[:, : shape.mlp_dim], items.dtype),
+            as_contiguous(users[:, : shape.mlp_dim], users.dtype),
+            as_contiguous(items[:, : shape.mlp_dim], items.dtype),
             torch.cat([head[: shape.gmf_output], head[-1:]]),
         )
         return result._replace(gradients=of_mlp)

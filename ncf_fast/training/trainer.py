@@ -16,7 +16,7 @@ from ncf_fast_kernels.traits import LossKind, optimizer_traits
 
 from ..nn import NCF, as_model
 from ..ops import flat_head
-from ..ops.allocation import new_state, packed
+from ..ops.allocation import as_contiguous, new_state
 from ..ops.door import Door
 from ..ops.graph import Graphed
 from .examples import Examples
@@ -186,7 +186,7 @@ class Trainer:
             self.learner.loss_sum.zero_()
         per_call = settings.batch_size * self.steps_per_call
         for start in range(done, len(order), per_call):
-            positions = packed(order[start : start + per_call], torch.int64)
+            positions = as_contiguous(order[start : start + per_call], torch.int64)
             if self.graph is None:
                 self.step(positions)
             else:

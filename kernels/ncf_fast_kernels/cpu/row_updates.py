@@ -11,18 +11,21 @@ from ..preparing import Trained
 from ..summing import TableGradient
 from . import simd, slots, updates
 from .jit import call, kernel
-from .matrix import Matrix, Rows, address_of, padded, scalar_of
+from .matrix import Matrix, Rows, address_of, padded, rows_of, scalar_of
 from .operations import ROW_FLOAT_FLOPS, check_indices
 from .threads import run_tasks, threads_for
 from .updates import RawRule, Target
 
 
+def _with_rows(table: Tensor) -> Tensor:
+    """A vector counts as rows of one element."""
+    return table if table.ndim == 2 else table[:, None]
+
+
 def _described(trained: Trained) -> tuple[int, ...]:
-    """A vector is described as rows of one element."""
     table, state, steps = trained
-    width = table.shape[1] if table.ndim == 2 else 1
-    rows = Rows(table.data_ptr(), table.itemsize * table.stride(0), width, table.itemsize)
-    return *rows, address_of(state.mean), address_of(state.square), table.ndim, steps.data_ptr()
+    moments = address_of(state.mean), address_of(state.square)
+    return *rows_of(_with_rows(table)), *moments, table.ndim, steps.data_ptr()
 
 
 @kernel
@@ -57,7 +60,7 @@ class RowUpdates:
     """`preparing.PreparedUpdates`."""
 
     def __init__(self, trained: Sequence[Trained]) -> None:
-        self.shapes = [(len(table), table.shape[1:].numel()) for table, _, _ in trained]
+        self.shapes = [_with_rows(each.table).shape for each in trained]
         self.tables = np.array([_described(each) for each in trained], np.int64)
         self.counts = [scalar_of(each.steps) for each in trained]
         # A bf16 row is written through fp32, and a whole vector is one row.
@@ -99,5 +102,4 @@ def update_rows(
     of_table.run([TableGradient(ids, gradients)], rule, steps_ahead=0)
 
 
-def prepare_updates(trained: Sequence[Trained]) -> RowUpdates:
-    return RowUpdates(trained)
+prepare_updates = RowUpdates
