@@ -28,20 +28,26 @@ WIDE_HEAD_SHARE = 1e-3  # of the tables' rate
 SPARSE_PAIRS_PER_USER = 10
 ADAGRAD_SHARE = 0.25
 TOWER_NEGATIVES = 4
+# The head is slow so that it cannot outgrow the penalty on the rows.
+NARROW_BCE = {
+    "learning_rate": 2e-2,
+    "learning_rate_decay": 0.1,
+    "head_learning_rate": 1e-3,
+    "l2": 4e-3,
+}
+# Cosine and BatchNorm undo a row's length, so there the penalty has no hold.
+NORMALISED_NARROW_BCE = {"learning_rate": 8e-3, "learning_rate_decay": 0.12}
 
 
 class LossDefaults(NamedTuple):
     negatives: int
     narrow_l2: float
     wide_l2_share: float  # of the amount that the data calls for
-    narrow_rate_and_decay: tuple[float, float] | None = None  # for lazy Adam and a GMF part
 
 
 LOSS_DEFAULTS = {
     "bpr": LossDefaults(negatives=4, narrow_l2=0.0, wide_l2_share=0.4),
-    "bce": LossDefaults(
-        negatives=8, narrow_l2=2e-4, wide_l2_share=0.05, narrow_rate_and_decay=(8e-3, 0.12)
-    ),
+    "bce": LossDefaults(negatives=8, narrow_l2=2e-4, wide_l2_share=0.05),
     "softmax": LossDefaults(negatives=8, narrow_l2=0.0, wide_l2_share=1.0),
 }
 
@@ -66,6 +72,15 @@ def _choose_loss(values: dict[str, Any], shape: Architecture) -> None:
     _default(values, "temperature", 0.12 if shape.cosine else 1.0)
 
 
+def _choose_for_narrow_bce(values: dict[str, Any]) -> None:
+    """These were tuned together, so a rate or an optimizer that is given turns them all off."""
+    if values["learning_rate"] is not None or values["optimizer"] not in (None, "lazy_adam"):
+        return
+    is_normalised = values["cosine"] or values["batch_norm"]
+    for name, value in (NORMALISED_NARROW_BCE if is_normalised else NARROW_BCE).items():
+        _default(values, name, value)
+
+
 def _choose_steps(values: dict[str, Any], is_wide: bool, on_cuda: bool, pairs: int) -> None:
     power_of_two = 1 << (pairs // STEPS_PER_EPOCH).bit_length()
     largest = 65_536 if on_cuda else 4096
@@ -74,9 +89,8 @@ def _choose_steps(values: dict[str, Any], is_wide: bool, on_cuda: bool, pairs: i
     rescales = optimizer_traits(optimizer).rescales_gradients
 
     rate, decay = look_up("optimizer", LEARNING_RATES, optimizer), 0.0
-    if optimizer == "lazy_adam" and values["learning_rate"] is None and values["factors"]:
-        narrow = look_up("loss", LOSS_DEFAULTS, values["loss"]).narrow_rate_and_decay
-        rate, decay = WIDE_RATE_AND_DECAY if is_wide else narrow or (rate, decay)
+    if optimizer == "lazy_adam" and values["learning_rate"] is None and is_wide:
+        rate, decay = WIDE_RATE_AND_DECAY
     _default(values, "learning_rate_decay", decay)
     if not rescales:  # a row's gradient shrinks as the batch grows
         rate *= min(batch_size, pairs)
@@ -118,6 +132,8 @@ def resolve(options: Options, sizes: Sizes) -> Settings:
     is_wide = shape.factors >= WIDE_FACTORS
 
     _choose_loss(values, shape)
+    if values["loss"] == "bce" and shape.factors and not is_wide:
+        _choose_for_narrow_bce(values)
     _choose_steps(values, is_wide, on_cuda, sizes.pairs)
     l2 = _l2(values["loss"], values["negatives"], is_wide, sizes.pairs, sizes.users)
     _default(values, "l2", 0.0 if shape.cosine else l2)

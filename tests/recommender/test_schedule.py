@@ -112,6 +112,25 @@ def test_options_for_the_plain_product_rule_the_recipe_out(options):
 
 
 @pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, (0.02, 0.1, 0.001, 0.004)),
+        ({"l2": 0.0, "head_learning_rate": 0.5}, (0.02, 0.1, 0.5, 0.0)),
+        ({"batch_norm": True}, (0.008, 0.12, 0.008, 0.0002)),
+        ({"model": "gmf", "cosine": True}, (0.008, 0.12, 0.008, 0.0)),
+        ({"learning_rate": 0.005}, (0.005, 0.0, 0.005, 0.0002)),
+        ({"optimizer": "adam"}, (0.001, 0.0, 0.001, 0.0002)),
+        ({"loss": "bpr"}, (0.003, 0.0, 0.003, 0.0)),
+    ],
+    ids=str,
+)
+def test_narrow_bce_has_a_slow_head_only_where_the_library_chose_the_rate(options, expected):
+    settings = resolve(Options(**{"factors": 8, "loss": "bce"} | options), SPARSE)
+    rates = settings.learning_rate, settings.learning_rate_decay, settings.head_learning_rate
+    assert (*rates, settings.l2) == expected
+
+
+@pytest.mark.parametrize(
     "options",
     [
         {"factors": 40, "negatives": 5, "negative_sampling": "popularity", "batch_size": 100},
