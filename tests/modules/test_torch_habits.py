@@ -184,6 +184,8 @@ def test_distributed_data_parallel_finds_every_gradient(build, draw, assert_grad
         for users, items in (draw(), draw()):  # a missing gradient fails the second step
             module.zero_grad()
             loss(users, items[:, 0], items[:, 1:]).backward()
+        # If it outlived the group, it would join gloo's threads with the GIL held, and could hang.
+        del loss
     finally:
         dist.destroy_process_group()
     assert_gradients(module, oracle, expected_bpr(oracle, users, items))
