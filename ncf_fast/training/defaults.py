@@ -23,20 +23,24 @@ LEARNING_RATES = {"lazy_adam": 3e-3, "adam": 1e-3, "rowwise_adagrad": 5e-2, "sgd
 SGD_HEAD_RATE = 0.05
 STEPS_PER_EPOCH = 256
 SHARED_NEGATIVES = 512
-WIDE_RATE_AND_DECAY = 1e-2, 0.1
 WIDE_HEAD_SHARE = 1e-3  # of the tables' rate
 SPARSE_PAIRS_PER_USER = 10
 ADAGRAD_SHARE = 0.25
 TOWER_NEGATIVES = 4
-# The head is slow so that it cannot outgrow the penalty on the rows.
-NARROW_BCE = {
-    "learning_rate": 2e-2,
-    "learning_rate_decay": 0.1,
-    "head_learning_rate": 1e-3,
-    "l2": 4e-3,
+
+# Values that were tuned together, for a GMF part under lazy Adam. The narrow ones are by loss.
+WIDE_TUNING = {"learning_rate": 1e-2, "learning_rate_decay": 0.1}
+NARROW_TUNING = {
+    # The head is slow so that it cannot outgrow the penalty on the rows.
+    "bce": {
+        "learning_rate": 2e-2,
+        "learning_rate_decay": 0.1,
+        "head_learning_rate": 1e-3,
+        "l2": 4e-3,
+    }
 }
 # Cosine and BatchNorm undo a row's length, so there the penalty has no hold.
-NORMALISED_NARROW_BCE = {"learning_rate": 8e-3, "learning_rate_decay": 0.12}
+NORMALISED_NARROW_TUNING = {"bce": {"learning_rate": 8e-3, "learning_rate_decay": 0.12}}
 
 
 class LossDefaults(NamedTuple):
@@ -72,13 +76,16 @@ def _choose_loss(values: dict[str, Any], shape: Architecture) -> None:
     _default(values, "temperature", 0.12 if shape.cosine else 1.0)
 
 
-def _choose_for_narrow_bce(values: dict[str, Any]) -> None:
-    """These were tuned together, so a rate or an optimizer that is given turns them all off."""
-    if values["learning_rate"] is not None or values["optimizer"] not in (None, "lazy_adam"):
-        return
+def _tuning(values: dict[str, Any], is_wide: bool) -> dict[str, float]:
+    """None of it applies with a rate that is given, or with another optimizer."""
+    is_left_open = values["learning_rate"] is None and values["optimizer"] == "lazy_adam"
+    if not (is_left_open and values["factors"]):
+        return {}
+    if is_wide:
+        return WIDE_TUNING
     is_normalised = values["cosine"] or values["batch_norm"]
-    for name, value in (NORMALISED_NARROW_BCE if is_normalised else NARROW_BCE).items():
-        _default(values, name, value)
+    by_loss = NORMALISED_NARROW_TUNING if is_normalised else NARROW_TUNING
+    return by_loss.get(values["loss"], {})
 
 
 def _choose_steps(values: dict[str, Any], is_wide: bool, on_cuda: bool, pairs: int) -> None:
@@ -88,10 +95,10 @@ def _choose_steps(values: dict[str, Any], is_wide: bool, on_cuda: bool, pairs: i
     optimizer = _default(values, "optimizer", "lazy_adam")
     rescales = optimizer_traits(optimizer).rescales_gradients
 
-    rate, decay = look_up("optimizer", LEARNING_RATES, optimizer), 0.0
-    if optimizer == "lazy_adam" and values["learning_rate"] is None and is_wide:
-        rate, decay = WIDE_RATE_AND_DECAY
-    _default(values, "learning_rate_decay", decay)
+    for name, value in _tuning(values, is_wide).items():
+        _default(values, name, value)
+    _default(values, "learning_rate_decay", 0.0)
+    rate = look_up("optimizer", LEARNING_RATES, optimizer)
     if not rescales:  # a row's gradient shrinks as the batch grows
         rate *= min(batch_size, pairs)
     rate = _default(values, "learning_rate", rate)
@@ -132,8 +139,6 @@ def resolve(options: Options, sizes: Sizes) -> Settings:
     is_wide = shape.factors >= WIDE_FACTORS
 
     _choose_loss(values, shape)
-    if values["loss"] == "bce" and shape.factors and not is_wide:
-        _choose_for_narrow_bce(values)
     _choose_steps(values, is_wide, on_cuda, sizes.pairs)
     l2 = _l2(values["loss"], values["negatives"], is_wide, sizes.pairs, sizes.users)
     _default(values, "l2", 0.0 if shape.cosine else l2)
