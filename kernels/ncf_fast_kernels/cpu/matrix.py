@@ -15,8 +15,9 @@ from torch import Tensor
 from ..pages import CACHE_LINE, HUGE_PAGE, zero_bytes
 from . import simd
 from .jit import helper, inlined
-from .simd import BLOCK_ROWS, FREE_MASKS, LANES, TALL_ROWS, Vector
+from .simd import BLOCK_ROWS, FREE_MASKS, LANES, SHORT_ROWS, TALL_ROWS, WIDE_VECTORS, Vector
 
+STRIP_DEPTH = 4096 // (WIDE_VECTORS * LANES)  # so that a strip of a matmul takes 16 KB
 _C_TYPES: dict[torch.dtype, Any] = {
     torch.int64: ctypes.c_int64,
     torch.float32: ctypes.c_float,
@@ -198,34 +199,62 @@ def copy(out: Matrix, source: Matrix, rows: int, width: int) -> None:
 
 @helper
 def transpose(out: Matrix, source: Matrix, rows: int, width: int) -> None:
-    """out[:width, :rows] = source[:rows, :width].T, in strips that stay in the cache."""
-    for first in range(0, rows, 16):
-        for column in range(width):
+    """out[:width, :rows] = source[:rows, :width].T."""
+    for first in range(0, rows, LANES):
+        in_blocks = whole_vectors(width) if first + LANES <= rows else 0
+        for column in range(0, in_blocks, LANES):
+            block = at(source, first, column)
+            simd.transpose_block(at(out, column, first), out.stride, block, source.stride)
+        for column in range(in_blocks, width):
             target = simd.floats(at(out, column, 0))
-            for row in range(first, min(first + 16, rows)):
+            for row in range(first, min(first + LANES, rows)):
                 target[row] = simd.floats(at(source, row, column))[0]
+
+
+@inlined
+def _strip_product(
+    out: Matrix, start: Matrix, a: Matrix, a_step: int, b: Matrix, rows: int, depth: int, size: int
+) -> None:
+    """For a strip of `b` that is `size` vectors wide, and stays in L1 while `a` passes it."""
+    in_tall_blocks = rows - rows % (2 * TALL_ROWS)  # two of them end where a short block does
+    row = 0
+    while row < rows:
+        target = (at(out, row, 0), out.stride, at(start, row, 0), start.stride)
+        factors = (at(a, row, 0), a.stride, a_step, b.address, b.stride, depth)
+        if size == WIDE_VECTORS and row < in_tall_blocks:
+            simd.tall_block(*(target + factors))
+            row += TALL_ROWS
+        elif size == WIDE_VECTORS:
+            simd.short_block(*(target + factors))
+            row += SHORT_ROWS
+        elif size == 2:
+            simd.double_block(*(target + factors))
+            row += BLOCK_ROWS
+        else:
+            simd.single_block(*(target + factors))
+            row += BLOCK_ROWS
+
+
+@inlined
+def _from(matrix: Matrix, row: int, column: int) -> Matrix:
+    return Matrix(at(matrix, row, column), matrix.stride)
 
 
 @helper
 def _product(
     out: Matrix, start: Matrix, a: Matrix, a_step: int, b: Matrix, rows: int, depth: int, width: int
 ) -> None:
-    """Each strip of `b` stays in L1 while all the rows of `a` pass it."""
-    in_tall_blocks = rows - rows % (2 * TALL_ROWS)  # two of them end where a plain block does
-    for column in range(0, width, 2 * LANES):
-        row = 0
-        while row < rows:
-            target = (at(out, row, column), out.stride, at(start, row, column), start.stride)
-            factors = (at(a, row, 0), a.stride, a_step, at(b, 0, column), b.stride, depth)
-            if width - column <= LANES:
-                simd.single_block(*(target + factors))
-                row += BLOCK_ROWS
-            elif TALL_ROWS > BLOCK_ROWS and row < in_tall_blocks:
-                simd.tall_block(*(target + factors))
-                row += TALL_ROWS
-            else:
-                simd.double_block(*(target + factors))
-                row += BLOCK_ROWS
+    column = 0
+    while column < width:
+        left = round_up(width - column, LANES) // LANES
+        size = WIDE_VECTORS if left >= WIDE_VECTORS else min(left, 2)
+        target, so_far = _from(out, 0, column), _from(start, 0, column)
+        for first in range(0, max(depth, 1), STRIP_DEPTH):
+            part, strip = Matrix(a.address + first * a_step, a.stride), _from(b, first, column)
+            count = min(STRIP_DEPTH, depth - first)
+            _strip_product(target, so_far, part, a_step, strip, rows, count, size)
+            so_far = target
+        column += size * LANES
 
 
 @inlined

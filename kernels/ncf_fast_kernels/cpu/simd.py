@@ -20,10 +20,10 @@ from numba.extending import intrinsic, models, overload, register_model
 
 _TARGET = config.CPU_FEATURES  # type: ignore[attr-defined]
 _FEATURES = get_host_cpu_features() if _TARGET is None else _TARGET
-# A matmul block is BLOCK_ROWS x 2 vectors: half of the registers, on each of the three targets.
-LANES, BLOCK_ROWS = (16, 8) if "+avx512f" in _FEATURES else (8, 4)
-# Eight sums leave two multipliers idle while a product takes five cycles, as it does on Zen 2.
-TALL_ROWS = max(BLOCK_ROWS, 6)
+# A narrow matmul block is BLOCK_ROWS x 2 vectors: half of the registers of AVX-512 or AVX2. A wide
+# one is TALL_ROWS x WIDE_VECTORS: three quarters of them, for the fewest loads to a product.
+LANES, BLOCK_ROWS, WIDE_VECTORS = (16, 8, 4) if "+avx512f" in _FEATURES else (8, 4, 2)
+TALL_ROWS, SHORT_ROWS = 6, 4
 FREE_MASKS = "+avx512f" in _FEATURES  # elsewhere a masked access is slow, or is not one instruction
 
 Vector: TypeAlias = Any
@@ -254,7 +254,26 @@ def _block_product(rows: int, vectors: int) -> Any:
 
 single_block = _block_product(BLOCK_ROWS, 1)
 double_block = _block_product(BLOCK_ROWS, 2)
-tall_block = _block_product(TALL_ROWS, 2)
+short_block = _block_product(SHORT_ROWS, WIDE_VECTORS)
+tall_block = _block_product(TALL_ROWS, WIDE_VECTORS)
+
+
+@_instruction(types.void, _INT, _INT, _INT, _INT)
+def transpose_block(builder: Any, out: Any, out_row: Any, source: Any, source_row: Any) -> None:
+    """LANES x LANES floats, by repeatedly interleaving the upper rows with the lower."""
+
+    def row_at(address: Any, stride: Any, row: int) -> Any:
+        return _at(builder, builder.add(address, builder.mul(stride, _I64(row))))
+
+    half = LANES // 2
+    interleaved = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
+    masks = _INTS(interleaved[:LANES]), _INTS(interleaved[LANES:])
+    rows = [builder.load(row_at(source, source_row, row), align=4) for row in range(LANES)]
+    for _ in range(half.bit_length()):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [builder.shuffle_vector(a, b, mask) for a, b in pairs for mask in masks]
+    for row, values in enumerate(rows):
+        builder.store(values, row_at(out, out_row, row), align=4)
 
 
 def byte_products(width: int) -> Any:
