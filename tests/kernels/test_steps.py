@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from ncf_fast.ops.allocation import new_state
-from ncf_fast_kernels import counter, reference
+from ncf_fast_kernels import counter, cpu, reference
 from ncf_fast_kernels.architecture import Architecture
 from ncf_fast_kernels.contract import Batch, Draws, KernelError, Learner, Objective, Pairs, Rule
+from ncf_fast_kernels.cpu.steps import Division
 from ncf_fast_kernels.reference.steps import Operations, loop_over_steps
 from ncf_fast_kernels.traits import LOSSES, OPTIMIZERS, terms_per_user
 from oracle import Oracle, assert_matches, flatten, moved
@@ -131,6 +132,73 @@ def test_every_optimizer_leaves_the_references_weights_and_state(backend, device
         module.train_steps(learner, draws_on(place), Objective("bpr"), BATCH_SIZE)
         results.append([learner.parameters, [(s.mean, s.square) for s in learner.states]])
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5, check_device=False)
+
+
+GMF = Architecture(37, 0, ())
+SLOPES = [Division(1, 1, by_slopes=True), Division(2, 6, by_slopes=True)]
+
+
+def divide_as(monkeypatch, division):
+    """Sizes this small are never divided. The last step has fewer positives than six shares."""
+    monkeypatch.setattr(cpu.steps, "division_of", lambda *_: division)
+
+
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize(
+    ("shape", "kind", "source", "division"),
+    [
+        *(
+            (shape, kind, "draws", division)
+            for shape in (MF, GMF, replace(GMF, cosine=True))
+            for kind in ("bpr", "bce", "softmax")
+            for division in SLOPES
+        ),
+        (replace(NEUMF, dropout=0.3), "bpr", "draws", Division(2, 6)),
+        (NEUMF, "bce", "batch", Division(2, 6)),
+        (MF, "softmax", "shared", Division(3, 6)),
+    ],
+)
+def test_every_division_of_a_cpu_step_follows_the_float64_model(
+    monkeypatch, shape, kind, source, division
+):
+    divide_as(monkeypatch, division)
+    test_steps_follow_the_float64_model(cpu, "cpu", shape, kind, source)
+
+
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("optimizer", ["lazy_adam", "rowwise_adagrad"])
+@pytest.mark.parametrize("division", SLOPES)
+def test_slopes_leave_the_weights_and_state_that_gradient_rows_do(
+    monkeypatch, division, optimizer, dtype
+):
+    objective = Objective("softmax", l2=0.01, log_probability=-torch.arange(31) / 7)
+    results = []
+    for each in (division, Division(1, 1)):
+        divide_as(monkeypatch, each)
+        learner = learner_of(Oracle(replace(GMF, cosine=True)), optimizer=optimizer)
+        user, item, head = learner.parameters
+        learner = learner._replace(parameters=(user.to(dtype), item.to(dtype), head))
+        cpu.train_steps(learner, draws_on("cpu"), objective, BATCH_SIZE)
+        results.append([learner.parameters, [(s.mean, s.square) for s in learner.states]])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "division"), [(GMF, Division(3, 6, by_slopes=True)), (NEUMF, Division(3, 6))]
+)
+def test_a_cpu_step_gives_the_same_bits_whichever_thread_takes_its_shares(
+    monkeypatch, shape, division
+):
+    divide_as(monkeypatch, division)
+    results = []
+    for worker in range(division.threads):
+        monkeypatch.setattr(cpu.steps, "run_tasks", lambda task, _, alone=worker: task(alone))
+        learner = learner_of(Oracle(shape), optimizer="lazy_adam")
+        cpu.train_steps(learner, draws_on("cpu"), Objective("softmax"), BATCH_SIZE)
+        results.append([learner.parameters, learner.loss_sum])
+    assert not results[0][0][1].equal(learner_of(Oracle(shape)).parameters[1])
+    torch.testing.assert_close(results[:-1], results[1:], rtol=0, atol=0)
 
 
 def test_an_update_that_fails_its_check_leaves_the_whole_step_untaken():

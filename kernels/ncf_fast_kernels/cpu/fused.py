@@ -6,13 +6,14 @@ from torch import Tensor
 
 from ..architecture import Architecture
 from ..contract import Table
-from . import gmf, losses, rows, simd, tower
+from . import gmf, losses, rows, simd, slopes, tower
 from .jit import helper, kernel
 from .losses import SCORES, RawObjective
 from .matrix import Matrix, Rows, clear, copy, rows_of, transpose
 from .network import exchange, output_in, pack
 from .norms import Extras
 from .rows import RawTable, Sink
+from .slopes import Slopes
 from .workspace import Workspace
 
 
@@ -40,6 +41,7 @@ class Outputs(NamedTuple):
     head: int = 0
     statistics: int = 0
     gradients: bool = False
+    slopes: Slopes = Slopes()  # if there are any, they stand in for `item_rows`
 
 
 def raw_table(table: Table) -> RawTable:
@@ -74,12 +76,17 @@ def backward(
     ws: Workspace, inputs: Inputs, extras: Extras, out: Outputs, first: int, users: int, l2: float
 ) -> None:
     net, columns = ws.net, inputs.columns
-    rows.prefetch_sink(out.item_rows, first * columns, users * columns)
-    gmf.backward(ws, users, columns, inputs.shared_count)
+    has_item_rows = not out.slopes.d_scores
+    if has_item_rows:
+        rows.prefetch_sink(out.item_rows, first * columns, users * columns)
+    gmf.backward(ws, users, columns, inputs.shared_count, has_item_rows)
     if net.num_projections:
         tower.backward(ws, ws.norms, users, columns, first * columns, extras)
     rows.emit_gradients(net, ws.users, out.user_rows, first, users, l2)
-    rows.emit_gradients(net, ws.items, out.item_rows, first * columns, users * columns, l2)
+    if has_item_rows:
+        rows.emit_gradients(net, ws.items, out.item_rows, first * columns, users * columns, l2)
+    else:
+        slopes.keep(ws, out.slopes, first, users, columns)
 
 
 @kernel

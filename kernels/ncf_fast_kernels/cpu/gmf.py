@@ -33,8 +33,8 @@ def forward(ws: Workspace, users: int, columns: int, shared: int) -> None:
 
 
 @helper
-def backward(ws: Workspace, users: int, columns: int, shared: int) -> None:
-    """From `ws.d_scores` to the gradients of the GMF parts and of h."""
+def backward(ws: Workspace, users: int, columns: int, shared: int, of_items: bool) -> None:
+    """From `ws.d_scores` to the gradients of h and of the GMF parts, if need be the items' too."""
     factors = ws.net.factors
     d_scores = simd.floats(ws.d_scores)
     d_users = ws.users.gmf_gradient
@@ -54,6 +54,7 @@ def backward(ws: Workspace, users: int, columns: int, shared: int) -> None:
             for pair in range(user * columns, (user + 1) * columns):
                 d_score = d_scores[pair]
                 d_weighted_user += d_score * load(ws.items.gmf, pair, factor)
-                store(ws.items.gmf_gradient, pair, factor, d_score * weighted_user)
+                if of_items:
+                    store(ws.items.gmf_gradient, pair, factor, d_score * weighted_user)
             add(d_h, 0, factor, d_weighted_user * load(ws.users.gmf, user, factor))
             store(d_users, user, factor, d_weighted_user * load(h, 0, factor))

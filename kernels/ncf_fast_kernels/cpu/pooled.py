@@ -11,7 +11,7 @@ from .jit import call, helper, kernel
 from .matrix import at, scalar_of
 from .operations import check_batch
 from .step_kernels import Steps, Targets
-from .steps import all_batches, describe_steps, targets_of, threads_for_steps
+from .steps import Division, all_batches, describe_steps, division_of, targets_of
 from .threads import run_tasks
 from .updates import Target
 from .workspace import Workspace, workspace_for
@@ -72,23 +72,24 @@ def _take_steps(
     for phase in range(PHASES * -(-steps.positives // steps.batch_size)):
         number = phase // PHASES
         step = steps.first_step + number
-        if threads > 1:  # the shares' rows lie apart, with unused ones between them
-            users = min(steps.batch_size, steps.positives - number * steps.batch_size)
-            items = users * steps.inputs.columns + threads * steps.inputs.shared_count
-        for turn in range(threads):
-            thread = (worker + turn) % threads
-            if not turns.claim(counters, thread, phase):
-                continue
+        if threads > 1:
+            users, items = step_kernels.listed_rows(steps, number)
+        for _ in range(threads):
+            thread = turns.claim(counters, worker, threads, phase, threads)
+            if thread < 0:
+                break
             share = Share(step, steps.inputs.seed + step, thread, threads)
             if phase % PHASES == POOL:
                 _pool_batch(steps, bags, targets, number, share)
             elif phase % PHASES == DIFFERENTIATE:
-                loss, users, items = step_kernels.differentiate(ws, steps, number, thread)
+                loss, users, items = step_kernels.differentiate(ws, steps, number, thread, thread)
                 losses[thread] += loss
             else:
                 plain_users = 0 if bags[0].offsets else users
                 plain_items = 0 if bags[1].offsets else items
-                step_kernels.update(steps, targets, number, thread, plain_users, plain_items)
+                step_kernels.update(
+                    steps, targets, number, thread, thread, plain_users, plain_items
+                )
                 _update_pooled(steps, bags, targets, (users, items), sums, share)
             turns.report_done(counters)
         turns.wait_for(counters, (phase + 1) * threads)
@@ -102,9 +103,9 @@ def pooled_steps(
     user, item = finished_tables(learner, bags)
     check_batch(batch, len(user), len(item))
     objective = drawn_objective(learner, draws, objective)
-    threads = threads_for_steps(shape, batch, batch_size)
+    threads = division_of(shape, batch, batch_size).threads
     as_read = learner._replace(parameters=(user, item, learner.parameters[2]))
-    steps = describe_steps(as_read, batch, objective, batch_size, threads)
+    steps = describe_steps(as_read, batch, objective, batch_size, Division(threads, threads))
     raw = tuple(raw_bags(side, own) for side, own in enumerate(bags))
     targets = targets_of(learner, steps)
     board, losses = turns.new_board(threads), np.zeros(threads)

@@ -9,7 +9,7 @@ from . import simd, step_kernels, turns
 from .jit import call, helper, kernel
 from .matrix import scalar_of
 from .operations import check_batch, holding
-from .steps import describe_steps, new_buffers, targets_of, threads_for_steps
+from .steps import describe_steps, division_of, new_buffers, targets_of
 from .updates import raw_rule
 from .workspace import new_workspace
 
@@ -47,10 +47,11 @@ class _Step:
         shape = learner.architecture
         positives, columns = batch.items.shape
         shared = 0 if batch.shared is None else len(batch.shared)
+        division = division_of(shape, batch, positives)
         # Scratch of its own, since a thread's is replaced when that thread meets other shapes.
-        buffers, self.buffer_memory = new_buffers(shape, positives, positives * columns + shared, 1)
+        buffers, self.buffer_memory = new_buffers(shape, positives, columns, shared, division)
         self.workspace, self.workspace_memory = new_workspace(shape, columns, shared, 1)
-        steps = describe_steps(learner, batch, objective, positives, 1)
+        steps = describe_steps(learner, batch, objective, positives, division)
         self.steps = steps._replace(buffers=buffers)
         self.targets = targets_of(learner, self.steps)
         self.batch = batch
@@ -89,7 +90,7 @@ def prepare_step(
     learner: Learner, mirror: Mirror, batch: Batch, objective: Objective
 ) -> _Step | None:
     """None for the kinds of step that are long enough not to care."""
-    is_divided = threads_for_steps(learner.architecture, batch, len(batch.users)) > 1
+    is_divided = division_of(learner.architecture, batch, len(batch.users)).threads > 1
     if learner.is_dense or learner.architecture.batch_norm or is_divided:
         return None
     return _Step(learner, mirror, batch, objective)

@@ -8,18 +8,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import fused, simd, slots, turns, updates
+from . import fused, simd, slopes, slots, turns, updates
 from .fused import Inputs, Outputs
 from .jit import helper, kernel
 from .losses import RawObjective
 from .matrix import Matrix, Rows, at
 from .rows import Sink
+from .slopes import Groups, Slopes
 from .updates import RawRule, Target
 from .workspace import Workspace
 
 
 class Summed(NamedTuple):
-    """A step's gradients for one table. Each thread fills the start of its own range of rows."""
+    """A step's gradients for one table. Each share fills the start of its own range of rows."""
 
     ids: int
     rows: Matrix
@@ -30,9 +31,11 @@ class Buffers(NamedTuple):
     """What one step writes, and the next writes over."""
 
     users: Summed
-    items: Summed  # a thread's range ends with its own copy of the shared negatives
-    head_gradients: Matrix  # a row for each thread, like the two below
-    scratch: Matrix
+    items: Summed  # a share's range ends with its own copy of the shared negatives
+    slopes: Slopes  # in place of `items`, if there are any
+    groups: Groups
+    head_gradients: Matrix  # a row for each share
+    scratch: Matrix  # a row for each thread, like the one below
     staging: Matrix
 
 
@@ -53,6 +56,7 @@ class Steps(NamedTuple):
     batch_size: int
     first_step: int
     threads: int
+    shares: int  # of each phase: a multiple of the threads
     rule: RawRule
     head_rule: RawRule
     buffers: Buffers
@@ -92,8 +96,10 @@ def _mean_objective(whole: RawObjective, first: int, positives: int) -> RawObjec
 
 
 @kernel
-def differentiate(ws: Workspace, steps: Steps, number: int, thread: int) -> tuple[float, int, int]:
-    """One thread's share of a step: its loss x positives, and its distinct users and items."""
+def differentiate(
+    ws: Workspace, steps: Steps, number: int, share: int, worker: int
+) -> tuple[float, int, int]:
+    """One share of a step: its loss x positives, and its distinct users and items."""
     whole, buffers = steps.inputs, steps.buffers
     first = number * steps.batch_size
     positives = min(steps.batch_size, steps.positives - first)
@@ -110,26 +116,31 @@ def differentiate(ws: Workspace, steps: Steps, number: int, thread: int) -> tupl
         seed=whole.seed + steps.first_step + number,
     )
 
-    start = positives * thread // steps.threads
-    stop = positives * (thread + 1) // steps.threads
-    skipped = thread * shared  # the copies of the threads before this one
+    start = positives * share // steps.shares
+    stop = positives * (share + 1) // steps.shares
+    skipped = share * shared  # the copies of the shares before this one
     first_item, first_shared = start * columns + skipped, stop * columns + skipped
+    scratch = at(buffers.scratch, worker, 0)
     _list_ids(buffers.users, start, inputs.users + 8 * start, stop - start)
-    own_items = inputs.items + 8 * start * columns
-    _list_ids(buffers.items, first_item, own_items, first_shared - first_item)
-    _list_ids(buffers.items, first_shared, inputs.shared, shared)
-    scratch = at(buffers.scratch, thread, 0)
     user_rows, users = _sum_by_id(buffers.users, start, stop, scratch)
-    item_rows, items = _sum_by_id(buffers.items, first_item, first_shared + shared, scratch)
+    item_rows, items = buffers.items.rows, 0
+    if not buffers.slopes.d_scores:
+        own_items = inputs.items + 8 * start * columns
+        _list_ids(buffers.items, first_item, own_items, first_shared - first_item)
+        _list_ids(buffers.items, first_shared, inputs.shared, shared)
+        item_rows, items = _sum_by_id(buffers.items, first_item, first_shared + shared, scratch)
+    elif share == 0:
+        slopes.group(buffers.groups, inputs.items, positives * columns, scratch)
 
     outputs = Outputs(
         scores=0,
         user_rows=Sink(user_rows, buffers.users.slots),
         item_rows=Sink(item_rows, buffers.items.slots + 4 * skipped),
         shared_rows=Sink(item_rows, buffers.items.slots + 4 * first_shared),
-        head=at(buffers.head_gradients, thread, 0),
+        head=at(buffers.head_gradients, share, 0),
         statistics=at(steps.statistics, number, 0),
         gradients=True,
+        slopes=buffers.slopes,
     )
     objective = _mean_objective(steps.objective, first, positives)
     return positives * fused.run(ws, inputs, objective, outputs, start, stop), users, items
@@ -146,24 +157,35 @@ def _part_of(head: Target, start: int, stop: int) -> Target:
     return Target(weights, head.mean + 4 * start, head.square + 4 * start, head.elementwise, 0)
 
 
+@helper
+def listed_rows(steps: Steps, number: int) -> tuple[int, int]:
+    """Of users and of items, in a step of several shares. Unused rows lie between the shares'."""
+    users = min(steps.batch_size, steps.positives - number * steps.batch_size)
+    items = users * steps.inputs.columns + steps.shares * steps.inputs.shared_count
+    return users, 0 if steps.buffers.slopes.d_scores else items
+
+
 @kernel
 def update(
-    steps: Steps, targets: Targets, number: int, thread: int, users: int, items: int
+    steps: Steps, targets: Targets, number: int, part: int, worker: int, users: int, items: int
 ) -> None:
-    """One thread's share of a step's updates, from this many rows of summed gradients."""
+    """Update from this many rows of summed gradients, in one of as many parts as there are threads.
+
+    There are no more, because each part looks at every id.
+    """
     buffers, threads = steps.buffers, steps.threads
     step = steps.first_step + number
-    start = targets.head.table.width * thread // threads
-    stop = targets.head.table.width * (thread + 1) // threads
+    start = targets.head.table.width * part // threads
+    stop = targets.head.table.width * (part + 1) // threads
     gradients = Matrix(at(buffers.head_gradients, 0, start), 0)
-    for other in range(1, threads):
+    for other in range(1, steps.shares):
         theirs = simd.floats(at(buffers.head_gradients, other, start))
         for index in range(stop - start):
             simd.floats(gradients.address)[index] += theirs[index]
 
-    # One thread has summed all equal ids already. Several have each summed only their own.
-    scratch = at(buffers.scratch, thread, 0) if threads > 1 else np.int64(0)
-    staging = at(buffers.staging, thread, 0)
+    # One share has summed all equal ids already. Several have each summed only their own.
+    scratch = at(buffers.scratch, worker, 0) if steps.shares > 1 else np.int64(0)
+    staging = at(buffers.staging, worker, 0)
     user, item = _staged(targets.user, staging), _staged(targets.item, staging)
     null, one_row = np.int64(0), np.int64(1)  # as literals, they would give the tuple two types
     parts: Any = (
@@ -172,7 +194,23 @@ def update(
         (_part_of(targets.head, start, stop), steps.head_rule, null, one_row, gradients, null),
     )
     for target, rule, ids, count, rows, space in parts:
-        updates.update(target, rule, step, ids, count, rows, space, thread, threads)
+        updates.update(target, rule, step, ids, count, rows, space, part, threads)
+
+
+@helper
+def _update_from_slopes(
+    ws: Workspace, steps: Steps, item: Target, number: int, share: int, worker: int
+) -> None:
+    buffers = steps.buffers
+    of_step = slopes.Update(
+        table=steps.inputs.item_table,
+        target=_staged(item, at(buffers.staging, worker, 0)),
+        rule=steps.rule,
+        step=steps.first_step + number,
+        columns=steps.inputs.columns,
+        l2=steps.objective.l2,
+    )
+    slopes.update_items(ws, buffers.slopes, buffers.groups, of_step, share, steps.shares)
 
 
 @kernel
@@ -185,21 +223,23 @@ def take_steps(
     worker: int,
 ) -> None:
     """Help with every step, in `turns`. Each share adds its loss x positives to `losses`."""
-    threads, counters = steps.threads, int(board.ctypes.data)
+    counters = int(board.ctypes.data)
     users = items = 0
     for phase in range(2 * -(-steps.positives // steps.batch_size)):
         number = phase // 2
-        if threads > 1:  # the shares' rows lie apart, with unused ones between them
-            users = min(steps.batch_size, steps.positives - number * steps.batch_size)
-            items = users * steps.inputs.columns + threads * steps.inputs.shared_count
-        for turn in range(threads):
-            share = (worker + turn) % threads
-            if not turns.claim(counters, share, phase):
-                continue
-            if phase % 2:
-                update(steps, targets, number, share, users, items)
-            else:
-                loss, users, items = differentiate(ws, steps, number, share)
+        if steps.shares > 1:
+            users, items = listed_rows(steps, number)
+        for _ in range(steps.shares):
+            share = turns.claim(counters, worker, steps.threads, phase, steps.shares)
+            if share < 0:
+                break
+            if phase % 2 == 0:
+                loss, users, items = differentiate(ws, steps, number, share, worker)
                 losses[share] += loss
+            else:
+                if share < steps.threads:
+                    update(steps, targets, number, share, worker, users, items)
+                if steps.buffers.slopes.d_scores:
+                    _update_from_slopes(ws, steps, targets.item, number, share, worker)
             turns.report_done(counters)
-        turns.wait_for(counters, (phase + 1) * threads)
+        turns.wait_for(counters, (phase + 1) * steps.shares)

@@ -1,18 +1,21 @@
 """Many whole training steps in one call, so that Python costs nothing at small batches."""
 
+from typing import NamedTuple
+
 import numpy as np
 from torch import Tensor
 
 from ..architecture import Architecture
 from ..contract import Batch, Draws, Learner, Objective
 from ..reference.steps import Operations, drawn_batch, drawn_objective, loop_over_steps
-from . import operations, slots, step_kernels, turns
+from . import operations, slopes, slots, step_kernels, turns
 from .fused import packed_table
 from .jit import call
 from .losses import raw_objective
-from .matrix import Arena, Matrix, matrix_of, padded, scalar_of
+from .matrix import Arena, matrix_of, padded, scalar_of
 from .operations import check_batch, flops_per_positive, new_statistics, raw_inputs
 from .row_updates import update_rows
+from .slopes import Slopes
 from .step_kernels import Buffers, Steps, Summed, Targets
 from .threads import run_tasks, threads_for
 from .updates import raw_rule, target_of
@@ -21,25 +24,40 @@ from .workspace import per_thread, workspace_for
 CALL_FLOPS = 4e9  # about 0.1 s between looks at the progress bar and Ctrl-C
 FEWEST_SHARED = 32
 LEAST_STEP_FLOPS = 4e6  # for each thread, which meets the others twice in a step
+# A share that sums its own rows and head leaves more for the update to sum, so it must be larger.
+LEAST_SUMMING_FLOPS = 4e8
+MOST_SHARES = 16  # for each thread
+# With fewer columns or less work, sorting a step's pairs for `slopes` costs more than it saves.
+FEWEST_SLOPE_COLUMNS, LEAST_SLOPE_FLOPS = 5, 8e6
+
+
+class Division(NamedTuple):
+    """How the work of a step is shared out."""
+
+    threads: int
+    shares: int
+    by_slopes: bool = False
 
 
 def new_buffers(
-    shape: Architecture, positives: int, item_rows: int, threads: int
+    shape: Architecture, positives: int, columns: int, shared: int, division: Division
 ) -> tuple[Buffers, Arena]:
     arena = Arena()
+    threads, shares, by_slopes = division
+    item_rows = positives * columns + shares * shared
 
     def summed(rows: int) -> Summed:
         return Summed(arena.floats(2 * rows), arena.unpadded(rows, shape.width), arena.floats(rows))
 
-    def row_per_thread(width: int) -> Matrix:
-        return arena.unpadded(threads, padded(width))
-
+    kept = slopes.new_slopes(arena, positives, item_rows, shape.width) if by_slopes else Slopes()
     buffers = Buffers(
         users=summed(positives),
-        items=summed(item_rows),
-        head_gradients=row_per_thread(shape.head_size),
-        scratch=row_per_thread(slots.scratch_size(item_rows, shape.width)),
-        staging=row_per_thread(shape.width),
+        items=summed(0 if by_slopes else item_rows),
+        slopes=kept,
+        groups=slopes.new_groups(arena, item_rows if by_slopes else 0),
+        head_gradients=arena.unpadded(shares, padded(shape.head_size)),
+        scratch=arena.unpadded(threads, padded(slots.scratch_size(item_rows, shape.width))),
+        staging=arena.unpadded(threads, padded(shape.width)),
     )
     return buffers, arena
 
@@ -53,18 +71,24 @@ def targets_of(learner: Learner, steps: Steps) -> Targets:
     return Targets(*(target_of(table, state, staging) for table, state in trained))
 
 
-def threads_for_steps(shape: Architecture, batch: Batch, batch_size: int) -> int:
+def division_of(shape: Architecture, batch: Batch, batch_size: int) -> Division:
+    """It follows from sizes alone, so that the order of every sum does too."""
     if shape.batch_norm:  # threads would have to meet at every layer
-        return 1
+        return Division(threads=1, shares=1)
     positives, columns = batch.items.shape
     shared = 0 if batch.shared is None else batch.shared.shape[-1]
     flops = flops_per_positive(shape, columns, shared)
-    worth_meeting = int(min(batch_size, positives) * flops / LEAST_STEP_FLOPS)
-    return max(1, min(threads_for(positives * flops), worth_meeting))
+    step_flops = min(batch_size, positives) * flops
+    is_worth_sorting = columns >= FEWEST_SLOPE_COLUMNS and step_flops >= LEAST_SLOPE_FLOPS
+    by_slopes = is_worth_sorting and not shape.hidden and not shared
+    threads = max(1, min(threads_for(positives * flops), int(step_flops / LEAST_STEP_FLOPS)))
+    least = LEAST_STEP_FLOPS if by_slopes else LEAST_SUMMING_FLOPS
+    each = min(MOST_SHARES, max(1, int(step_flops / threads / least))) if threads > 1 else 1
+    return Division(threads, threads * each, by_slopes)
 
 
 def describe_steps(
-    learner: Learner, batch: Batch, objective: Objective, batch_size: int, threads: int
+    learner: Learner, batch: Batch, objective: Objective, batch_size: int, division: Division
 ) -> Steps:
     """Without room for BatchNorm's statistics. `batch.shared` may be [steps, K]."""
     shape = learner.architecture
@@ -81,10 +105,11 @@ def describe_steps(
         positives=positives,
         batch_size=batch_size,
         first_step=scalar_of(learner.rule.step).value,
-        threads=threads,
+        threads=division.threads,
+        shares=division.shares,
         rule=raw_rule(learner.rule),
         head_rule=raw_rule(learner.head_rule),
-        buffers=_buffers(shape, largest, largest * columns + threads * shared, threads),
+        buffers=_buffers(shape, largest, columns, shared, division),
     )
 
 
@@ -94,20 +119,20 @@ def _fused_steps(
     shape = learner.architecture
     user, item, _ = learner.parameters
     check_batch(batch, user.shape[0], item.shape[0])
-    threads = threads_for_steps(shape, batch, batch_size)
-    steps = describe_steps(learner, batch, objective, batch_size, threads)
+    division = division_of(shape, batch, batch_size)
+    steps = describe_steps(learner, batch, objective, batch_size, division)
     count = -(-steps.positives // batch_size)
     statistics = new_statistics(shape, count)
     steps = steps._replace(statistics=matrix_of(statistics))
     targets = targets_of(learner, steps)
-    board, losses = turns.new_board(threads), np.zeros(threads)
+    board, losses = turns.new_board(steps.threads), np.zeros(steps.shares)
 
     def take_steps(worker: int) -> None:
         largest = min(batch_size, steps.positives)
         ws = workspace_for(shape, steps.inputs.columns, steps.inputs.shared_count, largest)
         call(step_kernels.take_steps, shape.batch_norm, ws, steps, targets, board, losses, worker)
 
-    run_tasks(take_steps, threads)
+    run_tasks(take_steps, steps.threads)
     scalar_of(learner.loss_sum).value += losses.sum()
     scalar_of(learner.rule.step).value += count
     return statistics

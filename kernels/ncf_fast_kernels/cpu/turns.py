@@ -1,8 +1,9 @@
 """How threads take turns inside one call, without Python.
 
-Work is a sequence of phases, each cut into one share for each thread. A thread takes its own share
-and then any that nobody has taken. So one thread alone can finish, and waits only for work that is
-under way: a helper that starts late, or never, delays nothing.
+Work is a sequence of phases, each cut into the same number of shares for each thread. A thread
+takes its own shares and then any that nobody has taken. So a fast core relieves a slow one, and one
+thread alone can finish. It waits only for work that is under way: a helper that starts late, or
+never, delays nothing.
 """
 
 import sys
@@ -22,7 +23,7 @@ _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
 
 
 def new_board(threads: int) -> np.ndarray:
-    """A cache line that counts finished shares, and one for each share that counts its phases."""
+    """A cache line that counts finished shares, and one for each thread that counts taken ones."""
     return np.zeros((1 + threads, CACHE_LINE // 8), np.int64)
 
 
@@ -63,9 +64,16 @@ def _give_way(typing_context: Any) -> Any:
 
 
 @helper
-def claim(board: int, share: int, phase: int) -> bool:
-    """Whether this thread is the one that does this share of this phase."""
-    return _advance(board + CACHE_LINE * (1 + share), phase)  # type: ignore[call-arg]
+def claim(board: int, worker: int, threads: int, phase: int, shares: int) -> int:
+    """Take one of a phase's `shares`, or return -1. A worker's own start at its number."""
+    each = shares // threads
+    for turn in range(threads):
+        owner = (worker + turn) % threads
+        counter = board + CACHE_LINE * (1 + owner)
+        for taken in range(_read(counter), (phase + 1) * each):  # type: ignore[call-arg]
+            if _advance(counter, taken):  # type: ignore[call-arg]
+                return (taken - phase * each) * threads + owner
+    return -1
 
 
 @helper
