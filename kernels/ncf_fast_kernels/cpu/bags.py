@@ -1,6 +1,6 @@
 """Pooling an id's row with its tags' rows, and the transpose of that, for `pooled`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,12 +19,11 @@ from .matrix import (
     store_part,
     whole_vectors,
 )
-from .simd import LANES, single
+from .simd import LANES, int64, single
 from .step_kernels import Summed
 from .updates import RawRule, Target
 
 AHEAD = 4  # ids whose own rows are on their way
-int64: Any = np.int64  # Numba would compile a helper again for a literal or a narrower integer
 
 
 class RawBags(NamedTuple):

@@ -262,8 +262,7 @@ def multiply(
     out: Matrix, start: Matrix, a: Matrix, b: Matrix, rows: int, depth: int, width: int
 ) -> None:
     """out = start + a[:rows, :depth] @ b[:depth, :width]. A `start` of stride 0 is a bias."""
-    step: Any = np.int64(4)  # with a plain literal, Numba would compile `_product` twice
-    _product(out, start, a, step, b, rows, depth, width)
+    _product(out, start, a, simd.int64(4), b, rows, depth, width)
 
 
 @inlined

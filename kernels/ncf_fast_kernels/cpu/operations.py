@@ -24,7 +24,7 @@ from .jit import call
 from .losses import SCORES, RawObjective, raw_objective
 from .matrix import address_of, matrix_of
 from .rows import RawTable, Sink
-from .threads import run_tasks, share, threads_for
+from .threads import run_tasks, share, tasks_for, threads_for
 from .workspace import workspace_for
 
 # What moving one float of a row, and drawing one negative, cost in matmul FLOPs.
@@ -187,15 +187,15 @@ def sample(pairs: Pairs, positions: Tensor, negatives: int, seed: Tensor) -> Bat
     raw = _raw_pairs(pairs)
     users = positions.new_empty(len(positions))
     items = positions.new_empty(len(positions), 1 + negatives)
-    threads = threads_for(DRAW_FLOPS * items.numel())
+    tasks = tasks_for(DRAW_FLOPS * items.numel())
 
-    def task(thread: int) -> None:
-        rows = share(len(users), thread, threads)
+    def task(number: int) -> None:
+        rows = share(len(users), number, tasks)
         sampling.draw(
             raw, positions[rows].numpy(), int(seed), users[rows].numpy(), items[rows].numpy()
         )
 
-    run_tasks(task, threads)
+    run_tasks(task, tasks)
     return Batch(users, items)
 
 

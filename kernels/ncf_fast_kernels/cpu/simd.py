@@ -28,6 +28,7 @@ FREE_MASKS = "+avx512f" in _FEATURES  # elsewhere a masked access is slow, or is
 
 Vector: TypeAlias = Any
 single: Any = np.float32  # Numba widens unmarked numbers to float64
+int64: Any = np.int64  # Numba would compile a helper again for a literal or a narrower integer
 _F32, _I16, _I32, _I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _FLOATS, _HALVES, _INTS = (ir.VectorType(lane, LANES) for lane in (_F32, _I16, _I32))
 FLUSH = 0x8040  # flush-to-zero and denormals-are-zero, in x86's control register

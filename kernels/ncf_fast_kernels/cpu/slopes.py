@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from . import rows, simd, slots, updates
-from .jit import helper
+from .jit import helper, inlined
 from .matrix import Arena, Matrix, add, at, clear, copy, load, prefetch_bytes
 from .rows import RawTable, Sink
-from .simd import LANES
+from .simd import LANES, int64, single
 from .updates import RawRule, Target
 from .workspace import Workspace
 
@@ -31,7 +31,7 @@ class Slopes(NamedTuple):
 class Groups(NamedTuple):
     """A step's pairs, sorted by item."""
 
-    count: int  # the address of the number of distinct items
+    distinct: int  # the address of the number of items
     ids: int
     starts: int  # of each item's run in `pairs`, and then the end of the last
     pairs: int
@@ -60,7 +60,7 @@ def group(out: Groups, items: int, count: int, scratch: int) -> None:
     """A counting sort, which keeps each item's pairs in the batch's order."""
     places = simd.int32s(scratch)
     distinct = slots.assign(items, count, scratch + 4 * count, scratch, out.ids)
-    simd.int64s(out.count)[0] = distinct
+    simd.int64s(out.distinct)[0] = distinct
     clear(out.starts, distinct + 1)
     ends = simd.int32s(out.starts + 4)
     for pair in range(count):
@@ -76,22 +76,27 @@ def group(out: Groups, items: int, count: int, scratch: int) -> None:
         ends[item] += 1
 
 
+@inlined
+def _user_of(pair: int, columns: int) -> int:
+    return int64(np.uint32(pair) // np.uint32(columns))  # the quickest kind of division
+
+
 @helper
 def _sum_tile(
     ws: Workspace, slopes: Slopes, groups: Groups, columns: int, first: int, count: int
 ) -> None:
     """Fill in the gradients and the l2 weights of the tile, which holds items from `first` on."""
     starts, pairs = simd.int32s(groups.starts), simd.int32s(groups.pairs)
-    last_entry = starts[simd.int64s(groups.count)[0]] - 1
+    last_entry = starts[simd.int64s(groups.distinct)[0]] - 1
     sums, users, factors = ws.items.gmf_gradient, slopes.weighted_users, ws.net.factors
     clear(sums.address, count * sums.stride // 4)
     for row in range(count):
-        l2_weight = np.float32(0)
+        l2_weight = single(0)
         for entry in range(starts[first + row], starts[first + row + 1]):
-            coming = np.uint32(pairs[min(entry + AHEAD, last_entry)]) // np.uint32(columns)
-            prefetch_bytes(at(users, np.int64(coming), 0), 4 * factors)
+            coming = _user_of(pairs[min(entry + AHEAD, last_entry)], columns)
+            prefetch_bytes(at(users, coming, 0), 4 * factors)
             pair = pairs[entry]
-            user = np.int64(np.uint32(pair) // np.uint32(columns))
+            user = _user_of(pair, columns)
             slope = simd.floats(slopes.d_scores)[pair]
             l2_weight += simd.floats(slopes.l2_weights)[pair]
             for factor in range(0, factors, LANES):
@@ -116,9 +121,9 @@ def update_items(
 ) -> None:
     """Update one share of the step's distinct items, a tile at a time."""
     flags = simd.flush_denormals(simd.FLUSH)
-    distinct = simd.int64s(groups.count)[0]
+    distinct = simd.int64s(groups.distinct)[0]
     stop = distinct * (share + 1) // shares
-    gradients, null = ws.items.gmf_gradient, np.int64(0)
+    gradients, null = ws.items.gmf_gradient, int64(0)
     for first in range(distinct * share // shares, stop, ws.capacity):
         ids, count = groups.ids + 8 * first, min(ws.capacity, stop - first)
         rows.gather(ws.net, ws.items, update.table, ids, count, stop - first)

@@ -15,6 +15,7 @@ import torch
 
 # About 0.3 ms. Handing a thread less costs more than it saves.
 LEAST_FLOPS = 15e6
+MOST_TASKS = 8  # for each thread
 
 
 @cache
@@ -28,6 +29,12 @@ if hasattr(os, "register_at_fork"):
 
 def threads_for(flops: float) -> int:
     return max(1, min(torch.get_num_threads(), int(flops / LEAST_FLOPS)))
+
+
+def tasks_for(flops: float) -> int:
+    """For work that may be cut anywhere: several for each thread, so that a fast one takes more."""
+    threads = threads_for(flops)
+    return 1 if threads == 1 else threads * min(MOST_TASKS, int(flops / threads / LEAST_FLOPS))
 
 
 def share(count: int, task: int, tasks: int) -> slice:

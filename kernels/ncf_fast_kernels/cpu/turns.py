@@ -71,7 +71,7 @@ def claim(board: int, worker: int, threads: int, phase: int, shares: int) -> int
         owner = (worker + turn) % threads
         counter = board + CACHE_LINE * (1 + owner)
         for taken in range(_read(counter), (phase + 1) * each):  # type: ignore[call-arg]
-            if _advance(counter, taken):  # type: ignore[call-arg]
+            if _advance(counter, taken):
                 return (taken - phase * each) * threads + owner
     return -1
 
