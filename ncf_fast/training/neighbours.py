@@ -24,8 +24,31 @@ def blocks_of(table: Tensor) -> Iterator[slice]:
     return (slice(first, first + size) for first in range(0, len(table), size))
 
 
+def _block_floats(table: Tensor) -> int:
+    return CPU_BLOCK_FLOATS if table.is_cpu else GPU_BLOCK_FLOATS
+
+
 def _block_rows(table: Tensor) -> int:
-    return max(1, (CPU_BLOCK_FLOATS if table.is_cpu else GPU_BLOCK_FLOATS) // table.shape[1])
+    return max(1, _block_floats(table) // table.shape[1])
+
+
+def _is_summed_in_place(part: Tensor) -> bool:
+    """Whether it is fp32, and at least half of each row of the table that it is a part of."""
+    return part.dtype == torch.float32 and part.shape[1] <= part.stride(0) <= 2 * part.shape[1]
+
+
+def _bag_sums(part: Tensor, ids: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
+    """torch would copy all of a strided part, so it gets the whole rows or only the chosen ones."""
+    (count, width), stride, first = part.shape, part.stride(0), 0
+    if _is_summed_in_place(part):
+        offset = int(part.storage_offset())
+        first = min(offset, stride - width)
+        rows = part.as_strided((count, stride), (stride, 1), offset - first)
+    else:
+        rows = part.index_select(0, ids).float()
+        ids = torch.arange(len(ids), device=ids.device)
+    sums = F.embedding_bag(ids, rows, starts, mode="sum", per_sample_weights=weights)
+    return sums[:, first : first + width]
 
 
 def gram(table: Tensor, *, of_unit_rows: bool = False) -> Tensor:
@@ -51,7 +74,8 @@ class Side(NamedTuple):
 
     def sums(self, other: Tensor, weights: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Blocks of this side's rows, each with the weighted sums of their rows in `other`."""
-        size, device = _block_rows(other), other.device
+        device = other.device
+        size = _block_floats(other) // 4 if _is_summed_in_place(other) else _block_rows(other)
         for rows in blocks_of(self.table):
             offsets = self.lists.offsets[rows.start : rows.stop + 1]
             sums = other.new_zeros(len(offsets) - 1, other.shape[1], dtype=torch.float32)
@@ -60,15 +84,9 @@ class Side(NamedTuple):
                 stop = min(start + size, offsets[-1])
                 first = np.searchsorted(offsets, start, "right") - 1
                 last = np.searchsorted(offsets, stop)
-                starts = np.maximum(offsets[first:last] - start, 0)
-                ids = torch.from_numpy(self.lists.items[start:stop]).to(device)
-                sums[first:last] += F.embedding_bag(
-                    torch.arange(len(ids), device=device),
-                    other.index_select(0, ids).float(),
-                    torch.from_numpy(starts).to(device),
-                    mode="sum",
-                    per_sample_weights=weights.index_select(0, ids),
-                )
+                starts = torch.from_numpy(np.maximum(offsets[first:last] - start, 0)).to(device)
+                ids = torch.from_numpy(self.lists.items[start:stop]).to(device, torch.int64)
+                sums[first:last] += _bag_sums(other, ids, starts, weights.index_select(0, ids))
             yield rows, sums
 
 

@@ -31,7 +31,9 @@ def gmf_tables(model):
 
 
 @pytest.mark.parametrize("block_floats", [5, 35, 1 << 19])
-def test_sums_cut_long_lists_and_pass_over_empty_ones(monkeypatch, block_floats):
+@pytest.mark.parametrize("columns", [slice(3, 8), slice(1, 6), slice(8), slice(6, 8)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_sums_cut_long_lists_and_pass_over_empty_ones(monkeypatch, block_floats, columns, dtype):
     monkeypatch.setattr(neighbours, "CPU_BLOCK_FLOATS", block_floats)
     generator = torch.Generator().manual_seed(0)
     matrix = (torch.rand(40, 30, generator=generator) < 0.3).float()
@@ -39,7 +41,9 @@ def test_sums_cut_long_lists_and_pass_over_empty_ones(monkeypatch, block_floats)
     matrix[[0, 4, 5, 39]] = 0
     matrix[:, 7] = 0
     seen = Lists.of(*matrix.nonzero().T.numpy(), 40)
-    tables = [torch.randn(rows, 8, generator=generator)[:, 3:] for rows in matrix.shape]
+    tables = [torch.full((rows, 8), torch.nan, dtype=dtype)[:, columns] for rows in matrix.shape]
+    for table in tables:
+        table.normal_(generator=generator)
     users, items = neighbours.sides_of(*tables, seen)
     for side, other, edges in ((users, items, matrix), (items, users, matrix.T)):
         weights = other.degree_to(-0.5)
