@@ -19,6 +19,7 @@ from ncf_fast.training.initial import new_module
 from ncf_fast.training.recipe import sizes_of
 from ncf_fast.training.trainer import Trainer
 from ncf_fast_kernels import counter
+from ncf_fast_kernels.cpu.steps import Division
 from ncf_fast_kernels.pooling import FIRST_UNIT
 from ncf_fast_kernels.reference.steps import averaged, drawn_objective
 from oracle import Oracle, assert_matches, moved
@@ -131,7 +132,8 @@ def test_the_loss_and_all_gradients_match_float64(backend, case):
 def test_one_side_may_lack_tags_on_any_number_of_threads(request, monkeypatch, tagged, threads):
     if threads > 1:
         request.getfixturevalue("two_threads")
-        monkeypatch.setattr("ncf_fast_kernels.cpu.pooled.threads_for_steps", lambda *_: threads)
+        division = Division(threads, shares=threads)
+        monkeypatch.setattr("ncf_fast_kernels.cpu.pooled.division_of", lambda *_: division)
     assert_a_step_matches_float64("numba", CASES["mf"], tagged)
 
 
