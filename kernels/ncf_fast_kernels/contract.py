@@ -9,7 +9,7 @@ Triton kernels mask it, make its scores and the loss NaN, and raise IndexError f
 """
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -41,7 +41,8 @@ class Table(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return self.parts[0].shape[0]
+        part: Any = self.gmf if self.mlp is None else self.mlp
+        return part.shape[0]
 
 
 class Model(NamedTuple):

@@ -1,14 +1,14 @@
-"""An operation that a back end may add to the contract: a loss whose gradients are summed by id.
+"""An operation that a back end may add to the contract: a loss that may sum its gradients by id.
 
 A batch that is large beside its tables names each row many times. `loss` writes a gradient row for
-every mention, which no cache holds, where this writes one for each row of the table.
+every mention, which no cache holds, where this can write one for each row of the table.
 """
 
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from .contract import Batch, Model, Objective
+from .contract import Batch, Objective
 
 
 class TableGradient(NamedTuple):
@@ -26,10 +26,8 @@ class Differentiated(NamedTuple):
     head: Tensor
 
 
-class SummedLoss(Protocol):
-    """A back end's `summed_loss`."""
+class PreparedLoss(Protocol):
+    """What a back end's `prepare_loss(model, dense)` returns, for tables that stay in place."""
 
-    def __call__(
-        self, model: Model, batch: Batch, objective: Objective, dense: bool
-    ) -> Differentiated | None:
-        """Fresh gradients with distinct ids or, if `dense`, with none. None if `loss` is better."""
+    def __call__(self, head: Tensor, batch: Batch, objective: Objective) -> Differentiated | None:
+        """Fresh gradients, which have no ids only if `dense`. None if `loss` is better."""

@@ -19,6 +19,7 @@ from ncf_fast_kernels.summing import TableGradient
 
 from .allocation import as_dtype
 from .call import DIFFERENTIABLE, SCORES, Call, Tensors, batch_of, differentiate, run
+from .known_model import KnownModel
 
 _INPUTS = len(Tensors._fields)
 _SCHEMA = (
@@ -53,7 +54,8 @@ def _scatter(table: Tensor, ids: Tensor | None, rows: Tensor, sparse: bool) -> T
     ids = ids.clamp(0, table.shape[0] - 1)
     if sparse:
         values = as_dtype(rows, table.dtype).contiguous()
-        return torch.sparse_coo_tensor(ids[None], values, table.shape, check_invariants=False)
+        indices = ids.unsqueeze_(0)
+        return torch.sparse_coo_tensor(indices, values, table.shape, check_invariants=False)
     return rows.new_zeros(table.shape).index_add_(0, ids, rows).to(table.dtype)
 
 
@@ -95,19 +97,21 @@ def _first_derivatives(
         *_table_gradients(tensors.user_first, tensors.user_second, user, call, needed[:2]),
         *_table_gradients(tensors.item_first, tensors.item_second, item, call, needed[2:4]),
         head if needed[4] else None,
+        *(ctx.known.weight_gradients(head) if ctx.known else ()),
     ]
 
 
 def _backward(ctx: Any, incoming: Tensor | None, derive: Derive) -> list[Tensor | None]:
-    """A gradient or None for each of the differentiable `Tensors`."""
+    """A gradient or None for each of the differentiable `Tensors`, and of any known weights."""
+    weights = ctx.known.weights if ctx.known else []
     if incoming is None:
-        return [None] * DIFFERENTIABLE
+        return [None] * (DIFFERENTIABLE + len(weights))
     saved = ctx.saved_tensors
     if not torch.is_grad_enabled():
         return _first_derivatives(ctx, saved, incoming, derive)
     with torch.no_grad():
         gradients = _first_derivatives(ctx, saved, incoming, derive)
-    dependencies = incoming, *saved[:DIFFERENTIABLE]
+    dependencies = incoming, *saved[:DIFFERENTIABLE], *weights
     return [
         None if gradient is None else _NoSecondDerivative.apply(gradient, *dependencies)
         for gradient in gradients
@@ -136,13 +140,13 @@ def _hand_over(ctx: Any, tensors: Tensors, kept: tuple[Any, ...], incoming: Tens
 
 
 class FusedNCF(torch.autograd.Function):
-    """Applied to the differentiable tensors, so that autograd sees them, and then to one record."""
+    """Applied to the differentiable tensors and any known weights, and then to one record."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-        tensors, call = arguments[DIFFERENTIABLE]
+        tensors, call, known = arguments[-1]
         if call.gradients:
-            value, statistics, user, item, head = differentiate(tensors, call)
+            value, statistics, user, item, head = differentiate(tensors, call, known)
             ctx.save_for_backward(*tensors, *user, *item, head)
         else:
             value, statistics, _ = run(tensors, call)
@@ -150,6 +154,7 @@ class FusedNCF(torch.autograd.Function):
         if statistics is not None:
             ctx.mark_non_differentiable(statistics)
         ctx.call = call
+        ctx.known = known
         ctx.has_handed_over = False
         ctx.set_materialize_grads(False)
         return value, statistics
@@ -188,6 +193,7 @@ def _op_forward(tensors: Tensors, call: Call) -> tuple[Tensor, ...]:
 def _op_remember(ctx: Any, inputs: Any, keyword_only_inputs: Any, output: Any) -> None:
     _, statistics, *gradients = output
     ctx.call = Call(**keyword_only_inputs)
+    ctx.known = None
     ctx.save_for_backward(*inputs, *gradients)
     ctx.mark_non_differentiable(statistics, *gradients)
     ctx.set_materialize_grads(False)
@@ -212,8 +218,9 @@ def _op_backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...
 fused_op.register_autograd(_op_backward, setup_context=_op_remember)
 
 
-def apply(tensors: Tensors, call: Call) -> tuple[Tensor, ...]:
+def apply(tensors: Tensors, call: Call, known: KnownModel | None) -> tuple[Tensor, ...]:
     """The value, which alone is differentiable, and any BatchNorm statistics."""
     if torch.compiler.is_compiling():
         return _op_forward(tensors, call)[:2]
-    return FusedNCF.apply(*tensors[:DIFFERENTIABLE], (tensors, call))
+    weights = known.weights if known else []
+    return FusedNCF.apply(*tensors[:DIFFERENTIABLE], *weights, (tensors, call, known))

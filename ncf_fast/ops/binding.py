@@ -19,7 +19,7 @@ from ncf_fast_kernels.traits import rule_traits
 from . import checks, flat_head
 from .allocation import compute_dtype
 from .head import Head
-from .pinned import Pinned, are_same
+from .pinned import Members, Pinned, are_same
 from .row_optimizer import RowOptimizer, check_rule, host_scalar, names_of, state_of
 from .table_form import as_table
 
@@ -151,24 +151,21 @@ class Binding:
 
     def _watch(self, criterion: Any, states: list[dict[str, Any]], names: list[str]) -> None:
         optimizer = self.optimizer
-        owners = list(criterion.modules())
-        dicts: list[dict[Any, Any]] = [optimizer.state, *states]
-        for owner in owners:
-            dicts += [owner._modules, owner._parameters, owner._buffers]
-        lists = [optimizer.param_groups, *(group["params"] for group in optimizer.param_groups)]
-        self.containers = [*(each.values() for each in dicts), *lists]
-        self.members = self._members()
+        self.state, self.groups = optimizer.state, optimizer.param_groups
+        containers: list[Any] = [self.state, *states, self.groups]
+        containers += [group["params"] for group in self.groups]
+        for owner in criterion.modules():
+            containers += [owner._modules, owner._parameters, owner._buffers]
+        self.members = Members(containers)
         moments = [state[name] for state in states for name in names]
         self.pinned = Pinned([*self.parameters, *self.head.buffers()], moments)
-
-    def _members(self) -> list[Any]:
-        optimizer = self.optimizer  # whose `load_state_dict` replaces both of these
-        return [optimizer.state, optimizer.param_groups, *chain.from_iterable(self.containers)]
 
     def holds(self) -> bool:
         """Whether the model and the optimizer are still made of the same tensors."""
         return (
-            are_same(self._members(), self.members)
+            self.optimizer.state is self.state  # `load_state_dict` replaces this and the next
+            and self.optimizer.param_groups is self.groups
+            and self.members.are_unchanged()
             and self.pinned.holds()
             and all(map(_REQUIRES_GRAD, self.parameters))
         )

@@ -13,6 +13,7 @@ from ncf_fast_kernels.traits import LossKind, terms_per_user
 from . import dispatch
 from .arguments import contiguous, table_of
 from .door import Door
+from .known_model import KnownModel
 
 SCORES = "scores"  # as a `Call.kind`: no loss, only the logits
 
@@ -59,7 +60,7 @@ class Call(NamedTuple):
 _architecture = lru_cache(maxsize=64)(Architecture)  # each one works out its offsets only once
 
 
-def _model(tensors: Tensors, call: Call) -> Model:
+def _model(tensors: Tensors, call: Call, known: KnownModel | None = None) -> Model:
     shape = _architecture(
         factors=call.factors,
         mlp_dim=call.mlp_dim,
@@ -71,8 +72,8 @@ def _model(tensors: Tensors, call: Call) -> Model:
     )
     return Model(
         shape,
-        user=table_of(tensors.user_first, tensors.user_second, shape),
-        item=table_of(tensors.item_first, tensors.item_second, shape),
+        user=known.user if known else table_of(tensors.user_first, tensors.user_second, shape),
+        item=known.item if known else table_of(tensors.item_first, tensors.item_second, shape),
         head=tensors.head.contiguous(),
         precision=cast(Precision, call.precision or dispatch.matmul_precision(tensors.head)),
     )
@@ -108,7 +109,12 @@ def run(tensors: Tensors, call: Call) -> Result:
     return door.loss(model, batch, _objective(tensors, call), call.gradients)
 
 
-def differentiate(tensors: Tensors, call: Call) -> Differentiated:
+def differentiate(tensors: Tensors, call: Call, known: KnownModel | None = None) -> Differentiated:
     """The loss and its gradients, whose number of rows the back end chooses."""
-    model, objective = _model(tensors, call), _objective(tensors, call)
-    return Door(call.backend).differentiate(model, batch_of(tensors), objective, not call.sparse)
+    last_call, differentiator = known.last if known else (None, None)
+    if differentiator is None or call != last_call:
+        model = _model(tensors, call, known)
+        differentiator = Door(call.backend).differentiator(model, dense=not call.sparse)
+        if known:
+            known.last = call, differentiator
+    return differentiator(tensors.head.contiguous(), batch_of(tensors), _objective(tensors, call))

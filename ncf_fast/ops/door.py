@@ -1,6 +1,6 @@
 """The one way from tensors to a back end, whose kernels take addresses on trust."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -24,10 +24,12 @@ from ncf_fast_kernels.contract import (
 from ncf_fast_kernels.pooling import BothBags, PooledSteps, are_fusable, finished_model
 from ncf_fast_kernels.preparing import Mirror, PreparedStep, PreparedUpdates, Trained
 from ncf_fast_kernels.screen import Request, Search
-from ncf_fast_kernels.summing import Differentiated, SummedLoss, TableGradient
+from ncf_fast_kernels.summing import Differentiated, PreparedLoss, TableGradient
 
 from . import checks, dispatch
 from .bags import check_bags
+
+Differentiator = Callable[[Tensor, Batch, Objective], Differentiated]  # the tensor is the flat head
 
 
 class Door(NamedTuple):
@@ -52,23 +54,31 @@ class Door(NamedTuple):
 
         return dispatch.run(self._for(batch), model, loss)
 
-    def differentiate(
-        self, model: Model, batch: Batch, objective: Objective, dense: bool
-    ) -> Differentiated:
-        """`loss` with its gradients, which are summed by id if the back end prefers that."""
-        checks.check_loss(model, batch, objective)
+    def differentiator(self, model: Model, dense: bool) -> Differentiator:
+        """`loss` with its gradients, while the caller sees to it that the tables do not move.
 
-        def differentiate(backend: Backend) -> Differentiated:
-            summed_loss: SummedLoss | None = getattr(backend, "summed_loss", None)
-            if summed_loss and (summed := summed_loss(model, batch, objective, dense)):
-                return summed
-            value, statistics, gradients = backend.loss(model, batch, objective, True)
-            user_rows, item_rows, head = cast(Gradients, gradients)
+        They are summed by id if the back end prefers that.
+        """
+        shape, form = model.architecture, (model.head.shape, model.head.dtype, model.head.device)
+        prepared: PreparedLoss | None = None
+        if prepare := getattr(dispatch.choose(self.backend, model), "prepare_loss", None):
+            checks.check_model(model)
+            prepared = prepare(model, dense)
+
+        def differentiate(head: Tensor, batch: Batch, objective: Objective) -> Differentiated:
+            if prepared and batch.items.shape[1]:
+                checks.check_contiguous("the head", head, *form)
+                checks.check_batch(shape, batch, head.device)
+                checks.check_objective(objective, batch, model)
+                if found := prepared(head, batch, objective):
+                    return found
+            result = self.loss(model._replace(head=head), batch, objective, gradients=True)
+            user_rows, item_rows, of_head = cast(Gradients, result.gradients)
             user = TableGradient(batch.users, user_rows)
             item = TableGradient(batch.item_ids, item_rows)
-            return Differentiated(value, statistics, user, item, head)
+            return Differentiated(result.value, result.statistics, user, item, of_head)
 
-        return dispatch.run(self._for(batch), model, differentiate)
+        return differentiate
 
     def _for(self, batch: Batch) -> str:
         """Kernels expect at least one item per user, which the reference does not."""
@@ -111,7 +121,7 @@ class Door(NamedTuple):
     ) -> None:
         """Unless told to keep them, a back end may overwrite the gradients."""
         checks.check_trained(table, state, rule)
-        checks.check_gradients(table, ids, gradients)
+        checks.check_gradients(checks.gradient_form(table), ids, gradients)
 
         def update_rows(backend: Backend) -> None:
             needs_copy = keep_gradients and backend.SUMS_IN_PLACE and ids is not None
@@ -169,10 +179,11 @@ class Door(NamedTuple):
         for table, state, steps in trained:
             checks.check_trained(table, state, rule._replace(step=steps))
         prepared = prepare(trained)
+        forms = [checks.gradient_form(each.table) for each in trained]
 
         def update(gradients: Sequence[TableGradient], rule: Rule) -> None:
-            for each, (ids, rows) in zip(trained, gradients, strict=True):
-                checks.check_gradients(each.table, ids, rows)
+            for form, (ids, rows) in zip(forms, gradients, strict=True):
+                checks.check_gradients(form, ids, rows)
             prepared(gradients, rule)
 
         return update

@@ -8,46 +8,48 @@ from torch import Tensor
 from ncf_fast_kernels.contract import RowState, Rule
 from ncf_fast_kernels.preparing import Trained
 
+from .allocation import compute_dtype
 from .door import Door
-from .pinned import Pinned, are_same
+from .pinned import Members, Pinned, are_same
 from .table_form import as_table, gradient_rows
 
 
-def _entries(states: list[dict[str, Any]]) -> list[Any]:
-    return [value for state in states for value in state.values()]
-
-
 class GroupUpdates:
-    """`names` are the states' keys for `RowState.mean` and `RowState.square`."""
+    """`state` is the optimizer's, and `names` its keys for the two moments of a `RowState`."""
 
     def __init__(
         self,
         parameters: list[Tensor],
-        states: list[dict[str, Any]],
+        state: dict[Tensor, dict[str, Any]],
         names: tuple[Any, Any],
         rule: Rule,
         backend: str,
     ) -> None:
         self.backend = backend
-        self.entries = _entries(states)
-        self.pinned = Pinned(parameters, [x for x in self.entries if isinstance(x, Tensor)])
+        self.state = state
+        states = [state[parameter] for parameter in parameters]
+        self.members = Members([state, *states])
+        entries = [x for each in states for x in each.values() if isinstance(x, Tensor)]
+        self.pinned = Pinned(parameters, entries)
         self.tables = [as_table(alias) for alias in self.pinned.aliases]
+        self.dtypes = list(map(compute_dtype, self.tables))
         self.shapes = [parameter.shape for parameter in parameters]
-        self.written = parameters + [state["step"] for state in states]
+        self.written = parameters + [each["step"] for each in states]
         self.run = None
         if all(parameter.is_cpu and parameter.is_contiguous() for parameter in parameters):
             trained = [
-                Trained(table, RowState(*map(state.get, names)), state["step"])
-                for table, state in zip(self.tables, states, strict=True)
+                Trained(table, RowState(*map(each.get, names)), each["step"])
+                for table, each in zip(self.tables, states, strict=True)
             ]
             self.run = Door(backend).prepared_updates(trained, rule)
 
-    def serves(self, parameters: list[Tensor], states: list[dict[str, Any]], backend: str) -> bool:
+    def serves(self, parameters: list[Tensor], state: dict[Tensor, Any], backend: str) -> bool:
         """Whether these are still the tensors that were checked."""
         return (
             backend == self.backend
             and are_same(parameters, self.pinned.tensors)
-            and are_same(_entries(states), self.entries)
+            and state is self.state
+            and self.members.are_unchanged()
             and self.pinned.holds()
         )
 
@@ -58,5 +60,5 @@ class GroupUpdates:
         if self.run is None or [gradient.shape for gradient in gradients] != self.shapes:
             return False
         torch.autograd.graph.increment_version(self.written)
-        self.run(list(map(gradient_rows, gradients, self.tables)), rule)
+        self.run(list(map(gradient_rows, gradients, self.tables, self.dtypes)), rule)
         return True

@@ -1,7 +1,7 @@
 """Everything in a model but its two tables."""
 
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -20,6 +20,7 @@ from ..common.limits import (
 DEFAULT_FACTORS = 64
 DEFAULT_MLP_DIM = 32
 DEFAULT_HIDDEN = (32, 16)
+KNOWN = "_known_model"  # the attribute in which a head keeps its `KnownModel`
 
 
 def architecture_of(
@@ -96,6 +97,9 @@ class Head(nn.Module):
         inputs = shape.output_bias - shape.tower_output
         self.output = nn.Linear(inputs, 1, device=device, dtype=dtype) if shape.has_output else None
         self.reset_parameters()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != KNOWN}
 
     @property
     def embedding_dim(self) -> int:

@@ -15,6 +15,7 @@ from .arguments import TableLike
 from .batches import is_fusable
 from .call import SCORES, Call, Tensors
 from .head import Head
+from .known_model import known_model
 
 
 class Operands:
@@ -77,7 +78,8 @@ class Operands:
         user, item = self.user_parts, self.item_parts
         pairs = batch.items.numel()
         batch_norm, dropout = flat_head.training_modes(self.head, pairs)
-        flat = flat_head.flatten(self.head, user[0], batch_norm)
+        known = known_model(user, item, self.head) if with_bias else None
+        flat = known.flat_head() if known else flat_head.flatten(self.head, user[0], batch_norm)
         if shape.has_output and not with_bias:
             # Left to cancel, the bias would get rounding noise, which Adam turns into full steps.
             flat = torch.cat([flat[:-1], 0 * flat[-1:]])
@@ -97,7 +99,8 @@ class Operands:
             weight=None if weight is None else weight.to(flat.dtype),
         )
         arguments.check_one_device(tensors)
-        learns = any(tensor.requires_grad for tensor in (*user, *item, flat))
+        weights = known.weights if known else [flat]
+        learns = any(tensor.requires_grad for tensor in (*user, *item, *weights))
         call = Call(
             factors=shape.factors,
             mlp_dim=shape.mlp_dim,
@@ -115,7 +118,7 @@ class Operands:
             backend=self.backend,
             precision=dispatch.autocast_precision(flat),
         )
-        value, statistics = autograd.apply(tensors, call)
+        value, statistics = autograd.apply(tensors, call, known)
         if batch_norm:
             flat_head.track_statistics(self.head, statistics, pairs)
         return value

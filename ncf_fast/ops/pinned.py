@@ -1,6 +1,7 @@
 """Ways to learn cheaply that what was checked once is still as it was."""
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from operator import is_
 from typing import Any
 
@@ -10,6 +11,17 @@ from torch import Tensor, UntypedStorage
 def are_same(now: Sequence[Any], before: Sequence[Any]) -> bool:
     """Whether these are the very same objects."""
     return len(now) == len(before) and all(map(is_, now, before))
+
+
+class Members:
+    """What some lists, and the values of some dicts, hold."""
+
+    def __init__(self, containers: Iterable[dict[Any, Any] | list[Any]]) -> None:
+        self.views = [each.values() if isinstance(each, dict) else each for each in containers]
+        self.members = list(chain.from_iterable(self.views))
+
+    def are_unchanged(self) -> bool:
+        return are_same(list(chain.from_iterable(self.views)), self.members)
 
 
 class Storages:

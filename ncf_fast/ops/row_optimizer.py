@@ -124,14 +124,14 @@ class RowOptimizer(torch.optim.Optimizer):
         if not parameters[0].is_cpu:
             return False
         scratch, key = scratch_of(self), (id(group), "prepared")
-        states = [self.state[parameter] for parameter in parameters]
+        first, backend = parameters[0], group["backend"]
         updates = scratch.get(key)
-        if updates is None or not updates.serves(parameters, states, group["backend"]):
+        if updates is None or not updates.serves(parameters, self.state, backend):
             states = [state_of(self, parameter) for parameter in parameters]
             names = self._mean_name, self._square_name
-            rule = self._rule(group, parameters[0], states[0]["step"])
-            updates = scratch[key] = GroupUpdates(parameters, states, names, rule, group["backend"])
-        return updates.step(self._rule(group, parameters[0], states[0]["step"]))
+            rule = self._rule(group, first, states[0]["step"])
+            updates = scratch[key] = GroupUpdates(parameters, self.state, names, rule, backend)
+        return updates.step(self._rule(group, first, self.state[first]["step"]))
 
     def _update_together(self, parameters: list[Any], group: dict[str, Any]) -> list[Any]:
         """Update those that can share a call, and return the others."""
@@ -152,7 +152,7 @@ class RowOptimizer(torch.optim.Optimizer):
             raise ValueError(f"a gradient does not fit its parameter: it is {shapes}")
         values = parameter.contiguous()
         table = as_table(values)
-        ids, gradients = gradient_rows(parameter.grad, table)
+        ids, gradients = gradient_rows(parameter.grad, table, allocation.compute_dtype(table))
         state = state_of(self, parameter)
         rows = self._row_state(parameter, table, state)
         rule = self._rule(group, table, state["step"])

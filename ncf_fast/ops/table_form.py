@@ -5,8 +5,6 @@ from torch import Tensor
 
 from ncf_fast_kernels.summing import TableGradient
 
-from .allocation import as_dtype, compute_dtype
-
 
 def as_table(values: Tensor) -> Tensor:
     """Any parameter as [rows, width] or as [rows], which is how its state is shaped too."""
@@ -15,16 +13,17 @@ def as_table(values: Tensor) -> Tensor:
     return values.flatten(1) if values.dim() else values.reshape(1)
 
 
-def gradient_rows(gradient: Tensor, table: Tensor) -> TableGradient:
+def gradient_rows(gradient: Tensor, table: Tensor, dtype: torch.dtype) -> TableGradient:
     """The rows that a gradient touches, or None for all of them, and its values there."""
-    ids = None
-    if gradient.is_sparse and gradient.sparse_dim() == 1:
-        # Not coalesced, which would wait for the host.
-        ids = gradient._indices().reshape(-1).contiguous()
-        gradient = gradient._values()
+    ids, rows = None, gradient
     if gradient.layout is not torch.strided:
-        gradient = gradient.to_dense()
-    rows = as_dtype(gradient, compute_dtype(table))
+        if gradient.is_sparse and gradient.sparse_dim() == 1:
+            # Not coalesced, which would wait for the host.
+            ids, rows = gradient._indices().ravel(), gradient._values()
+        else:
+            rows = gradient.to_dense()
+    if rows.dtype is not dtype:
+        rows = rows.to(dtype)
     if rows.ndim != table.ndim:
         rows = rows.reshape(-1, *table.shape[1:])
     return TableGradient(ids, rows.contiguous())

@@ -92,6 +92,7 @@ def test_opcheck(build, draw, monkeypatch, call):
     apply, recorded = autograd.apply, []
     monkeypatch.setattr(autograd, "apply", lambda *given: recorded.append(given) or apply(*given))
     call(build()[0], *draw())
-    tensors, options = recorded[0]
+    tensors, options, _ = recorded[0]
+    tensors = tensors._replace(head=tensors.head.detach().requires_grad_())
     leaves = [x if x is None else x.detach().requires_grad_(x.requires_grad) for x in tensors]
     torch.library.opcheck(autograd.fused_op, tuple(leaves), options._asdict())

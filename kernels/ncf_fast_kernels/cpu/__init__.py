@@ -10,18 +10,18 @@ from .prepared import prepare_step
 from .row_updates import prepare_updates, update_rows
 from .searching import search
 from .steps import steps_per_call, train_steps
-from .summed import summed_loss
+from .summed import prepare_loss
 
 __all__ = [
     "loss",
     "pooled_steps",
+    "prepare_loss",
     "prepare_step",
     "prepare_updates",
     "sample",
     "score",
     "search",
     "steps_per_call",
-    "summed_loss",
     "top_k",
     "train_steps",
     "update_rows",

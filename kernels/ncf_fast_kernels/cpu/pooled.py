@@ -71,7 +71,7 @@ def _take_steps(
     users = items = 0
     for phase in range(PHASES * -(-steps.positives // steps.batch_size)):
         number = phase // PHASES
-        step = steps.first_step + number
+        step = step_kernels.step_at(steps, number)
         if threads > 1:
             users, items = step_kernels.listed_rows(steps, number)
         for _ in range(threads):

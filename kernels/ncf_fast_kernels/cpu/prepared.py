@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..contract import Batch, Learner, Objective
 from ..preparing import Mirror
-from . import simd, step_kernels, turns
+from . import simd, slots, step_kernels, turns
 from .jit import call, helper, kernel
 from .matrix import scalar_of
 from .operations import check_batch, holding
@@ -26,10 +26,17 @@ def _copy_pieces(pieces: np.ndarray, flat: int, into_flat: bool) -> None:
 
 
 @kernel
-def _begin(pieces: np.ndarray, flat: int, board: np.ndarray, losses: np.ndarray) -> None:
+def _begin(
+    indices: np.ndarray, pieces: np.ndarray, flat: int, board: np.ndarray, losses: np.ndarray
+) -> bool:
+    """Whether the batch is in range. A row of `indices` is an address, a count and a limit."""
+    for index in range(len(indices)):
+        if not slots.are_below(indices[index, 0], indices[index, 1], indices[index, 2]):
+            return False
     _copy_pieces(pieces, flat, True)
     board.fill(0)
     losses.fill(0)
+    return True
 
 
 @kernel
@@ -58,6 +65,10 @@ class _Step:
         self.objective = objective  # kept alive, since `steps` has its addresses
         self.learner = learner
         self.rows = len(learner.parameters[0]), len(learner.parameters[1])
+        users, items = self.rows
+        limits = (batch.users, users), (batch.items, items), (batch.shared, items)
+        indices = [(ids.data_ptr(), ids.numel(), rows) for ids, rows in limits if ids is not None]
+        self.indices = np.array(indices, np.int64)
         places = [(piece.data_ptr(), len(piece)) for piece in mirror.pieces]
         self.pieces = np.array(places, np.int64).reshape(-1, 2)
         self.counts = mirror.counts.numpy()
@@ -73,13 +84,13 @@ class _Step:
             steps = self.steps = steps._replace(rule=rule, head_rule=head_rule)
         if self.batch.seed is not None:
             steps = steps._replace(inputs=steps.inputs._replace(seed=int(self.batch.seed)))
-        return steps._replace(first_step=self.next_step.value)
+        return steps
 
     def __call__(self) -> Tensor:
-        check_batch(self.batch, *self.rows)
         steps = self._next_steps()
         board, losses = self.board, self.losses
-        _begin(self.pieces, steps.inputs.head, board, losses)
+        if not _begin(self.indices, self.pieces, steps.inputs.head, board, losses):
+            check_batch(self.batch, *self.rows)  # which names the index
         call(step_kernels.take_steps, False, self.workspace, steps, self.targets, board, losses, 0)
         loss_sum = _end(self.pieces, steps.inputs.head, self.counts, losses)
         self.next_step.value += 1

@@ -10,7 +10,7 @@ import numpy as np
 
 from . import fused, simd, slopes, slots, turns, updates
 from .fused import Inputs, Outputs
-from .jit import helper, kernel
+from .jit import helper, inlined, kernel
 from .losses import RawObjective
 from .matrix import Matrix, Rows, at
 from .rows import Sink
@@ -54,12 +54,18 @@ class Steps(NamedTuple):
     objective: RawObjective
     positives: int
     batch_size: int
-    first_step: int
+    first_step: int  # the address of its number
     threads: int
     shares: int  # of each phase: a multiple of the threads
     rule: RawRule
     head_rule: RawRule
     buffers: Buffers
+
+
+@inlined
+def step_at(steps: Steps, number: int) -> int:
+    """The optimizer's count for this one of the call's steps."""
+    return simd.int64s(steps.first_step)[0] + number
 
 
 @helper
@@ -113,7 +119,7 @@ def differentiate(
         columns=columns,
         shared=whole.shared + number * steps.shared_stride,
         shared_count=shared,
-        seed=whole.seed + steps.first_step + number,
+        seed=whole.seed + step_at(steps, number),
     )
 
     start = positives * share // steps.shares
@@ -174,7 +180,7 @@ def update(
     There are no more, because each part looks at every id.
     """
     buffers, threads = steps.buffers, steps.threads
-    step = steps.first_step + number
+    step = step_at(steps, number)
     start = targets.head.table.width * part // threads
     stop = targets.head.table.width * (part + 1) // threads
     gradients = Matrix(at(buffers.head_gradients, 0, start), 0)
@@ -206,7 +212,7 @@ def _update_from_slopes(
         table=steps.inputs.item_table,
         target=_staged(item, at(buffers.staging, worker, 0)),
         rule=steps.rule,
-        step=steps.first_step + number,
+        step=step_at(steps, number),
         columns=steps.inputs.columns,
         l2=steps.objective.l2,
     )

@@ -104,7 +104,7 @@ def describe_steps(
         objective=raw_objective(objective, columns),
         positives=positives,
         batch_size=batch_size,
-        first_step=scalar_of(learner.rule.step).value,
+        first_step=learner.rule.step.data_ptr(),
         threads=division.threads,
         shares=division.shares,
         rule=raw_rule(learner.rule),

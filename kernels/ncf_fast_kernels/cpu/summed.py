@@ -1,25 +1,27 @@
-"""`summing.SummedLoss`: the fused pass, with each gradient row added to the row of its id."""
+"""`summing.PreparedLoss`: the fused pass on one thread. On small tables it sums gradients by id."""
+
+import math
 
 import torch
 from torch import Tensor
 
 from ..contract import Batch, Model, Objective
 from ..summing import Differentiated, TableGradient
-from . import slots
-from .fused import Outputs
-from .jit import kernel
+from . import fused, slots
+from .fused import Outputs, raw_table
+from .jit import call, kernel
 from .losses import raw_objective
-from .matrix import address_of, matrix_of
+from .matrix import Matrix, address_of, matrix_of
 from .operations import (
     check_batch,
     empty,
     holding,
-    inputs_of,
     new_statistics,
-    run_pass,
+    raw_inputs,
     threads_for_pass,
 )
 from .rows import Sink
+from .workspace import workspace_for
 
 # Of table rows to the batch's indices. A dense gradient has to be zeroed whoever fills it, but a
 # large one should not be held from the forward pass until the backward.
@@ -45,29 +47,42 @@ def _gradient(ids: Tensor, rows: int, width: int, dense: bool) -> tuple[TableGra
     return TableGradient(distinct_ids[:distinct], empty(distinct, width)), places
 
 
-def summed_loss(
-    model: Model, batch: Batch, objective: Objective, dense: bool
-) -> Differentiated | None:
-    shape, users, pairs = model.architecture, batch.users.shape[0], batch.items.numel()
-    user_rows, item_rows = model.user.rows, model.item.rows
-    most_rows = MOST_ROWS_PER_INDEX["dense" if dense else "sparse"] * (users + pairs)
-    if user_rows + item_rows > min(most_rows, slots.MOST_PLACES):
-        return None
-    inputs = inputs_of(model, batch)
-    if threads_for_pass(shape, inputs, users) > 1:  # they would add to the same rows
-        return None
+class TablesLoss:
+    """The addresses of a model's tables, and the size of batch from which summing pays."""
 
-    check_batch(batch, user_rows, item_rows)
-    user, user_slots = _gradient(batch.users, user_rows, shape.width, dense)
-    item, item_slots = _gradient(batch.item_ids, item_rows, shape.width, dense)
-    head, statistics = empty(shape.head_size), new_statistics(shape)
-    outputs = Outputs(
-        user_rows=Sink(matrix_of(user.rows), user_slots.data_ptr()),
-        item_rows=Sink(matrix_of(item.rows), item_slots.data_ptr()),
-        shared_rows=Sink(matrix_of(item.rows), item_slots.data_ptr() + 4 * pairs),
-        head=address_of(head),
-        statistics=address_of(statistics),
-        gradients=True,
-    )
-    value = run_pass(shape, inputs, raw_objective(objective, inputs.columns), users, [outputs])
-    return Differentiated(holding(value), statistics, user, item, head)
+    def __init__(self, model: Model, dense: bool) -> None:
+        self.shape = model.architecture
+        self.tables = raw_table(model.user), raw_table(model.item)
+        self.rows = model.user.rows, model.item.rows
+        self.dense = dense
+        self.fewest_to_sum = sum(self.rows) / MOST_ROWS_PER_INDEX["dense" if dense else "sparse"]
+        if sum(self.rows) > slots.MOST_PLACES:
+            self.fewest_to_sum = math.inf
+
+    def __call__(self, head: Tensor, batch: Batch, objective: Objective) -> Differentiated | None:
+        shape, width, (users, columns) = self.shape, self.shape.width, batch.items.shape
+        inputs, pairs = raw_inputs(*self.tables, head, batch), users * columns
+        if threads_for_pass(shape, inputs, users) > 1:  # they would add to the same rows
+            return None
+        check_batch(batch, *self.rows)
+        if users + pairs >= self.fewest_to_sum:
+            user, user_slots = _gradient(batch.users, self.rows[0], width, self.dense)
+            item, item_slots = _gradient(batch.item_ids, self.rows[1], width, self.dense)
+            user_rows = Sink(matrix_of(user.rows), user_slots.data_ptr())
+            item_rows = Sink(matrix_of(item.rows), item_slots.data_ptr())
+            shared_rows = Sink(item_rows.rows, item_rows.slots + 4 * pairs)
+        else:
+            user = TableGradient(batch.users, empty(users, width))
+            item = TableGradient(batch.item_ids, empty(pairs + inputs.shared_count, width))
+            user_rows, item_rows = Sink(matrix_of(user.rows)), Sink(matrix_of(item.rows))
+            shared_rows = Sink(Matrix(item_rows.rows.address + 4 * width * pairs, 4 * width))
+        of_head, statistics = empty(shape.head_size), new_statistics(shape)
+        sinks = user_rows, item_rows, shared_rows
+        outputs = Outputs(0, *sinks, of_head.data_ptr(), address_of(statistics), gradients=True)
+        ws = workspace_for(shape, columns, inputs.shared_count, users)
+        raw = raw_objective(objective, columns)
+        value = call(fused.run, shape.batch_norm, ws, inputs, raw, outputs, 0, users)
+        return Differentiated(holding(value), statistics, user, item, of_head)
+
+
+prepare_loss = TablesLoss

@@ -28,7 +28,8 @@ if hasattr(os, "register_at_fork"):
 
 
 def threads_for(flops: float) -> int:
-    return max(1, min(torch.get_num_threads(), int(flops / LEAST_FLOPS)))
+    worth_using = int(flops / LEAST_FLOPS)
+    return min(torch.get_num_threads(), worth_using) if worth_using > 1 else 1
 
 
 def tasks_for(flops: float) -> int:
