@@ -29,7 +29,7 @@ DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 # The underscores in these belong to NamedTuple and to torch.
 FOREIGN = {"_replace", "_asdict", "_fields", "_make", "_indices", "_values", "_foreach_add_"}
 FOREIGN |= {"_init_from_local_shards", "_foreach_copy_", "_fused_adam_", "_version"}
-FOREIGN |= {"_modules", "_parameters", "_buffers"}
+FOREIGN |= {"_modules", "_parameters", "_buffers", "_C", "_are_functorch_transforms_active"}
 FOREIGN |= {"_optimizer_step_pre_hooks", "_optimizer_step_post_hooks", "_profiler_enabled"}
 
 

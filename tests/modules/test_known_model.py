@@ -101,3 +101,11 @@ def test_a_parametrization_runs_once_in_a_call(build, draw):
     tanh.register_forward_hook(lambda *_: runs.append(1))
     loss_and_gradients(model, *draw())
     assert len(runs) == 1
+
+
+def test_a_refused_transform_leaves_the_model_usable(build, draw):
+    (model, _), (users, items) = build(), draw()
+    expected = loss_and_gradients(copy.deepcopy(model), users, items)
+    with pytest.raises(RuntimeError, match="functorch"):
+        torch.func.grad(lambda scale: scale * model(users, items).sum())(torch.ones(()))
+    assert_matches(loss_and_gradients(model, users, items)[0], expected[0].double())
