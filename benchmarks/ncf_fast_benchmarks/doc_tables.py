@@ -73,9 +73,11 @@ _BPR_FILES = ("train-ml-1m", "train-1m", "train-avx2", "train-1m-avx2")
 _THREAD_FILES = (
     "train-threads-defaults",
     "train-threads",
+    "train-threads-fit",
+    "train-threads-fit-citeulike",
     "train-threads-defaults-avx2",
     "train-threads-avx2",
-    "train-threads-fit",
+    "train-threads-fit-avx2",
 )
 GENERATED = {
     "step": Table(
