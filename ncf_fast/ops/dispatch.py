@@ -65,8 +65,11 @@ def choose(requested: str, subject: Model | Tensor) -> Backend:
 
 
 def run(requested: str, subject: Model | Tensor, operation: Callable[[Backend], T]) -> T:
+    return run_on(choose(requested, subject), requested, operation)
+
+
+def run_on(backend: Backend, requested: str, operation: Callable[[Backend], T]) -> T:
     """Under "auto", a kernel that fails its first-use check gives way to the reference."""
-    backend = choose(requested, subject)
     try:
         return operation(backend)
     except KernelError as error:

@@ -59,20 +59,24 @@ class Door(NamedTuple):
 
         They are summed by id if the back end prefers that.
         """
-        shape, form = model.architecture, (model.head.shape, model.head.dtype, model.head.device)
-        prepared: PreparedLoss | None = None
-        if prepare := getattr(dispatch.choose(self.backend, model), "prepare_loss", None):
-            checks.check_model(model)
-            prepared = prepare(model, dense)
+        checks.check_model(model)
+        form = model.head.shape, model.head.dtype, model.head.device
+        chosen = dispatch.choose(self.backend, model)
+        prepare = getattr(chosen, "prepare_loss", None)
+        prepared: PreparedLoss | None = prepare(model, dense) if prepare else None
 
         def differentiate(head: Tensor, batch: Batch, objective: Objective) -> Differentiated:
-            if prepared and batch.items.shape[1]:
-                checks.check_contiguous("the head", head, *form)
-                checks.check_batch(shape, batch, head.device)
-                checks.check_objective(objective, batch, model)
-                if found := prepared(head, batch, objective):
-                    return found
-            result = self.loss(model._replace(head=head), batch, objective, gradients=True)
+            checks.check_contiguous("the head", head, *form)
+            checks.check_batch(model.architecture, batch, head.device)
+            checks.check_objective(objective, batch, model)
+            backend = chosen if batch.items.shape[1] else dispatch.load("reference")
+            if prepared and backend is chosen and (found := prepared(head, batch, objective)):
+                return found
+
+            def loss(backend: Backend) -> Result:
+                return backend.loss(model._replace(head=head), batch, objective, True)
+
+            result = dispatch.run_on(backend, self.backend, loss)
             user_rows, item_rows, of_head = cast(Gradients, result.gradients)
             user = TableGradient(batch.users, user_rows)
             item = TableGradient(batch.item_ids, item_rows)

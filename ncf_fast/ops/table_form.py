@@ -5,6 +5,8 @@ from torch import Tensor
 
 from ncf_fast_kernels.summing import TableGradient
 
+from .allocation import as_dtype
+
 
 def as_table(values: Tensor) -> Tensor:
     """Any parameter as [rows, width] or as [rows], which is how its state is shaped too."""
@@ -22,8 +24,7 @@ def gradient_rows(gradient: Tensor, table: Tensor, dtype: torch.dtype) -> TableG
             ids, rows = gradient._indices().ravel(), gradient._values()
         else:
             rows = gradient.to_dense()
-    if rows.dtype is not dtype:
-        rows = rows.to(dtype)
+    rows = as_dtype(rows, dtype)
     if rows.ndim != table.ndim:
         rows = rows.reshape(-1, *table.shape[1:])
     return TableGradient(ids, rows.contiguous())

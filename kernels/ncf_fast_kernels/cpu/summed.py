@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ..contract import Batch, Model, Objective
 from ..summing import Differentiated, TableGradient
-from . import fused, slots
+from . import slots
 from .fused import Outputs, raw_table
-from .jit import call, kernel
+from .jit import kernel
 from .losses import raw_objective
 from .matrix import Matrix, address_of, matrix_of
 from .operations import (
@@ -18,10 +18,10 @@ from .operations import (
     holding,
     new_statistics,
     raw_inputs,
+    run_pass,
     threads_for_pass,
 )
 from .rows import Sink
-from .workspace import workspace_for
 
 # Of table rows to the batch's indices. A dense gradient has to be zeroed whoever fills it, but a
 # large one should not be held from the forward pass until the backward.
@@ -79,9 +79,7 @@ class TablesLoss:
         of_head, statistics = empty(shape.head_size), new_statistics(shape)
         sinks = user_rows, item_rows, shared_rows
         outputs = Outputs(0, *sinks, of_head.data_ptr(), address_of(statistics), gradients=True)
-        ws = workspace_for(shape, columns, inputs.shared_count, users)
-        raw = raw_objective(objective, columns)
-        value = call(fused.run, shape.batch_norm, ws, inputs, raw, outputs, 0, users)
+        value = run_pass(shape, inputs, raw_objective(objective, columns), users, [outputs])
         return Differentiated(holding(value), statistics, user, item, of_head)
 
 
