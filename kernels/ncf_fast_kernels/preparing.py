@@ -4,7 +4,7 @@ At a small batch, working out addresses takes longer than the arithmetic. These 
 caller must keep every tensor that it gave them alive, and where it was.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -25,6 +25,9 @@ class PreparedStep(Protocol):
 
     def __call__(self) -> Tensor:
         """Take one step on what the batch and the objective now hold, and return its loss."""
+
+    def copier(self, place: Tensor, like: Tensor) -> Callable[[Tensor], object]:
+        """`place.copy_`, or something quicker for tensors of `like`'s class, shape and type."""
 
 
 class Trained(NamedTuple):

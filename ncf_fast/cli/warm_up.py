@@ -26,8 +26,8 @@ def _fit_and_serve(data: Interactions, tags: Features | None = None, **options: 
     model.predict(user, item)
 
 
-def _step_in_a_loop(batch_norm: bool) -> None:
-    module = nn.NCF(4, 4, batch_norm=batch_norm, sparse=True, device="cpu", backend="numba")
+def _step_in_a_loop(size: int, batch_norm: bool) -> None:
+    module = nn.NCF(size, size, batch_norm=batch_norm, sparse=True, device="cpu", backend="numba")
     criterion, optimizer = nn.BPRLoss(module), optim.LazyAdam(module.parameters())
     rows = torch.arange(4, device="cpu")
     batch = rows, rows, rows.flip(0)
@@ -48,4 +48,5 @@ def run(arguments: Namespace) -> None:
     _fit_and_serve(data, tags)
     for batch_norm in (False, True):
         _fit_and_serve(data, batch_norm=batch_norm, hidden=(32, 16))
-        _step_in_a_loop(batch_norm)
+        for size in (4, 64):  # gradients are summed by id only on small tables
+            _step_in_a_loop(size, batch_norm)

@@ -9,13 +9,13 @@ gradient as the objective.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from ncf_fast_kernels.contract import Gradients
-from ncf_fast_kernels.summing import TableGradient
+from ncf_fast_kernels.summing import TableGradient, gradient_at
 
 from .allocation import as_dtype
 from .call import DIFFERENTIABLE, SCORES, Call, Tensors, batch_of, differentiate, run
@@ -46,17 +46,14 @@ def _of_scores(tensors: Tensors, call: Call, incoming: Tensor) -> tuple[Tensors,
     return tensors._replace(target=incoming), call._replace(kind="given", gradients=True)
 
 
-def _scatter(table: Tensor, ids: Tensor | None, rows: Tensor, sparse: bool) -> Tensor:
-    """The table's gradient, from a row for each of `ids`."""
-    if ids is None:
+def _scatter(table: Tensor, indices: Tensor | None, rows: Tensor, sparse: bool) -> Tensor:
+    """The table's gradient, from the parts of a `TableGradient`."""
+    if indices is None:
         return as_dtype(rows, table.dtype)
-    # A GPU reports a bad index later. Until then its row of zeros must land inside the table.
-    ids = ids.clamp(0, table.shape[0] - 1)
     if sparse:
         values = as_dtype(rows, table.dtype).contiguous()
-        indices = ids.unsqueeze_(0)
         return torch.sparse_coo_tensor(indices, values, table.shape, check_invariants=False)
-    return rows.new_zeros(table.shape).index_add_(0, ids, rows).to(table.dtype)
+    return rows.new_zeros(table.shape).index_add_(0, indices[0], rows).to(table.dtype)
 
 
 def _table_gradients(
@@ -66,13 +63,15 @@ def _table_gradients(
     call: Call,
     needed: tuple[bool, bool],
 ) -> list[Tensor | None]:
-    ids, rows = gradient
+    indices, rows = gradient
     if second is None:
-        return [_scatter(first, ids, rows, call.sparse) if needed[0] else None, None]
+        return [_scatter(first, indices, rows, call.sparse) if needed[0] else None, None]
     mlp_rows, gmf_rows = rows.split([call.mlp_dim, call.factors], 1)
+    # Two gradients must not share memory.
+    gmf_indices = indices.clone() if call.sparse and indices is not None else indices
     return [
-        _scatter(first, ids, mlp_rows, call.sparse) if needed[0] else None,
-        _scatter(second, ids, gmf_rows, call.sparse) if needed[1] else None,
+        _scatter(first, indices, mlp_rows, call.sparse) if needed[0] else None,
+        _scatter(second, gmf_indices, gmf_rows, call.sparse) if needed[1] else None,
     ]
 
 
@@ -127,10 +126,10 @@ def _hand_over(ctx: Any, tensors: Tensors, kept: tuple[Any, ...], incoming: Tens
         found = differentiate(tensors, ctx.call)
         user, item, head = found.user, found.item, found.head
     else:
-        user_ids, user_rows, item_ids, item_rows, head = kept
+        user_indices, user_rows, item_indices, item_rows, head = kept
         # Through `data`, later writes do not count as changes to what was saved.
-        user = TableGradient(user_ids, user_rows.data)
-        item = TableGradient(item_ids, item_rows.data)
+        user = TableGradient(user_indices, user_rows.data)
+        item = TableGradient(item_indices, item_rows.data)
         head = head.data
         ctx.has_handed_over = True
     if not incoming.is_cpu or incoming.item() != 1:  # to look would wait for a GPU
@@ -162,6 +161,10 @@ class FusedNCF(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         return (*_backward(ctx, incoming[0], _hand_over), None)
+
+
+# `Function.apply` first looks for torch.func's wrappers, which a known model cannot have.
+_apply_plain = cast(Any, super(torch.autograd.Function, FusedNCF)).apply
 
 
 @torch.library.custom_op("ncf_fast::fused", mutates_args=(), schema=_SCHEMA)
@@ -206,8 +209,8 @@ def _op_derive(ctx: Any, tensors: Tensors, kept: tuple[Any, ...], incoming: Tens
     else:
         rows = [gradient * incoming for gradient in kept]
     user_rows, item_rows, head = rows
-    item_ids = batch_of(tensors).item_ids
-    user, item = TableGradient(tensors.users, user_rows), TableGradient(item_ids, item_rows)
+    user = gradient_at(tensors.users, user_rows, tensors.user_first.shape[0])
+    item = gradient_at(batch_of(tensors).item_ids, item_rows, tensors.item_first.shape[0])
     return Derivatives(user, item, head)
 
 
@@ -222,5 +225,6 @@ def apply(tensors: Tensors, call: Call, known: KnownModel | None) -> tuple[Tenso
     """The value, which alone is differentiable, and any BatchNorm statistics."""
     if torch.compiler.is_compiling():
         return _op_forward(tensors, call)[:2]
-    weights = known.weights if known else []
-    return FusedNCF.apply(*tensors[:DIFFERENTIABLE], *weights, (tensors, call, known))
+    if known is None:
+        return FusedNCF.apply(*tensors[:DIFFERENTIABLE], (tensors, call, None))
+    return _apply_plain(*tensors[:DIFFERENTIABLE], *known.weights, (tensors, call, known))

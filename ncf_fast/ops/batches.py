@@ -65,6 +65,5 @@ def ranked(
             return Batch(users, items, negatives[0]), _checked(objective, items)
         negatives = negatives.expand(users.shape[0], -1)
     negatives = arguments.per_user("negatives", negatives, users)
-    columns = negatives if len(shape) == 2 else negatives.unsqueeze(1)
-    items = torch.cat([positives.unsqueeze(1), columns], 1)
+    items = torch.column_stack([positives, negatives])
     return Batch(users, items), _checked(objective, items)

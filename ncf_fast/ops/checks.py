@@ -232,20 +232,12 @@ def check_trained(table: Tensor, state: RowState, rule: Rule) -> None:
     check_contiguous("the learning rate", rule.lr, (), lr_dtype, device)
 
 
-GradientForm = tuple[Sequence[int], torch.dtype, torch.device]
-
-
-def gradient_form(table: Tensor) -> GradientForm:
-    """The shape, the type and the device of a gradient for all of this table."""
-    return table.shape, compute_dtype(table), table.device
-
-
-def check_gradients(form: GradientForm, ids: Tensor | None, gradients: Tensor) -> None:
-    shape, dtype, device = form
+def check_gradients(table: Tensor, ids: Tensor | None, gradients: Tensor) -> None:
+    shape: Sequence[int] = table.shape
     if ids is not None:
-        _check_vector("the rows of a gradient", ids, torch.int64, device)
+        _check_vector("the rows of a gradient", ids, torch.int64, table.device)
         shape = (ids.shape[0], *shape[1:])
-    check_contiguous("the gradient", gradients, shape, dtype, device)
+    check_contiguous("the gradient", gradients, shape, compute_dtype(table), table.device)
 
 
 def check_sampling(pairs: Pairs, positions: Tensor, seed: Tensor) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ncf_fast_kernels.contract import (
@@ -24,10 +25,11 @@ from ncf_fast_kernels.contract import (
 from ncf_fast_kernels.pooling import BothBags, PooledSteps, are_fusable, finished_model
 from ncf_fast_kernels.preparing import Mirror, PreparedStep, PreparedUpdates, Trained
 from ncf_fast_kernels.screen import Request, Search
-from ncf_fast_kernels.summing import Differentiated, PreparedLoss, TableGradient
+from ncf_fast_kernels.summing import Differentiated, PreparedLoss, gradient_at
 
 from . import checks, dispatch
 from .bags import check_bags
+from .table_form import GradientForm
 
 Differentiator = Callable[[Tensor, Batch, Objective], Differentiated]  # the tensor is the flat head
 
@@ -78,8 +80,8 @@ class Door(NamedTuple):
 
             result = dispatch.run_on(backend, self.backend, loss)
             user_rows, item_rows, of_head = cast(Gradients, result.gradients)
-            user = TableGradient(batch.users, user_rows)
-            item = TableGradient(batch.item_ids, item_rows)
+            user = gradient_at(batch.users, user_rows, model.user.rows)
+            item = gradient_at(batch.item_ids, item_rows, model.item.rows)
             return Differentiated(result.value, result.statistics, user, item, of_head)
 
         return differentiate
@@ -125,7 +127,7 @@ class Door(NamedTuple):
     ) -> None:
         """Unless told to keep them, a back end may overwrite the gradients."""
         checks.check_trained(table, state, rule)
-        checks.check_gradients(checks.gradient_form(table), ids, gradients)
+        checks.check_gradients(table, ids, gradients)
 
         def update_rows(backend: Backend) -> None:
             needs_copy = keep_gradients and backend.SUMS_IN_PLACE and ids is not None
@@ -174,21 +176,25 @@ class Door(NamedTuple):
         checks.check_examples(learner.model, batch, objective, 1)
         return prepare(learner.learner, mirror, batch, objective) if prepare else None
 
-    def prepared_updates(self, trained: Sequence[Trained], rule: Rule) -> PreparedUpdates | None:
-        """For rules of this kind, while the caller sees to it that no tensor moves."""
+    def prepared_updates(
+        self, trained: Sequence[Trained], shapes: Sequence[torch.Size], rule: Rule
+    ) -> Callable[[Sequence[Tensor], Rule], None] | None:
+        """For rules of this kind, while the caller sees to it that no tensor moves.
+
+        What it returns takes the `grad` of each table's parameter, which has one of `shapes`.
+        """
         backend, *others = {dispatch.choose(self.backend, each.table) for each in trained}
         prepare = getattr(backend, "prepare_updates", None)
         if others or prepare is None:
             return None
         for table, state, steps in trained:
             checks.check_trained(table, state, rule._replace(step=steps))
-        prepared = prepare(trained)
-        forms = [checks.gradient_form(each.table) for each in trained]
+        prepared: PreparedUpdates = prepare(trained)
+        tables = [each.table for each in trained]
+        forms = list(map(GradientForm, tables, shapes))
 
-        def update(gradients: Sequence[TableGradient], rule: Rule) -> None:
-            for form, (ids, rows) in zip(forms, gradients, strict=True):
-                checks.check_gradients(form, ids, rows)
-            prepared(gradients, rule)
+        def update(gradients: Sequence[Tensor], rule: Rule) -> None:
+            prepared(list(map(GradientForm.rows_of, forms, gradients)), rule)
 
         return update
 

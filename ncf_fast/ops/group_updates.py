@@ -8,10 +8,9 @@ from torch import Tensor
 from ncf_fast_kernels.contract import RowState, Rule
 from ncf_fast_kernels.preparing import Trained
 
-from .allocation import compute_dtype
 from .door import Door
 from .pinned import Members, Pinned, are_same
-from .table_form import as_table, gradient_rows
+from .table_form import as_table
 
 
 class GroupUpdates:
@@ -31,17 +30,15 @@ class GroupUpdates:
         self.members = Members([state, *states])
         entries = [x for each in states for x in each.values() if isinstance(x, Tensor)]
         self.pinned = Pinned(parameters, entries)
-        self.tables = [as_table(alias) for alias in self.pinned.aliases]
-        self.dtypes = list(map(compute_dtype, self.tables))
-        self.shapes = [parameter.shape for parameter in parameters]
         self.written = parameters + [each["step"] for each in states]
         self.run = None
         if all(parameter.is_cpu and parameter.is_contiguous() for parameter in parameters):
             trained = [
-                Trained(table, RowState(*map(each.get, names)), each["step"])
-                for table, each in zip(self.tables, states, strict=True)
+                Trained(as_table(alias), RowState(*map(each.get, names)), each["step"])
+                for alias, each in zip(self.pinned.aliases, states, strict=True)
             ]
-            self.run = Door(backend).prepared_updates(trained, rule)
+            shapes = [parameter.shape for parameter in parameters]
+            self.run = Door(backend).prepared_updates(trained, shapes, rule)
 
     def serves(self, parameters: list[Tensor], state: dict[Tensor, Any], backend: str) -> bool:
         """Whether these are still the tensors that were checked."""
@@ -55,10 +52,9 @@ class GroupUpdates:
 
     def step(self, rule: Rule) -> bool:
         """Update every parameter, or return False if the back end takes them one by one."""
-        parameters = self.pinned.tensors
-        gradients: list[Any] = [parameter.grad for parameter in parameters]
-        if self.run is None or [gradient.shape for gradient in gradients] != self.shapes:
+        if self.run is None:
             return False
+        gradients: list[Any] = [parameter.grad for parameter in self.pinned.tensors]
         torch.autograd.graph.increment_version(self.written)
-        self.run(list(map(gradient_rows, gradients, self.tables, self.dtypes)), rule)
+        self.run(gradients, rule)
         return True

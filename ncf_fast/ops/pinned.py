@@ -17,11 +17,14 @@ class Members:
     """What some lists, and the values of some dicts, hold."""
 
     def __init__(self, containers: Iterable[dict[Any, Any] | list[Any]]) -> None:
-        self.views = [each.values() if isinstance(each, dict) else each for each in containers]
-        self.members = list(chain.from_iterable(self.views))
+        views = [each.values() if isinstance(each, dict) else each for each in containers]
+        self.empty = [view for view in views if not view]  # which are quicker to look at apart
+        self.filled = [view for view in views if view]
+        self.members = list(chain.from_iterable(self.filled))
 
     def are_unchanged(self) -> bool:
-        return are_same(list(chain.from_iterable(self.views)), self.members)
+        members = list(chain.from_iterable(self.filled))
+        return are_same(members, self.members) and not any(self.empty)
 
 
 class Storages:

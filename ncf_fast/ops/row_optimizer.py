@@ -16,7 +16,7 @@ from ..common.limits import BACKENDS, check_choice, checked_number
 from . import allocation
 from .door import Door
 from .group_updates import GroupUpdates
-from .table_form import as_table, gradient_rows
+from .table_form import GradientForm, as_table
 
 # Options of torch's optimizers that change the rule, and that these optimizers lack.
 _FOREIGN_OPTIONS = ("maximize", "amsgrad", "lr_decay", "momentum_decay")
@@ -147,12 +147,10 @@ class RowOptimizer(torch.optim.Optimizer):
         return rows
 
     def _update(self, parameter: Any, group: dict[str, Any]) -> None:
-        if parameter.grad.shape != parameter.shape:
-            shapes = f"{list(parameter.grad.shape)} for a parameter of {list(parameter.shape)}"
-            raise ValueError(f"a gradient does not fit its parameter: it is {shapes}")
         values = parameter.contiguous()
         table = as_table(values)
-        ids, gradients = gradient_rows(parameter.grad, table, allocation.compute_dtype(table))
+        indices, gradients = GradientForm(table, parameter.shape).rows_of(parameter.grad)
+        ids = None if indices is None else indices[0]
         state = state_of(self, parameter)
         rows = self._row_state(parameter, table, state)
         rule = self._rule(group, table, state["step"])

@@ -23,7 +23,7 @@ class Given(NamedTuple):
     def likeness(self) -> list[Any]:
         """All that parsing and checking them looks at."""
         forms = [
-            (each.shape, each.dtype, each.device, each.requires_grad)
+            (type(each), each.shape, each.dtype, each.device, each.requires_grad)
             for each in self.tensors()
             if isinstance(each, Tensor)
         ]
@@ -53,12 +53,12 @@ class Staged:
         parts = _parts_by_name(batch, objective)
         names = [*list(parts)[: len(given.positional)], *given.named]
         # A vector has a value for each user, so it is spread along the rows of a matrix.
-        self.places = [
-            parts[name].t() if tensor.ndim == 1 else parts[name]
+        self.copiers = [
+            step.copier(parts[name].t() if tensor.ndim == 1 else parts[name], tensor)
             for name, tensor in zip(names, given.tensors(), strict=True)
         ]
 
     def take(self, given: Given) -> None:
         """Copy in arguments that have the same likeness."""
-        for place, tensor in zip(self.places, given.tensors(), strict=True):
-            place.copy_(tensor)
+        for copy, tensor in zip(self.copiers, given.tensors(), strict=True):
+            copy(tensor)

@@ -337,9 +337,9 @@ def test_summed_gradients_have_one_row_for_each_id(backend, dense, shared):
     assert_matches(found.value, loss)
     assert_matches(found.head, head)
     named = batch.users, batch.item_ids
-    for (ids, rows), expected, indices in zip((found.user, found.item), tables, named, strict=True):
-        assert ids is None if dense else ids.sort().values.equal(indices.unique())
-        assert_matches(rows, expected if dense else expected[ids])
+    for (indices, rows), expected, ids in zip((found.user, found.item), tables, named, strict=True):
+        assert indices is None if dense else indices.sort().values.equal(ids.unique()[None])
+        assert_matches(rows, expected if dense else expected[indices[0]])
 
 
 @pytest.mark.parametrize("backend", ["numba"], indirect=True)

@@ -32,7 +32,7 @@ ROW_FLOAT_FLOPS, DRAW_FLOPS = 40, 2000
 TASK_FLOPS = 1e10  # about 0.2 s, the longest that Ctrl-C should wait
 TASK_USERS = 1024  # whose heaps and halves fit in L2
 TASK_SEEN_BITS = 1 << 27
-_CPU = torch.device("cpu")  # whatever torch's default device is
+CPU = torch.device("cpu")  # whatever torch's default device is
 
 
 def flops_per_positive(shape: Architecture, columns: int, shared: int) -> int:
@@ -96,7 +96,7 @@ def run_pass(
 
 
 def empty(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, device=_CPU)
+    return torch.empty(shape, dtype=torch.float32, device=CPU)
 
 
 def holding(value: float) -> Tensor:

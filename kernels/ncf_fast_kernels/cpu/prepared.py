@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..contract import Batch, Learner, Objective
 from ..preparing import Mirror
-from . import simd, slots, step_kernels, turns
+from . import copies, simd, slots, step_kernels, turns
 from .jit import call, helper, kernel
 from .matrix import scalar_of
 from .operations import check_batch, holding
@@ -48,6 +48,8 @@ def _end(pieces: np.ndarray, flat: int, counts: np.ndarray, losses: np.ndarray) 
 
 
 class _Step:
+    copier = staticmethod(copies.copier)
+
     def __init__(
         self, learner: Learner, mirror: Mirror, batch: Batch, objective: Objective
     ) -> None:

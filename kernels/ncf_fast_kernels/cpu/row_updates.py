@@ -1,7 +1,7 @@
 """Optimizer steps from given gradients, on any number of tables in one call."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor
@@ -25,7 +25,7 @@ def _with_rows(table: Tensor) -> Tensor:
 def _described(trained: Trained) -> tuple[int, ...]:
     table, state, steps = trained
     moments = address_of(state.mean), address_of(state.square)
-    return *rows_of(_with_rows(table)), *moments, table.ndim, steps.data_ptr()
+    return len(table), *rows_of(_with_rows(table)), *moments, table.ndim, steps.data_ptr()
 
 
 @kernel
@@ -37,12 +37,19 @@ def _update_all(
     memory: np.ndarray,
     thread: int,
     threads: int,
-) -> None:
-    """A row of `gradients` has the address of any ids, a count of rows, and their address."""
+) -> int:
+    """Return -1, or with nothing changed the first table that was given an id out of range.
+
+    For each table, `gradients` has the address of any ids, a count of rows, and their address.
+    """
+    for index in range(len(tables)):
+        ids, count = gradients[3 * index], gradients[3 * index + 1]
+        if ids and not slots.are_below(ids, count, tables[index, 0]):
+            return index
     staging: Any = np.int64(memory.ctypes.data)
     for index in range(len(tables)):
-        address, stride, width, element_size, mean, square, dimensions, steps = tables[index]
-        ids, count, values = gradients[index]
+        _, address, stride, width, element_size, mean, square, dimensions, steps = tables[index]
+        ids, count, values = gradients[3 * index : 3 * index + 3]
         if thread and not ids:
             continue
         is_whole_vector = dimensions == 1 and not ids
@@ -54,6 +61,7 @@ def _update_all(
         step = simd.int64s(steps)[0] + steps_ahead
         gradient = Matrix(values, 4 * width)
         updates.update(target, rule, step, ids, count, gradient, scratch, thread, threads)
+    return -1
 
 
 class RowUpdates:
@@ -75,17 +83,19 @@ class RowUpdates:
             if ids is None:
                 fields += 0, rows, values.data_ptr()
                 continue
-            check_indices(ids, rows, "row")
-            count = ids.shape[0]
+            count = ids.numel()
             fields += ids.data_ptr(), count, values.data_ptr()
             memory_size = max(memory_size, padded(width) + slots.scratch_size(count, width))
             chosen_floats += count * width
-        arguments = self.tables, np.array(fields, np.int64).reshape(-1, 3), updates.raw_rule(rule)
+        arguments = self.tables, np.array(fields, np.int64), updates.raw_rule(rule)
         threads = threads_for(ROW_FLOAT_FLOPS * chosen_floats)
 
         def task(thread: int) -> None:
             memory = np.empty(memory_size, np.float32)
-            call(_update_all, None, *arguments, steps_ahead, memory, thread, threads)
+            refused = call(_update_all, None, *arguments, steps_ahead, memory, thread, threads)
+            if refused >= 0:
+                ids = cast(Tensor, gradients[refused].indices)
+                check_indices(ids, self.shapes[refused][0], "row")  # which names the index
 
         run_tasks(task, threads)
 
@@ -99,7 +109,8 @@ def update_rows(
     table: Tensor, state: RowState, ids: Tensor | None, gradients: Tensor, rule: Rule
 ) -> None:
     of_table = RowUpdates([Trained(table, state, rule.step)])
-    of_table.run([TableGradient(ids, gradients)], rule, steps_ahead=0)
+    indices = None if ids is None else ids[None]
+    of_table.run([TableGradient(indices, gradients)], rule, steps_ahead=0)
 
 
 prepare_updates = RowUpdates

@@ -8,11 +8,13 @@ from torch import Tensor
 from ..contract import Batch, Model, Objective
 from ..summing import Differentiated, TableGradient
 from . import slots
+from .copies import copy_ids
 from .fused import Outputs, raw_table
 from .jit import kernel
 from .losses import raw_objective
 from .matrix import Matrix, address_of, matrix_of
 from .operations import (
+    CPU,
     check_batch,
     empty,
     holding,
@@ -33,18 +35,31 @@ def _assign(ids: int, count: int, table: int, places: int, distinct_ids: int) ->
     return slots.assign(ids, count, table, places, distinct_ids)
 
 
-def _gradient(ids: Tensor, rows: int, width: int, dense: bool) -> tuple[TableGradient, Tensor]:
+def _new_indices(count: int) -> Tensor:
+    return torch.empty((1, count), dtype=torch.int64, device=CPU)
+
+
+def _summed(ids: Tensor, rows: int, width: int, dense: bool) -> tuple[TableGradient, Tensor]:
     """Memory for a table's gradient, and the slot in it of each of `ids`."""
     if dense:
         return TableGradient(None, empty(rows, width).zero_()), ids.int().mul_(2).add_(1)
     count = ids.shape[0]
-    distinct_ids = torch.empty_like(ids)
+    indices = _new_indices(count)
     places = torch.empty_like(ids, dtype=torch.int32)
     table = empty(slots.table_size(count))
     distinct = _assign(
-        ids.data_ptr(), count, table.data_ptr(), places.data_ptr(), distinct_ids.data_ptr()
+        ids.data_ptr(), count, table.data_ptr(), places.data_ptr(), indices.data_ptr()
     )
-    return TableGradient(distinct_ids[:distinct], empty(distinct, width)), places
+    return TableGradient(indices.resize_(1, distinct), empty(distinct, width)), places
+
+
+def _listed(width: int, ids: int, count: int, shared: int = 0, extra: int = 0) -> TableGradient:
+    """Memory for a row for each of `count` ids, and then of `extra` shared ones."""
+    indices = _new_indices(count + extra)
+    copy_ids(indices.data_ptr(), ids, count)
+    if extra:
+        copy_ids(indices.data_ptr() + 8 * count, shared, extra)
+    return TableGradient(indices, empty(count + extra, width))
 
 
 class TablesLoss:
@@ -66,14 +81,14 @@ class TablesLoss:
             return None
         check_batch(batch, *self.rows)
         if users + pairs >= self.fewest_to_sum:
-            user, user_slots = _gradient(batch.users, self.rows[0], width, self.dense)
-            item, item_slots = _gradient(batch.item_ids, self.rows[1], width, self.dense)
+            user, user_slots = _summed(batch.users, self.rows[0], width, self.dense)
+            item, item_slots = _summed(batch.item_ids, self.rows[1], width, self.dense)
             user_rows = Sink(matrix_of(user.rows), user_slots.data_ptr())
             item_rows = Sink(matrix_of(item.rows), item_slots.data_ptr())
             shared_rows = Sink(item_rows.rows, item_rows.slots + 4 * pairs)
         else:
-            user = TableGradient(batch.users, empty(users, width))
-            item = TableGradient(batch.item_ids, empty(pairs + inputs.shared_count, width))
+            user = _listed(width, inputs.users, users)
+            item = _listed(width, inputs.items, pairs, inputs.shared, inputs.shared_count)
             user_rows, item_rows = Sink(matrix_of(user.rows)), Sink(matrix_of(item.rows))
             shared_rows = Sink(Matrix(item_rows.rows.address + 4 * width * pairs, 4 * width))
         of_head, statistics = empty(shape.head_size), new_statistics(shape)
