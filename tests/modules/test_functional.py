@@ -110,6 +110,20 @@ def test_separate_tables(build, draw, model, sparse):
         assert_matches(torch.cat([part.to_dense() for part in found], 1), gradient)
 
 
+@pytest.mark.parametrize("rows", [2, 40])
+def test_sparse_gradients_share_their_indices_with_nothing(build, draw, rows):
+    (module, _), (users, items) = build(sparse=True), draw(rows)
+    tables = [
+        [part.clone().requires_grad_() for part in packed.data.split([3, 5], 1)]
+        for packed in (module.user_embedding.weight, module.item_embedding.weight)
+    ]
+    functional.bce_with_logits_loss(
+        *tables, module.head, users, items, items > 9, sparse=True, backend=module.backend
+    ).backward()
+    ids = [users, items, *(part.grad._indices() for parts in tables for part in parts)]
+    assert len({each.untyped_storage().data_ptr() for each in ids}) == len(ids)
+
+
 @pytest.mark.parametrize(
     ("loss", "model", "options"),
     [

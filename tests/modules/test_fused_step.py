@@ -125,6 +125,40 @@ def test_batches_like_the_last_are_read_afresh_and_left_unchanged(build, draw, f
 
 
 @on_numba
+@pytest.mark.parametrize("shape", [(7, 3), (2, 6), (1, 2)], ids=str)
+def test_ids_of_one_shape_may_come_with_any_strides(build, draw, shape):
+    twins = Twins(nn.BPRLoss(build(sparse=True)[0]))
+    layouts = (
+        lambda ids: ids,
+        lambda ids: ids.contiguous(),
+        lambda ids: ids.t().contiguous().t(),
+        lambda ids: torch.stack([ids + 99, ids], -1)[..., 1],
+        lambda ids: ids[:1].expand_as(ids),
+    )
+    for layout in layouts:
+        twins.step(*map(layout, triples(*draw(*shape))))
+
+
+@on_numba
+def test_every_loss_is_a_tensor_of_its_own(build, draw):
+    twins = Twins(nn.BPRLoss(build(sparse=True)[0]))
+    batches = [triples(*draw()) for _ in range(70)]
+    losses = [twins.fused(*batch).detach_() for batch in batches]
+    step = ordinary(twins.criteria[1], twins.optimizers[1])
+    torch.testing.assert_close(losses, [step(*batch) for batch in batches], rtol=1e-4, atol=1e-4)
+
+
+@on_numba
+def test_inference_mode_does_not_reach_later_losses(build, draw):
+    fused, batch = Twins(nn.BPRLoss(build(sparse=True)[0])).fused, triples(*draw())
+    fused(*batch)
+    with torch.inference_mode():
+        for _ in range(40):
+            fused(*batch)
+    assert not fused(*batch).is_inference()
+
+
+@on_numba
 @pytest.mark.filterwarnings("error")
 def test_schedulers_groups_and_ordinary_steps_in_between(build, draw):
     def in_groups(parameters, **options):
@@ -256,6 +290,9 @@ def test_other_criteria_optimizers_and_batches_are_refused(build, draw):
     with pytest.raises(IndexError, match="item index 31"):
         twins.fused(users, positives, torch.full_like(negatives, 31))
     twins.step(users, positives, negatives)  # so neither was counted as a step
+    with pytest.raises(IndexError, match="user index -1"):
+        twins.fused(torch.full_like(users, -1), positives, negatives)
+    twins.step(users, positives, negatives)
 
 
 @on_numba

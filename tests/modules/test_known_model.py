@@ -68,6 +68,14 @@ def test_memory_that_is_freed_after_a_call_is_refused(build, draw, name):
         loss_and_gradients(model, *draw())
 
 
+def test_a_layer_that_is_added_after_a_call_is_refused(build, draw):
+    model, _ = build()
+    loss_and_gradients(model, *draw())
+    model.head.norms.append(torch.nn.BatchNorm1d(6))
+    with pytest.raises(ValueError, match="must have 0 layers, not 1"):
+        loss_and_gradients(model, *draw())
+
+
 def test_one_head_serves_other_tables(build, draw):
     (model, _), (users, items) = build(), draw()
     loss_and_gradients(model, users, items)

@@ -163,6 +163,25 @@ def test_a_step_leaves_the_gradient_as_it_was(backend, device, optimizer):
     torch.testing.assert_close(table.grad.to_dense(), before)
 
 
+MISFITS = {
+    "row index 3 is out of range": lambda grad: grad._indices().fill_(3),
+    "row index -1 is out of range": lambda grad: grad._indices().fill_(-1),
+    r"does not fit its parameter: it is \[4, 5\]": lambda grad: grad.sparse_resize_((4, 5), 1, 1),
+}
+
+
+@pytest.mark.parametrize("cause", MISFITS)
+def test_one_bad_gradient_leaves_its_whole_group_unchanged(cause):
+    tables = [Parameter(torch.ones(rows, 5)) for rows in (9, 3)]
+    for table in tables:
+        table.grad = gradient_of(table, sparse=True)
+    MISFITS[cause](tables[1].grad)
+    optimizer = LazyAdam(tables, backend="numba")
+    with pytest.raises((IndexError, ValueError), match=cause):
+        optimizer.step()
+    assert all(table.eq(1).all() and optimizer.state[table]["step"] == 0 for table in tables)
+
+
 def test_step_hooks_and_the_profiler_see_a_step():
     weight = torch.nn.Parameter(torch.ones(3))
     weight.grad = torch.ones(3)

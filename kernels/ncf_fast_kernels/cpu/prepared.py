@@ -1,6 +1,7 @@
 """`preparing.PreparedStep`: the usual kernels, with their records made once."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..contract import Batch, Learner, Objective
@@ -8,10 +9,12 @@ from ..preparing import Mirror
 from . import copies, simd, slots, step_kernels, turns
 from .jit import call, helper, kernel
 from .matrix import scalar_of
-from .operations import check_batch, holding
+from .operations import check_batch
 from .steps import describe_steps, division_of, new_buffers, targets_of
 from .updates import raw_rule
 from .workspace import new_workspace
+
+SCALARS_AT_ONCE = 32
 
 
 @helper
@@ -47,6 +50,13 @@ def _end(pieces: np.ndarray, flat: int, counts: np.ndarray, losses: np.ndarray) 
     return losses[0]
 
 
+def _blank_scalars() -> list[tuple[np.ndarray, Tensor]]:
+    """Tensors, each with the array that fills it. One made alone costs three times as much."""
+    arrays = [np.empty((), np.float32) for _ in range(SCALARS_AT_ONCE)]
+    with torch.inference_mode(False):  # they outlast the mode of this step
+        return [(array, torch.from_numpy(array)) for array in arrays]
+
+
 class _Step:
     copier = staticmethod(copies.copier)
 
@@ -76,6 +86,7 @@ class _Step:
         self.counts = mirror.counts.numpy()
         self.board = turns.new_board(1)
         self.losses = np.zeros(1)
+        self.blanks: list[tuple[np.ndarray, Tensor]] = []
         self.next_step = scalar_of(learner.rule.step)
         self.rates = scalar_of(learner.rule.lr), scalar_of(learner.head_rule.lr)
 
@@ -96,7 +107,10 @@ class _Step:
         call(step_kernels.take_steps, False, self.workspace, steps, self.targets, board, losses, 0)
         loss_sum = _end(self.pieces, steps.inputs.head, self.counts, losses)
         self.next_step.value += 1
-        return holding(loss_sum / steps.positives)
+        self.blanks = self.blanks or _blank_scalars()
+        value, loss = self.blanks.pop()
+        value[()] = loss_sum / steps.positives
+        return loss
 
 
 def prepare_step(
