@@ -1,4 +1,4 @@
-"""Copies of a batch's ids. At a small batch, torch takes several times as long to start one."""
+"""Copies of a batch's ids. At a small batch, torch takes twice as long over one."""
 
 from collections.abc import Callable
 

@@ -51,7 +51,7 @@ def _end(pieces: np.ndarray, flat: int, counts: np.ndarray, losses: np.ndarray) 
 
 
 def _blank_scalars() -> list[tuple[np.ndarray, Tensor]]:
-    """Tensors, each with the array that fills it. One made alone costs three times as much."""
+    """Tensors, each with the array that fills it. One made alone costs twice as much."""
     arrays = [np.empty((), np.float32) for _ in range(SCALARS_AT_ONCE)]
     with torch.inference_mode(False):  # they outlast the mode of this step
         return [(array, torch.from_numpy(array)) for array in arrays]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import fused, simd, slopes, slots, turns, updates
+from .copies import copy_ids
 from .fused import Inputs, Outputs
 from .jit import helper, inlined, kernel
 from .losses import RawObjective
@@ -69,12 +70,6 @@ def step_at(steps: Steps, number: int) -> int:
 
 
 @helper
-def _list_ids(summed: Summed, place: int, ids: int, count: int) -> None:
-    for position in range(count):
-        simd.int64s(summed.ids)[place + position] = simd.int64s(ids)[position]
-
-
-@helper
 def _sum_by_id(summed: Summed, start: int, stop: int, scratch: int) -> tuple[Matrix, int]:
     """Give a slot to each id listed from `start` up to `stop`. Return their rows, and how many."""
     ids = summed.ids + 8 * start
@@ -127,13 +122,13 @@ def differentiate(
     skipped = share * shared  # the copies of the shares before this one
     first_item, first_shared = start * columns + skipped, stop * columns + skipped
     scratch = at(buffers.scratch, worker, 0)
-    _list_ids(buffers.users, start, inputs.users + 8 * start, stop - start)
+    copy_ids(buffers.users.ids + 8 * start, inputs.users + 8 * start, stop - start)
     user_rows, users = _sum_by_id(buffers.users, start, stop, scratch)
     item_rows, items = buffers.items.rows, 0
     if not buffers.slopes.d_scores:
         own_items = inputs.items + 8 * start * columns
-        _list_ids(buffers.items, first_item, own_items, first_shared - first_item)
-        _list_ids(buffers.items, first_shared, inputs.shared, shared)
+        copy_ids(buffers.items.ids + 8 * first_item, own_items, first_shared - first_item)
+        copy_ids(buffers.items.ids + 8 * first_shared, inputs.shared, shared)
         item_rows, items = _sum_by_id(buffers.items, first_item, first_shared + shared, scratch)
     elif share == 0:
         slopes.group(buffers.groups, inputs.items, positives * columns, scratch)
