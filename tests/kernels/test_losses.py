@@ -348,3 +348,12 @@ def test_products_of_more_than_one_panel(check):
     batch = draw_batch(70, 3)
     shape = Architecture(3, 70, (140, 9), batch_norm=True, dropout=0.2)
     check(Oracle(shape), batch, draw_objective("bce", batch), forward=True)
+
+
+@pytest.mark.parametrize("backend", ["numba"], indirect=True)
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", ["neumf", "wide"])
+def test_a_batch_of_several_of_the_largest_tiles(check, name, kind):
+    batch = draw_batch(101, 3)
+    oracle = Oracle(replace(MODELS[name], cosine=True, dropout=0.25))
+    check(oracle, batch, draw_objective(kind, batch), forward=True)

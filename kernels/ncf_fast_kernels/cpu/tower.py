@@ -69,7 +69,8 @@ def forward(
         if index > ITEM_HALF:
             x = project(ws, layer, x, pairs)
             for address in range(x.address, at(x, pairs, 0), 4 * LANES):
-                simd.store_all(address, relu(simd.load_all(address)))
+                # Without the sum, LLVM stores only the zeros, under a mask, which is slow on AMD.
+                simd.store_all(address, relu(simd.load_all(address)) + 0)
         if norms is not None:
             batch_norm.forward(ws, norms, index, pairs, extras)
         if net.drop_threshold:
