@@ -117,6 +117,19 @@ def test_no_ids_change_nothing(backend, device):
     assert (table == 1).all()
 
 
+def test_adagrad_gives_a_bf16_table_the_rounded_step_of_an_fp32_one(backend, device):
+    generator = torch.Generator().manual_seed(0)
+    rounded = torch.randn(6, 33, generator=generator).to(device, torch.bfloat16)
+    exact = rounded.float()
+    ids, gradients = torch.tensor([4, 0, 5, 2]), torch.randn(4, 33, generator=generator)
+    rule = rule_at("adagrad", 1, device, lr=1.0, weight_decay=0.5)
+    states = [fresh_state("adagrad", exact) for _ in range(2)]
+    for table, state in zip((rounded, exact), states, strict=True):
+        backend.update_rows(table, state, ids.to(device), gradients.to(device, copy=True), rule)
+    torch.testing.assert_close(states[0].square, states[1].square)
+    torch.testing.assert_close(rounded.float(), exact, rtol=2.0**-7, atol=1e-6)
+
+
 def test_bf16_rounding_keeps_small_updates_on_average(backend, device):
     table = torch.ones(64, 100, dtype=torch.bfloat16, device=device)
     ids, change = torch.arange(64).flip(0), 2.0**-11  # an eighth of bf16's spacing below one

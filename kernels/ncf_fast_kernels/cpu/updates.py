@@ -164,7 +164,7 @@ def elementwise_adagrad(row: Row, square: int, rule: Step) -> None:
 
 
 @inlined
-def row_wise_rate(row: Row, square: int, rule: Step) -> float:
+def add_mean_square(row: Row, square: int, rule: Step) -> None:
     whole = whole_vectors(row.width)
     squares = simd.splat(0)
     for column in range(0, whole, LANES):
@@ -173,8 +173,7 @@ def row_wise_rate(row: Row, square: int, rule: Step) -> float:
     if whole < row.width:
         gradient = value_and_gradient(row, whole, row.width - whole, rule)[1]
         squares += gradient * gradient
-    simd.floats(square)[0] += simd.total(squares) / np.float32(row.width)
-    return rule.lr / (np.sqrt(simd.floats(square)[0]) + rule.eps)
+    simd.floats(square)[0] += simd.total(squares) * single(1 / row.width)
 
 
 @inlined
@@ -199,6 +198,20 @@ def prefetch(target: Target, kind: int, index: int) -> None:
         simd.prefetch(target.square + 4 * index)
 
 
+@inlined
+def _row_in_turn(
+    target: Target, ids: int, sums: int, gradients: Matrix, turn: int
+) -> tuple[int, Row]:
+    """A row's index, and the row in fp32."""
+    table = target.table
+    index = simd.int64s(ids)[turn] if ids else turn
+    gradient = simd.int64s(sums)[turn] if sums else at(gradients, turn, 0)
+    if table.element_size == 2:
+        read_row(target.staging, table, index)
+        return index, Row(target.staging, gradient, table.width)
+    return index, Row(table.address + index * table.stride, gradient, table.width)
+
+
 @helper
 def update_owned(
     target: Target,
@@ -213,21 +226,19 @@ def update_owned(
     table = target.table
     kind = raw.kind
     rule = step_of(raw, step, ids != 0)
-    is_bf16 = table.element_size == 2
     row_bytes = max(table.width, 1) * (12 if kind == ADAM else 4)
     distance = min(max(PREFETCH_BYTES // row_bytes, 2), 16)
     for turn in range(-distance, count):
         ahead = turn + distance
         if ids and ahead < count:
             prefetch(target, kind, simd.int64s(ids)[ahead])
+        # A turn early, so that no row waits for its own sum.
+        if kind == ADAGRAD and not target.elementwise and 0 <= turn + 1 < count:
+            index, row = _row_in_turn(target, ids, sums, gradients, turn + 1)
+            add_mean_square(row, target.square + 4 * index, rule)
         if turn < 0:
             continue
-        index = simd.int64s(ids)[turn] if ids else turn
-        gradient = simd.int64s(sums)[turn] if sums else at(gradients, turn, 0)
-        if is_bf16:
-            read_row(target.staging, table, index)
-        values = target.staging if is_bf16 else table.address + index * table.stride
-        row = Row(values, gradient, table.width)
+        index, row = _row_in_turn(target, ids, sums, gradients, turn)
         offset = 4 * index * table.width
         if kind == ADAM:
             adam(row, target.mean + offset, target.square + offset, rule)
@@ -236,11 +247,12 @@ def update_owned(
         elif kind == ADAGRAD and target.elementwise:
             elementwise_adagrad(row, target.square, rule)
         elif kind == ADAGRAD:
-            descend(row, row_wise_rate(row, target.square + 4 * index, rule), rule)
+            root = np.sqrt(simd.floats(target.square)[index])
+            descend(row, rule.lr / (root + rule.eps), rule)
         else:
             raise ValueError("the CPU kernels have no formula for this update rule")
-        if is_bf16:
-            round_to_bf16(target, index, values, step)
+        if table.element_size == 2:
+            round_to_bf16(target, index, row.values, step)
 
 
 @helper
