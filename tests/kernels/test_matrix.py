@@ -44,6 +44,21 @@ def test_both_products_are_exact_on_whole_numbers_and_stay_within_their_padding(
         assert (spare == 77).all()
 
 
+def test_a_weighted_sum_of_rows_is_exact_on_whole_numbers():
+    weighted_sum = njit(lambda *arguments: matrix.weighted_sum(*arguments))
+    for depth, width in product((1, 2, 9), WIDTHS):
+        arena = matrix.Arena()
+        out, result, _ = random_matrix(arena, 2, width)
+        weights, weight_values, _ = random_matrix(arena, 1, depth)
+        b, b_values, _ = random_matrix(arena, depth, width)
+        expected = result.copy()
+        expected[0] += weight_values[0] @ b_values
+
+        weighted_sum(out.address, out.address, weights.address, b, depth, width)
+
+        np.testing.assert_array_equal(result, expected, str((depth, width)))
+
+
 def test_transpose():
     transpose = njit(lambda *arguments: matrix.transpose(*arguments))
     for rows, width in product(WIDTHS, WIDTHS):

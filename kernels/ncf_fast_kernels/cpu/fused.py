@@ -12,7 +12,8 @@ from .losses import SCORES, RawObjective
 from .matrix import Matrix, Rows, clear, copy, rows_of, transpose
 from .network import exchange, output_in, pack
 from .norms import Extras
-from .rows import RawTable, Sink
+from .rows import Multiples, RawTable, Sink, own_gradients
+from .simd import int64
 from .slopes import Slopes
 from .workspace import Workspace
 
@@ -79,12 +80,14 @@ def backward(
     has_item_rows = not out.slopes.d_scores
     if has_item_rows:
         rows.prefetch_sink(out.item_rows, first * columns, users * columns)
-    gmf.backward(ws, users, columns, inputs.shared_count, has_item_rows)
+    gmf.backward(ws, users, columns, inputs.shared_count)
     if net.num_projections:
         tower.backward(ws, ws.norms, users, columns, first * columns, extras)
-    rows.emit_gradients(net, ws.users, out.user_rows, first, users, l2)
+    rows.emit_gradients(net, ws.users, own_gradients(ws.users), out.user_rows, first, users, l2)
     if has_item_rows:
-        rows.emit_gradients(net, ws.items, out.item_rows, first * columns, users * columns, l2)
+        of_gmf = Multiples(ws.weighted_users, columns, ws.d_scores)
+        first_pair, pairs = first * columns, users * columns
+        rows.emit_gradients(net, ws.items, of_gmf, out.item_rows, first_pair, pairs, l2)
     else:
         slopes.keep(ws, out.slopes, first, users, columns)
 
@@ -138,7 +141,8 @@ def run(
         simd.floats(ws.shared.l2_weights)[row] = shared_l2_weight
     loss += objective.l2 * rows.squared_norms(net, ws.shared, shared)
     if out.gradients:
-        rows.emit_gradients(net, ws.shared, out.shared_rows, 0, shared, objective.l2)
+        of_gmf = own_gradients(ws.shared)
+        rows.emit_gradients(net, ws.shared, of_gmf, out.shared_rows, int64(0), shared, objective.l2)
         simd.floats(output_in(ws.head_gradient, net).bias.address)[0] = bias_gradient
         exchange(net, ws.head_gradient, out.head, False)
     simd.flush_denormals(flags)

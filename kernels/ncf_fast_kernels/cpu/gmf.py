@@ -6,11 +6,23 @@ A score is (h * p) . q, for output weights h, a user's part p and an item's part
     d (h * p) = the sum of d_score q over the user's items
     d p       = d (h * p) * h
     d h       = the sum of d (h * p) * p over the users
+
+A pair's d q is a multiple of a row that is at hand, so `rows` makes it as it writes it out.
 """
 
 from . import simd
 from .jit import helper
-from .matrix import add, add_transposed_product, dot, load, multiply, store
+from .matrix import (
+    Matrix,
+    add,
+    add_transposed_product,
+    at,
+    dot,
+    load,
+    multiply,
+    store,
+    weighted_sum,
+)
 from .network import output_in
 from .simd import LANES
 from .workspace import Workspace
@@ -33,10 +45,9 @@ def forward(ws: Workspace, users: int, columns: int, shared: int) -> None:
 
 
 @helper
-def backward(ws: Workspace, users: int, columns: int, shared: int, of_items: bool) -> None:
-    """From `ws.d_scores` to the gradients of h and of the GMF parts, if need be the items' too."""
+def backward(ws: Workspace, users: int, columns: int, shared: int) -> None:
+    """From `ws.d_scores` to the gradients of h, and of the users' and shared GMF parts."""
     factors = ws.net.factors
-    d_scores = simd.floats(ws.d_scores)
     d_users = ws.users.gmf_gradient
     if shared:
         d_shared_scores = ws.shared_scores
@@ -47,14 +58,12 @@ def backward(ws: Workspace, users: int, columns: int, shared: int, of_items: boo
         )
     h = output_in(ws.weights.packed, ws.net).gmf
     d_h = output_in(ws.head_gradient, ws.net).gmf
+    so_far = d_users if shared else ws.zeros
     for user in range(users):  # row by row, since a tile of wide rows is larger than L1
+        items = Matrix(at(ws.items.gmf, user * columns, 0), ws.items.gmf.stride)
+        d_scores = ws.d_scores + 4 * user * columns
+        weighted_sum(at(d_users, user, 0), at(so_far, user, 0), d_scores, items, columns, factors)
         for factor in range(0, factors, LANES):
-            weighted_user = load(ws.weighted_users, user, factor)
-            d_weighted_user = load(d_users, user, factor) if shared else simd.splat(0)
-            for pair in range(user * columns, (user + 1) * columns):
-                d_score = d_scores[pair]
-                d_weighted_user += d_score * load(ws.items.gmf, pair, factor)
-                if of_items:
-                    store(ws.items.gmf_gradient, pair, factor, d_score * weighted_user)
+            d_weighted_user = load(d_users, user, factor)
             add(d_h, 0, factor, d_weighted_user * load(ws.users.gmf, user, factor))
             store(d_users, user, factor, d_weighted_user * load(h, 0, factor))

@@ -15,7 +15,16 @@ from torch import Tensor
 from ..pages import CACHE_LINE, HUGE_PAGE, zero_bytes
 from . import simd
 from .jit import helper, inlined
-from .simd import BLOCK_ROWS, FREE_MASKS, LANES, SHORT_ROWS, TALL_ROWS, WIDE_VECTORS, Vector
+from .simd import (
+    BLOCK_ROWS,
+    FREE_MASKS,
+    LANES,
+    LINE_VECTORS,
+    SHORT_ROWS,
+    TALL_ROWS,
+    WIDE_VECTORS,
+    Vector,
+)
 
 STRIP_DEPTH = 4096 // (WIDE_VECTORS * LANES)  # so that a strip of a matmul takes 16 KB
 _C_TYPES: dict[torch.dtype, Any] = {
@@ -271,3 +280,18 @@ def add_transposed_product(
 ) -> None:
     """out += a[:depth, :rows].T @ b[:depth, :width]."""
     _product(out, out, Matrix(a.address, 4), a.stride, b, rows, depth, width)
+
+
+@inlined
+def weighted_sum(out: int, start: int, weights: int, b: Matrix, depth: int, width: int) -> None:
+    """out = start + weights[:depth] @ b[:depth, :width], for one row."""
+    column = 0
+    while column < width:
+        target = (out + 4 * column, 0, start + 4 * column, 0)
+        factors = (weights, 0, 4, at(b, 0, column), b.stride, depth)
+        if column + LINE_VECTORS * LANES <= width:
+            simd.wide_line(*(target + factors))
+            column += LINE_VECTORS * LANES
+        else:
+            simd.single_line(*(target + factors))
+            column += LANES

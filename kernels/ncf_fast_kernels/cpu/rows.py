@@ -24,7 +24,7 @@ from .matrix import (
     whole_vectors,
 )
 from .network import Network
-from .simd import LANES, single
+from .simd import LANES, int64, single
 from .workspace import Side
 
 PREFETCH_DISTANCE = 16
@@ -42,6 +42,14 @@ class Sink(NamedTuple):
 
     rows: Matrix = Matrix(0, 0)
     slots: int = 0
+
+
+class Multiples(NamedTuple):
+    """GMF gradients as multiples of some rows, each of which serves `uses` positions in turn."""
+
+    rows: Matrix
+    uses: int
+    scales: int  # one for each position; 0 if all are 1
 
 
 @helper
@@ -106,26 +114,37 @@ def _put(
         simd.store_first(target + offset, rest, value)
 
 
+@inlined
+def own_gradients(side: Side) -> Multiples:
+    return Multiples(side.gmf_gradient, int64(1), int64(0))
+
+
 @helper
-def emit_gradients(net: Network, side: Side, out: Sink, first: int, count: int, l2: float) -> None:
+def emit_gradients(
+    net: Network, side: Side, of_gmf: Multiples, out: Sink, first: int, count: int, l2: float
+) -> None:
     """Write the tile's gradient rows as those of the batch's positions from `first` on."""
     l2_weights = simd.floats(side.l2_weights)
     norms = simd.floats(side.norms)
     slots = simd.int32s(out.slots)
+    source, uses = 0, 0
     for row in range(count):
         slot = slots[first + row] if out.slots else 2 * (first + row)
         target = at(out.rows, slot >> 1, 0)
         adding = slot & 1
         decay = np.float32(2 * l2) * l2_weights[row]
-        scale = single(1)
         gradient, values = at(side.mlp_gradient, row, 0), at(side.mlp, row, 0)
-        _put(target, net.mlp_dim, adding, gradient, scale, values, decay)
+        _put(target, net.mlp_dim, adding, gradient, single(1), values, decay)
+        scale = simd.floats(of_gmf.scales)[row] if of_gmf.scales else single(1)
         if net.cosine:  # scaling to unit length removes the gradient's part along the row
             scale /= norms[row]
-            along = dot(side.gmf_gradient, row, side.gmf, row, net.factors)
+            along = dot(of_gmf.rows, source, side.gmf, row, net.factors)
             decay = decay * norms[row] - along * scale
-        gradient, values = at(side.gmf_gradient, row, 0), at(side.gmf, row, 0)
+        gradient, values = at(of_gmf.rows, source, 0), at(side.gmf, row, 0)
         _put(target + 4 * net.mlp_dim, net.factors, adding, gradient, scale, values, decay)
+        uses += 1
+        if uses == of_gmf.uses:
+            source, uses = source + 1, 0
 
 
 @helper

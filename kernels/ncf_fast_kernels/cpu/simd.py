@@ -24,6 +24,7 @@ _FEATURES = get_host_cpu_features() if _TARGET is None else _TARGET
 # one is TALL_ROWS x WIDE_VECTORS: three quarters of them, for the fewest loads to a product.
 LANES, BLOCK_ROWS, WIDE_VECTORS = (16, 8, 4) if "+avx512f" in _FEATURES else (8, 4, 2)
 TALL_ROWS, SHORT_ROWS = 6, 4
+LINE_VECTORS = 4  # in a block of one row
 FREE_MASKS = "+avx512f" in _FEATURES  # elsewhere a masked access is slow, or is not one instruction
 
 Vector: TypeAlias = Any
@@ -257,6 +258,8 @@ single_block = _block_product(BLOCK_ROWS, 1)
 double_block = _block_product(BLOCK_ROWS, 2)
 short_block = _block_product(SHORT_ROWS, WIDE_VECTORS)
 tall_block = _block_product(TALL_ROWS, WIDE_VECTORS)
+single_line = _block_product(1, 1)
+wide_line = _block_product(1, LINE_VECTORS)
 
 
 @_instruction(types.void, _INT, _INT, _INT, _INT)

@@ -124,10 +124,11 @@ def update_items(
     distinct = simd.int64s(groups.distinct)[0]
     stop = distinct * (share + 1) // shares
     gradients, null = ws.items.gmf_gradient, int64(0)
+    of_gmf = rows.own_gradients(ws.items)
     for first in range(distinct * share // shares, stop, ws.capacity):
         ids, count = groups.ids + 8 * first, min(ws.capacity, stop - first)
         rows.gather(ws.net, ws.items, update.table, ids, count, stop - first)
         _sum_tile(ws, slopes, groups, update.columns, first, count)
-        rows.emit_gradients(ws.net, ws.items, Sink(gradients, null), null, count, update.l2)
+        rows.emit_gradients(ws.net, ws.items, of_gmf, Sink(gradients, null), null, count, update.l2)
         updates.update_owned(update.target, update.rule, update.step, ids, null, count, gradients)
     simd.flush_denormals(flags)
