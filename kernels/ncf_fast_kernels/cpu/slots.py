@@ -44,13 +44,40 @@ def probe(table: int, bits: int, ids: int, index: int) -> int:
     return cell
 
 
+@inlined
+def _assign_in_order(
+    ids: int, count: int, largest: int, table: int, slots: int, distinct_ids: int
+) -> int:
+    """`assign`, with an empty table that has a cell for every id up to the largest."""
+    cells, out = simd.int32s(table), simd.int32s(slots)
+    for position in range(count):
+        index = simd.int64s(ids)[position]
+        out[position] = 2 * index + cells[index]
+        cells[index] = 1
+    distinct = 0
+    for index in range(largest + 1):
+        simd.int64s(distinct_ids)[distinct] = index  # kept only if it was named
+        is_named = cells[index]
+        cells[index] = distinct
+        distinct += is_named
+    for position in range(count):
+        out[position] = 2 * cells[out[position] >> 1] + (out[position] & 1)
+    return distinct
+
+
 @helper
 def assign(ids: int, count: int, table: int, slots: int, distinct_ids: int) -> int:
     """List and count the distinct ids. A position's slot is 2 * its id's place, + 1 on a repeat.
 
-    `distinct_ids` may be `ids` itself.
+    `distinct_ids` may be `ids` itself. Ids that are dense in their range are listed in order, so
+    that an update streams through its table, and a thread meets the same rows in every step.
     """
     bits = empty_table(table, count)
+    largest = -1
+    for position in range(count):
+        largest = max(largest, simd.int64s(ids)[position])
+    if largest < min(1 << bits, MOST_PLACES):
+        return _assign_in_order(ids, count, largest, table, slots, distinct_ids)
     cells = simd.int32s(table)
     distinct = 0
     for position in range(count):
