@@ -352,7 +352,7 @@ def test_products_of_more_than_one_panel(check):
 
 @pytest.mark.parametrize("backend", ["numba"], indirect=True)
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("name", ["neumf", "wide"])
+@pytest.mark.parametrize("name", ["gmf", "neumf", "wide"])
 def test_a_batch_of_several_of_the_largest_tiles(check, name, kind):
     batch = draw_batch(101, 3)
     oracle = Oracle(replace(MODELS[name], cosine=True, dropout=0.25))

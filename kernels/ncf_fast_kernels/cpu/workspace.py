@@ -9,7 +9,7 @@ from ..architecture import Architecture
 from .jit import inlined
 from .matrix import Arena, Matrix, padded, round_up
 from .network import Network, Projection, Weights, describe
-from .simd import BLOCK_ROWS, LANES
+from .simd import BLOCK_ROWS
 
 T = TypeVar("T")
 
@@ -58,11 +58,10 @@ class Workspace(NamedTuple):
 
 
 def tile_pairs(architecture: Architecture, shared: int) -> int:
-    """Narrow models keep a tile in L1. Wide ones need more pairs for each pass over the weights."""
+    """Enough to pay for a tile's calls, and for a pass over any weights. Tuned on EPYCs."""
     if shared or architecture.head_size > 8192:
         return 128
-    # Measured on an EPYC, whose L1 cannot hold even a narrow tower in its three forms.
-    return 96 if architecture.hidden and LANES == 8 else 32
+    return 96 if architecture.hidden else 64
 
 
 def new_workspace(
