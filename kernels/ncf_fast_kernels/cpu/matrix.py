@@ -69,6 +69,11 @@ def rows_of(part: Tensor | None) -> Rows:
 
 
 @inlined
+def start_of(array: np.ndarray) -> int:
+    return np.int64(array.ctypes.data)  # type: ignore[return-value]
+
+
+@inlined
 def round_up(count: int, multiple: int) -> int:
     return (count + multiple - 1) // multiple * multiple
 

@@ -8,7 +8,7 @@ from ..architecture import Architecture
 from . import simd
 from .elementary import relu
 from .jit import helper, inlined, kernel
-from .matrix import Arena, Matrix, at, copy, load, multiply, round_up, store, transpose
+from .matrix import Arena, Matrix, at, copy, load, multiply, round_up, start_of, store, transpose
 from .network import (
     ITEM_HALF,
     Network,
@@ -105,11 +105,6 @@ def add_tower(scratch: Scratch, user_half: int, row: int) -> None:
         for unit in range(net.last_width):
             score += h[unit] * relu(load(x, unit, item) + simd.floats(offsets)[unit])
         store(scratch.scores, row, item, score)
-
-
-@inlined
-def start_of(array: np.ndarray) -> int:
-    return np.int64(array.ctypes.data)  # type: ignore[return-value]
 
 
 @inlined

@@ -1,4 +1,7 @@
-"""Negatives from the unseen items, by the bisection that `reference.sampling` explains."""
+"""Negatives from the unseen items, by the bisection that `reference.sampling` explains.
+
+Many searches advance together, a round at a time, so that their cache misses overlap.
+"""
 
 from typing import NamedTuple
 
@@ -7,8 +10,10 @@ import numpy as np
 from . import simd
 from .elementary import random_bits, row_key
 from .jit import helper, inlined, kernel
+from .matrix import start_of
+from .simd import int64
 
-LOCKSTEP = 64  # searches that advance together, so that their cache misses overlap
+LOCKSTEP = 256  # searches
 
 
 class RawPairs(NamedTuple):
@@ -22,67 +27,112 @@ class RawPairs(NamedTuple):
     seen_mass: int
 
 
+class Searches(NamedTuple):
+    """Addresses of int64s, for the negatives of a block of pairs."""
+
+    points: int  # for each negative, like the one below
+    lows: int
+    spans: int  # for each pair
+
+
 @inlined
 def mass_at(masses: int, index: int) -> int:
     return simd.int64s(masses)[index] if masses else index
 
 
 @helper
-def item_at(pairs: RawPairs, point: int) -> int:
-    """The item whose mass covers this point."""
-    low, span = 0, pairs.num_items
+def _find_items(pairs: RawPairs, points: int, count: int, items: int) -> None:
+    """Write the item whose mass covers each point."""
+    masses, lows = simd.int64s(pairs.item_mass), simd.int64s(items)
+    for search in range(count):
+        lows[search] = 0
+    span = pairs.num_items
     while span > 1:
         half = span >> 1
-        low += half * (simd.int64s(pairs.item_mass)[low + half] <= point)
         span -= half
-    return low
+        for search in range(count):
+            low = lows[search]
+            low += simd.only_if(masses[low + half] <= simd.int64s(points)[search], half)
+            simd.prefetch(pairs.item_mass + 8 * (low + (span >> 1)))
+            lows[search] = low
+
+
+@inlined
+def _pass_seen(
+    seen: int, item_mass: int, seen_mass: int, searches: Searches, rows: int, negatives: int
+) -> None:
+    """Move each search's low past the seen items that were cut out before its point."""
+    points, lows = simd.int64s(searches.points), simd.int64s(searches.lows)
+    spans = simd.int64s(searches.spans)
+    longest = 0
+    for row in range(rows):
+        longest = max(longest, spans[row])
+    while longest:
+        # The last round looks at the entry it has arrived at; the others halve the span.
+        is_last = longest == 1
+        longest = 0 if is_last else longest - (longest >> 1)
+        for row in range(rows):
+            half = spans[row] >> 1
+            spans[row] -= half
+            step, next_half = half + is_last, spans[row] >> 1
+            if not step:
+                continue
+            for search in range(row * negatives, (row + 1) * negatives):
+                low = lows[search]
+                item = simd.int32s(seen)[low + half]
+                unseen_before = mass_at(item_mass, item) - mass_at(seen_mass, low + half)
+                low += simd.only_if(unseen_before <= points[search], step)
+                simd.prefetch(seen + 4 * (low + next_half))
+                if seen_mass:
+                    simd.prefetch(seen_mass + 8 * (low + next_half))
+                lows[search] = low
 
 
 @kernel
 def draw(
     pairs: RawPairs, positions: np.ndarray, seed: int, users: np.ndarray, items: np.ndarray
 ) -> None:
-    seen, offsets = simd.int32s(pairs.items), simd.int64s(pairs.offsets)
-    item_mass, seen_mass = pairs.item_mass, pairs.seen_mass
+    offsets = simd.int64s(pairs.offsets)
+    item_mass, seen_mass, null = pairs.item_mass, pairs.seen_mass, int64(0)
     negatives = items.shape[1] - 1
     everything = mass_at(item_mass, pairs.num_items)
-    block = max(1, LOCKSTEP // max(negatives, 1))
-    lows, spans, points = np.empty((3, block * negatives), np.int64)
     for row in range(len(positions)):
         users[row] = simd.int32s(pairs.users)[positions[row]]
-        items[row, 0] = seen[positions[row]]
+        items[row, 0] = simd.int32s(pairs.items)[positions[row]]
+    if not negatives:
+        return
 
+    block = max(1, LOCKSTEP // negatives)
+    points, lows, spans = np.empty((3, block * negatives), np.int64)
+    searches = Searches(start_of(points), start_of(lows), start_of(spans))
     for first in range(0, len(positions), block):
-        last = min(first + block, len(positions))
-        searches = 0
-        longest = 0
-        for row in range(first, last):
-            start, end = offsets[users[row]], offsets[users[row] + 1]
-            key = row_key(seed, positions[row])
+        rows = min(block, len(positions) - first)
+        for user in users[first + block : first + 2 * block]:
+            simd.prefetch(pairs.offsets + 8 * user)
+        for row in range(rows):
+            user = users[first + row]
+            start, end = offsets[user], offsets[user + 1]
+            simd.prefetch(pairs.items + 4 * ((start + end) >> 1))
+            key = row_key(seed, positions[first + row])
             cut = mass_at(seen_mass, start)
             unseen = everything - mass_at(seen_mass, end) + cut
-            longest = max(longest, end - start)
+            spans[row] = end - start
             for column in range(negatives):
                 # Less `cut`, so that it compares with running sums over all users' pairs.
-                points[searches] = (random_bits(key, column) * unseen >> 32) - cut
-                lows[searches], spans[searches] = start, end - start
-                searches += 1
-        # The last round looks at the entry it has arrived at; the others halve the span.
-        while longest:
-            final = longest == 1
-            for search in range(searches):
-                half = spans[search] >> 1
-                entry = lows[search] + half
-                before = mass_at(item_mass, seen[entry]) - mass_at(seen_mass, entry)
-                lows[search] += (half + final) * (before <= points[search])
-                spans[search] -= half
-            longest = 0 if final else longest - (longest >> 1)
-        search = 0
-        for row in range(first, last):
-            for column in range(1, negatives + 1):
-                point = points[search] + mass_at(seen_mass, lows[search])
-                items[row, column] = item_at(pairs, point) if item_mass else point
-                search += 1
+                points[row * negatives + column] = (random_bits(key, column) * unseen >> 32) - cut
+                lows[row * negatives + column] = start
+        if item_mass:
+            _pass_seen(pairs.items, item_mass, seen_mass, searches, rows, negatives)
+        else:  # a copy of its own, from which the tests for masses drop out
+            _pass_seen(pairs.items, null, null, searches, rows, negatives)
+        for search in range(rows * negatives):
+            points[search] += mass_at(seen_mass, lows[search])
+        if item_mass:
+            _find_items(pairs, searches.points, rows * negatives, searches.lows)
+        drawn = lows if item_mass else points
+        for row in range(rows):
+            for column in range(negatives):
+                items[first + row, 1 + column] = drawn[row * negatives + column]
 
 
 @kernel
@@ -92,5 +142,8 @@ def draw_shared(pairs: RawPairs, first_seed: int, items: np.ndarray) -> None:
     for step in range(items.shape[0]):
         key = row_key(first_seed + step, first_seed + step)
         for column in range(items.shape[1]):
-            point = random_bits(key, column) * everything >> 32
-            items[step, column] = item_at(pairs, point) if pairs.item_mass else point
+            items[step, column] = random_bits(key, column) * everything >> 32
+    if pairs.item_mass:
+        points = items.copy()
+        for step in range(items.shape[0]):
+            _find_items(pairs, start_of(points[step]), items.shape[1], start_of(items[step]))

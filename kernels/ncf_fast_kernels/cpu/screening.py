@@ -12,7 +12,8 @@ import numpy as np
 from ..screen import LARGEST, LARGEST_CODE, SMALLEST, TILE
 from . import simd
 from .jit import helper, inlined
-from .ranking import EMPTY, key_of, replace_worst, score_of, start_of
+from .matrix import start_of
+from .ranking import EMPTY, key_of, replace_worst, score_of
 from .simd import LANES, single
 
 # What fp32's rounding can add to a code's error, in both products and the norms, for each factor.

@@ -16,7 +16,19 @@ from . import simd
 from .elementary import relu
 from .fused import raw_table
 from .jit import call, helper, inlined, kernel
-from .matrix import Arena, Matrix, Rows, at, dot, load, multiply, prefetch_row, read_row, store
+from .matrix import (
+    Arena,
+    Matrix,
+    Rows,
+    at,
+    dot,
+    load,
+    multiply,
+    prefetch_row,
+    read_row,
+    start_of,
+    store,
+)
 from .network import (
     ITEM_HALF,
     USER_HALF,
@@ -29,7 +41,7 @@ from .network import (
     projection,
     transposed_weight,
 )
-from .ranking import EMPTY, key_of, replace_worst, row_of, score_of, start_of
+from .ranking import EMPTY, key_of, replace_worst, row_of, score_of
 from .rows import RawTable
 from .screening import GAVE_UP, RawScreen, is_among, survivors
 from .simd import BLOCK_ROWS, LANES, single

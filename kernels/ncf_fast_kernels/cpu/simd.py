@@ -174,6 +174,14 @@ def if_less(builder: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
     return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
 
 
+@_instruction(_INT, types.boolean, _INT)
+def only_if(builder: Any, condition: Any, value: Any) -> Any:
+    """An integer or 0, for a condition like a coin's toss, of which LLVM would make a branch."""
+    chosen = builder.select(condition, value, _I64(0))
+    chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+    return chosen
+
+
 @_instruction(_INT, _VECTOR, _VECTOR)
 def lanes_above(builder: Any, values: Any, bar: Any) -> Any:
     """A bit for each lane that is above the bar, or NaN."""
