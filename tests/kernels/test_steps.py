@@ -135,7 +135,12 @@ def test_every_optimizer_leaves_the_references_weights_and_state(backend, device
 
 
 GMF = Architecture(37, 0, ())
-SLOPES = [Division(1, 1, by_slopes=True), Division(2, 6, by_slopes=True)]
+SLOPES = [
+    Division(1, 1, by_slopes=True),
+    Division(2, 6, by_slopes=True),
+    Division(1, 3, by_slopes=True, by_user=True),
+    Division(2, 6, by_slopes=True, by_user=True),
+]
 
 
 def divide_as(monkeypatch, division):
@@ -156,6 +161,8 @@ def divide_as(monkeypatch, division):
         (replace(NEUMF, dropout=0.3), "bpr", "draws", Division(2, 6)),
         (NEUMF, "bce", "batch", Division(2, 6)),
         (MF, "softmax", "shared", Division(3, 6)),
+        (NEUMF, "bce", "draws", Division(2, 6, by_user=True)),
+        (MF, "softmax", "shared", Division(3, 6, by_user=True)),
     ],
 )
 def test_every_division_of_a_cpu_step_follows_the_float64_model(
@@ -185,7 +192,13 @@ def test_slopes_leave_the_weights_and_state_that_gradient_rows_do(
 
 
 @pytest.mark.parametrize(
-    ("shape", "division"), [(GMF, Division(3, 6, by_slopes=True)), (NEUMF, Division(3, 6))]
+    ("shape", "division"),
+    [
+        (GMF, Division(3, 6, by_slopes=True)),
+        (GMF, Division(3, 6, by_slopes=True, by_user=True)),
+        (NEUMF, Division(3, 6)),
+        (NEUMF, Division(3, 6, by_user=True)),
+    ],
 )
 def test_a_cpu_step_gives_the_same_bits_whichever_thread_takes_its_shares(
     monkeypatch, shape, division
@@ -199,6 +212,22 @@ def test_a_cpu_step_gives_the_same_bits_whichever_thread_takes_its_shares(
         results.append([learner.parameters, learner.loss_sum])
     assert not results[0][0][1].equal(learner_of(Oracle(shape)).parameters[1])
     torch.testing.assert_close(results[:-1], results[1:], rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize("by_slopes", [False, True])
+def test_a_user_whose_pairs_span_several_shares_is_updated_once(monkeypatch, by_slopes):
+    divide_as(monkeypatch, Division(2, 6, by_slopes, by_user=True))
+    draws = draws_on("cpu")
+    draws = draws._replace(positions=draws.positions % draws.pairs.offsets[2])
+    given = draws.positions.clone()
+    results = []
+    for module in (cpu, reference):
+        learner = learner_of(Oracle(GMF), optimizer="lazy_adam")
+        module.train_steps(learner, draws, Objective("softmax"), BATCH_SIZE)
+        results.append([learner.parameters, [(s.mean, s.square) for s in learner.states]])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
+    assert draws.positions.equal(given)
 
 
 def test_an_update_that_fails_its_check_leaves_the_whole_step_untaken():

@@ -80,6 +80,8 @@ def backward(
     has_item_rows = not out.slopes.d_scores
     if has_item_rows:
         rows.prefetch_sink(out.item_rows, first * columns, users * columns)
+    else:
+        slopes.prefetch_kept(out.slopes, first, users)
     gmf.backward(ws, users, columns, inputs.shared_count)
     if net.num_projections:
         tower.backward(ws, ws.norms, users, columns, first * columns, extras)

@@ -171,16 +171,19 @@ def read_row(out: int, table: Rows, row: int) -> None:
 
 
 @inlined
-def prefetch_bytes(address: int, size: int) -> None:
+def prefetch_bytes(address: int, size: int, to_write: bool = False) -> None:
     line = address & -CACHE_LINE
     while line < address + size:
-        simd.prefetch(line)
+        if to_write:
+            simd.prefetch_to_write(line)
+        else:
+            simd.prefetch(line)
         line += CACHE_LINE
 
 
 @inlined
-def prefetch_row(table: Rows, row: int) -> None:
-    prefetch_bytes(table.address + row * table.stride, table.width * table.element_size)
+def prefetch_row(table: Rows, row: int, to_write: bool = False) -> None:
+    prefetch_bytes(table.address + row * table.stride, table.width * table.element_size, to_write)
 
 
 @inlined

@@ -82,7 +82,9 @@ def _take_steps(
             if phase % PHASES == POOL:
                 _pool_batch(steps, bags, targets, number, share)
             elif phase % PHASES == DIFFERENTIATE:
-                loss, users, items = step_kernels.differentiate(ws, steps, number, thread, thread)
+                loss, users, items = step_kernels.differentiate(
+                    ws, steps, targets.user, number, thread, thread
+                )
                 losses[thread] += loss
             else:
                 plain_users = 0 if bags[0].offsets else users

@@ -152,4 +152,5 @@ def prefetch_sink(out: Sink, first: int, count: int) -> None:
     """The rows that `emit_gradients` will write, while the tile is still being computed."""
     if out.slots:
         for position in range(first, first + count):
-            prefetch_bytes(at(out.rows, simd.int32s(out.slots)[position] >> 1, 0), out.rows.stride)
+            row = at(out.rows, simd.int32s(out.slots)[position] >> 1, 0)
+            prefetch_bytes(row, out.rows.stride, to_write=True)

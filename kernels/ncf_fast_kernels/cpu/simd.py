@@ -160,12 +160,18 @@ def store_first(builder: Any, address: Any, count: Any, value: Any) -> None:
     _call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), value, target, _I32(4), mask)
 
 
-def _prefetch(builder: Any, address: Any) -> None:
+def _prefetch(builder: Any, address: Any, to_write: bool = False) -> None:
     line = _at(builder, address, ir.IntType(8))
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(3), _I32(1))
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(int(to_write)), _I32(3), _I32(1))
 
 
 prefetch = _instruction(types.void, _INT)(_prefetch)
+
+
+@_instruction(types.void, _INT)
+def prefetch_to_write(builder: Any, address: Any) -> None:
+    """It also takes the line from any other core that holds it, which a store would wait for."""
+    _prefetch(builder, address, to_write=True)
 
 
 @_instruction(_VECTOR, _VECTOR, _VECTOR, _VECTOR, _VECTOR)

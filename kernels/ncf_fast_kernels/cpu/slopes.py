@@ -17,7 +17,7 @@ from .simd import LANES, int64, single
 from .updates import RawRule, Target
 from .workspace import Workspace
 
-AHEAD = 8  # pairs whose users' rows are on their way
+AHEAD = 8  # pairs whose slopes and users' rows are on their way
 
 
 class Slopes(NamedTuple):
@@ -43,6 +43,13 @@ def new_slopes(arena: Arena, positives: int, pairs: int, factors: int) -> Slopes
 
 def new_groups(arena: Arena, pairs: int) -> Groups:
     return Groups(*(arena.floats(size) for size in (2, 2 * pairs, pairs + 1, pairs)))
+
+
+@inlined
+def prefetch_kept(out: Slopes, first: int, users: int) -> None:
+    """The rows that `keep` will write, which every thread read in the step before."""
+    kept = out.weighted_users
+    prefetch_bytes(at(kept, first, 0), users * kept.stride, to_write=True)
 
 
 @helper
@@ -93,8 +100,10 @@ def _sum_tile(
     for row in range(count):
         l2_weight = single(0)
         for entry in range(starts[first + row], starts[first + row + 1]):
-            coming = _user_of(pairs[min(entry + AHEAD, last_entry)], columns)
-            prefetch_bytes(at(users, coming, 0), 4 * factors)
+            coming = pairs[min(entry + AHEAD, last_entry)]
+            prefetch_bytes(at(users, _user_of(coming, columns), 0), 4 * factors)
+            simd.prefetch(slopes.d_scores + 4 * coming)
+            simd.prefetch(slopes.l2_weights + 4 * coming)
             pair = pairs[entry]
             user = _user_of(pair, columns)
             slope = simd.floats(slopes.d_scores)[pair]

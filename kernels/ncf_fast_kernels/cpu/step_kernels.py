@@ -58,6 +58,7 @@ class Steps(NamedTuple):
     first_step: int  # the address of its number
     threads: int
     shares: int  # of each phase: a multiple of the threads
+    by_user: bool  # a share has all of a user's positives, and updates that user at once
     rule: RawRule
     head_rule: RawRule
     buffers: Buffers
@@ -96,11 +97,20 @@ def _mean_objective(whole: RawObjective, first: int, positives: int) -> RawObjec
     )
 
 
+@helper
+def _start_of_part(steps: Steps, users: int, positives: int, part: int) -> int:
+    """Where one of the batch's equal parts starts, or under `by_user` the next user after that."""
+    start, ids = positives * part // steps.shares, simd.int64s(users)
+    while steps.by_user and 0 < start < positives and ids[start] == ids[start - 1]:
+        start += 1
+    return start
+
+
 @kernel
 def differentiate(
-    ws: Workspace, steps: Steps, number: int, share: int, worker: int
+    ws: Workspace, steps: Steps, user: Target, number: int, share: int, worker: int
 ) -> tuple[float, int, int]:
-    """One share of a step: its loss x positives, and its distinct users and items."""
+    """One share of a step: its loss x positives, and the distinct users and items yet to update."""
     whole, buffers = steps.inputs, steps.buffers
     first = number * steps.batch_size
     positives = min(steps.batch_size, steps.positives - first)
@@ -117,9 +127,11 @@ def differentiate(
         seed=whole.seed + step_at(steps, number),
     )
 
-    start = positives * share // steps.shares
-    stop = positives * (share + 1) // steps.shares
-    skipped = share * shared  # the copies of the shares before this one
+    # A thread's own shares lie side by side, so that it meets the same users in every step.
+    part = share % steps.threads * (steps.shares // steps.threads) + share // steps.threads
+    start = _start_of_part(steps, inputs.users, positives, part)
+    stop = _start_of_part(steps, inputs.users, positives, part + 1)
+    skipped = part * shared  # the copies of the parts before this one
     first_item, first_shared = start * columns + skipped, stop * columns + skipped
     scratch = at(buffers.scratch, worker, 0)
     copy_ids(buffers.users.ids + 8 * start, inputs.users + 8 * start, stop - start)
@@ -133,6 +145,8 @@ def differentiate(
     elif share == 0:
         slopes.group(buffers.groups, inputs.items, positives * columns, scratch)
 
+    if steps.by_user:  # the same memory for every share, which so stays in the cache
+        user_rows = Matrix(scratch, user_rows.stride)
     outputs = Outputs(
         scores=0,
         user_rows=Sink(user_rows, buffers.users.slots),
@@ -144,7 +158,13 @@ def differentiate(
         slopes=buffers.slopes,
     )
     objective = _mean_objective(steps.objective, first, positives)
-    return positives * fused.run(ws, inputs, objective, outputs, start, stop), users, items
+    loss = positives * fused.run(ws, inputs, objective, outputs, start, stop)
+    if steps.by_user:
+        target, step = _staged(user, at(buffers.staging, worker, 0)), step_at(steps, number)
+        ids, null = buffers.users.ids + 8 * start, np.int64(0)
+        updates.update(target, steps.rule, step, ids, users, user_rows, null, null, np.int64(1))
+        users = 0
+    return loss, users, items
 
 
 @helper
@@ -163,7 +183,7 @@ def listed_rows(steps: Steps, number: int) -> tuple[int, int]:
     """Of users and of items, in a step of several shares. Unused rows lie between the shares'."""
     users = min(steps.batch_size, steps.positives - number * steps.batch_size)
     items = users * steps.inputs.columns + steps.shares * steps.inputs.shared_count
-    return users, 0 if steps.buffers.slopes.d_scores else items
+    return (0 if steps.by_user else users), (0 if steps.buffers.slopes.d_scores else items)
 
 
 @kernel
@@ -235,7 +255,7 @@ def take_steps(
             if share < 0:
                 break
             if phase % 2 == 0:
-                loss, users, items = differentiate(ws, steps, number, share, worker)
+                loss, users, items = differentiate(ws, steps, targets.user, number, share, worker)
                 losses[share] += loss
             else:
                 if share < steps.threads:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..architecture import Architecture
@@ -37,26 +38,28 @@ class Division(NamedTuple):
     threads: int
     shares: int
     by_slopes: bool = False
+    by_user: bool = False  # only for batches in their users' order
 
 
 def new_buffers(
     shape: Architecture, positives: int, columns: int, shared: int, division: Division
 ) -> tuple[Buffers, Arena]:
     arena = Arena()
-    threads, shares, by_slopes = division
+    threads, shares, by_slopes, by_user = division
     item_rows = positives * columns + shares * shared
 
     def summed(rows: int) -> Summed:
         return Summed(arena.floats(2 * rows), arena.unpadded(rows, shape.width), arena.floats(rows))
 
     kept = slopes.new_slopes(arena, positives, item_rows, shape.width) if by_slopes else Slopes()
+    scratch = max(slots.scratch_size(item_rows, shape.width), by_user * positives * shape.width)
     buffers = Buffers(
         users=summed(positives),
         items=summed(0 if by_slopes else item_rows),
         slopes=kept,
         groups=slopes.new_groups(arena, item_rows if by_slopes else 0),
         head_gradients=arena.unpadded(shares, padded(shape.head_size)),
-        scratch=arena.unpadded(threads, padded(slots.scratch_size(item_rows, shape.width))),
+        scratch=arena.unpadded(threads, padded(scratch)),
         staging=arena.unpadded(threads, padded(shape.width)),
     )
     return buffers, arena
@@ -71,7 +74,9 @@ def targets_of(learner: Learner, steps: Steps) -> Targets:
     return Targets(*(target_of(table, state, staging) for table, state in trained))
 
 
-def division_of(shape: Architecture, batch: Batch, batch_size: int) -> Division:
+def division_of(
+    shape: Architecture, batch: Batch, batch_size: int, by_user: bool = False
+) -> Division:
     """It follows from sizes alone, so that the order of every sum does too."""
     if shape.batch_norm:  # threads would have to meet at every layer
         return Division(threads=1, shares=1)
@@ -83,8 +88,9 @@ def division_of(shape: Architecture, batch: Batch, batch_size: int) -> Division:
     by_slopes = is_worth_sorting and not shape.hidden and not shared
     threads = max(1, min(threads_for(positives * flops), int(step_flops / LEAST_STEP_FLOPS)))
     least = LEAST_STEP_FLOPS if by_slopes else LEAST_SUMMING_FLOPS
-    each = min(MOST_SHARES, max(1, int(step_flops / threads / least))) if threads > 1 else 1
-    return Division(threads, threads * each, by_slopes)
+    is_cut = threads > 1 or (by_slopes and by_user)  # then a share's users stay in the cache
+    each = min(MOST_SHARES, max(1, int(step_flops / threads / least))) if is_cut else 1
+    return Division(threads, threads * each, by_slopes, by_user)
 
 
 def describe_steps(
@@ -107,6 +113,7 @@ def describe_steps(
         first_step=learner.rule.step.data_ptr(),
         threads=division.threads,
         shares=division.shares,
+        by_user=division.by_user,
         rule=raw_rule(learner.rule),
         head_rule=raw_rule(learner.head_rule),
         buffers=_buffers(shape, largest, columns, shared, division),
@@ -114,12 +121,12 @@ def describe_steps(
 
 
 def _fused_steps(
-    learner: Learner, batch: Batch, objective: Objective, batch_size: int
+    learner: Learner, batch: Batch, objective: Objective, batch_size: int, by_user: bool
 ) -> Tensor | None:
     shape = learner.architecture
     user, item, _ = learner.parameters
     check_batch(batch, user.shape[0], item.shape[0])
-    division = division_of(shape, batch, batch_size)
+    division = division_of(shape, batch, batch_size, by_user)
     steps = describe_steps(learner, batch, objective, batch_size, division)
     count = -(-steps.positives // batch_size)
     statistics = new_statistics(shape, count)
@@ -149,6 +156,15 @@ def all_batches(learner: Learner, draws: Draws, batch_size: int) -> Batch:
     return batch._replace(shared=shared, seed=draws.seed)
 
 
+def _in_users_order(draws: Draws, batch_size: int) -> Draws:
+    """The same batches, each sorted. A pair's negatives follow from its position, not its row."""
+    positions = draws.positions.numpy().copy()
+    in_whole_batches = len(positions) - len(positions) % batch_size
+    positions[:in_whole_batches].reshape(-1, batch_size).sort()
+    positions[in_whole_batches:].sort()
+    return draws._replace(positions=torch.from_numpy(positions))
+
+
 def steps_per_call(learner: Learner, batch_size: int, columns: int) -> int:
     if learner.is_dense:  # its cost follows the tables
         return 1
@@ -167,7 +183,10 @@ def train_steps(
     if learner.is_dense or repeats_shared:
         separate = Operations(operations.sample, operations.loss, update_rows)
         return loop_over_steps(separate, learner, examples, objective, batch_size)
+    by_user = draws is not None and not learner.architecture.dropout  # a mask follows the row
     if isinstance(examples, Draws):
+        if by_user:
+            examples = _in_users_order(examples, batch_size)
         objective = drawn_objective(learner, examples, objective)
         examples = all_batches(learner, examples, batch_size)
-    return _fused_steps(learner, examples, objective, batch_size)
+    return _fused_steps(learner, examples, objective, batch_size, by_user)

@@ -190,10 +190,10 @@ def descend(row: Row, rate: float, rule: Step) -> None:
 @inlined
 def prefetch(target: Target, kind: int, index: int) -> None:
     size = 4 * target.table.width
-    prefetch_row(target.table, index)
+    prefetch_row(target.table, index, to_write=True)
     if kind == ADAM:
-        prefetch_bytes(target.mean + index * size, size)
-        prefetch_bytes(target.square + index * size, size)
+        prefetch_bytes(target.mean + index * size, size, to_write=True)
+        prefetch_bytes(target.square + index * size, size, to_write=True)
     elif kind == ADAGRAD:
         simd.prefetch(target.square + 4 * index)
 
@@ -232,6 +232,8 @@ def update_owned(
         ahead = turn + distance
         if ids and ahead < count:
             prefetch(target, kind, simd.int64s(ids)[ahead])
+            if sums:
+                prefetch_bytes(simd.int64s(sums)[ahead], 4 * table.width)
         # A turn early, so that no row waits for its own sum.
         if kind == ADAGRAD and not target.elementwise and 0 <= turn + 1 < count:
             index, row = _row_in_turn(target, ids, sums, gradients, turn + 1)
