@@ -39,7 +39,7 @@ def draw(backend, device):
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize(("count", "negatives"), [(0, 2), (1, 1), (9, 0), (130, 4)])
+@pytest.mark.parametrize(("count", "negatives"), [(0, 2), (1, 1), (9, 0), (130, 4), (3, 300)])
 def test_positives_come_first_and_negatives_are_unseen(draw, weighted, count, negatives):
     generator = torch.Generator().manual_seed(0)
     seen = torch.rand(20, 64, generator=generator) < torch.linspace(0, 0.9, 20)[:, None]

@@ -122,6 +122,20 @@ def test_steps_take_log_probabilities_as_the_reference_does(backend, device, sha
     assert_matches(learner.loss_sum, expected.loss_sum)
 
 
+@pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
+def test_steps_draw_by_the_items_masses_as_the_reference_does(backend, device, shared):
+    draws, mass = draws_on("cpu", shared), 1 + torch.arange(31) ** 3
+    pairs = draws.pairs._replace(
+        item_mass=torch.nn.functional.pad(mass.cumsum(0), (1, 0)),
+        seen_mass=torch.nn.functional.pad(mass[draws.pairs.items].cumsum(0), (1, 0)),
+    )
+    draws = draws._replace(pairs=pairs)
+    learner, expected = learner_of(Oracle(MF), device), learner_of(Oracle(MF), "cpu")
+    backend.train_steps(learner, moved(draws, device), Objective("softmax"), BATCH_SIZE)
+    reference.train_steps(expected, draws, Objective("softmax"), BATCH_SIZE)
+    assert_matches(learner.parameters[1], expected.parameters[1].double())
+
+
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_every_optimizer_leaves_the_references_weights_and_state(backend, device, optimizer):
     if backend is reference:

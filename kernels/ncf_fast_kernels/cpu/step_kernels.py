@@ -15,6 +15,7 @@ from .jit import helper, inlined, kernel
 from .losses import RawObjective
 from .matrix import Matrix, Rows, at
 from .rows import Sink
+from .simd import int64
 from .slopes import Groups, Slopes
 from .updates import RawRule, Target
 from .workspace import Workspace
@@ -161,8 +162,8 @@ def differentiate(
     loss = positives * fused.run(ws, inputs, objective, outputs, start, stop)
     if steps.by_user:
         target, step = _staged(user, at(buffers.staging, worker, 0)), step_at(steps, number)
-        ids, null = buffers.users.ids + 8 * start, np.int64(0)
-        updates.update(target, steps.rule, step, ids, users, user_rows, null, null, np.int64(1))
+        ids, null = buffers.users.ids + 8 * start, int64(0)
+        updates.update(target, steps.rule, step, ids, users, user_rows, null, null, int64(1))
         users = 0
     return loss, users, items
 
@@ -205,10 +206,10 @@ def update(
             simd.floats(gradients.address)[index] += theirs[index]
 
     # One share has summed all equal ids already. Several have each summed only their own.
-    scratch = at(buffers.scratch, worker, 0) if steps.shares > 1 else np.int64(0)
+    scratch = at(buffers.scratch, worker, 0) if steps.shares > 1 else int64(0)
     staging = at(buffers.staging, worker, 0)
     user, item = _staged(targets.user, staging), _staged(targets.item, staging)
-    null, one_row = np.int64(0), np.int64(1)  # as literals, they would give the tuple two types
+    null, one_row = int64(0), int64(1)  # as literals, they would give the tuple two types
     parts: Any = (
         (user, steps.rule, buffers.users.ids, users, buffers.users.rows, scratch),
         (item, steps.rule, buffers.items.ids, items, buffers.items.rows, scratch),
