@@ -11,7 +11,8 @@ from .scorer import Scorer
 BLOCK_ENTRIES = 1 << 20  # of ranked lists at a time
 
 
-def _hits(relevant: Lists, items: np.ndarray) -> np.ndarray:
+def hits_of(relevant: Lists, items: np.ndarray) -> np.ndarray:
+    """Which items of each user's row are in that user's list."""
     return relevant.find(np.arange(len(items))[:, None], items) >= 0
 
 
@@ -25,7 +26,7 @@ def ranked_lists(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The top k items, and which are relevant. `seen` and `relevant` have a list for each user."""
     scores, items = scorer.top_k(users, k + 1, seen, candidates)
-    hits = _hits(relevant, items)
+    hits = hits_of(relevant, items)
     if items.shape[1] > k:
         # A tie across the cut hides rivals that must go first. Fetch them in the others' place.
         tied = np.flatnonzero((scores[:, k - 1] == scores[:, k]) & (items[:, k] >= 0))
@@ -36,7 +37,7 @@ def ranked_lists(
             order = np.argsort(-both, 1, kind="stable")[:, : k + 1]
             scores[tied] = np.take_along_axis(both, order, 1)
             items[tied] = np.take_along_axis(np.hstack([rivals, items[tied]]), order, 1)
-            hits = _hits(relevant, items)
+            hits = hits_of(relevant, items)
     order = np.lexsort((hits, -scores))[:, :k]
     return np.take_along_axis(items, order, 1), np.take_along_axis(hits, order, 1)
 

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from ncf_fast_kernels.compiling import working_time
+from ncf_fast_kernels.tasks import run_tasks
 
 from ..fitted.record import Fitted
 from ..fitted.scorer import Scorer
@@ -66,12 +67,16 @@ class Trials:
         settings = self.fitted.settings
         held = settings["popularity_boost"]
         counts = np.bincount(self.validation.seen.items, minlength=len(self.fitted.item_ids))
-        degrees = np.maximum(counts[shortlist.items], 1)
-        scores = {
-            boost: shortlist.judge(shortlist.scores * degrees ** (boost - held))
-            for boost in (held, *boosts)
-        }
-        best = max(scores, key=lambda boost: scores[boost].merit.mean())
+        log_degrees = np.log(np.maximum(counts[shortlist.items], 1))
+        tried = held, *(boost for boost in boosts if boost != held)
+        scores: dict[float, Scores] = {}
+
+        def judge(index: int) -> None:
+            lift = np.exp(log_degrees * (tried[index] - held))
+            scores[tried[index]] = shortlist.judge(shortlist.scores * lift)
+
+        run_tasks(judge, len(tried))
+        best = max(tried, key=lambda boost: scores[boost].merit.mean())
         best = best if scores[best].beat(scores[held], STANDARD_ERRORS) else held
         return Candidate(settings["smoothing"], best, scores[best])
 

@@ -8,7 +8,7 @@ from ..data import Interactions
 from ..data.lists import Lists
 from ..data.split import hold_out
 from ..fitted.evaluation import HeldOut, held_out
-from ..fitted.metrics import per_user, ranked_lists
+from ..fitted.metrics import hits_of, per_user, ranked_lists
 from ..fitted.scorer import Scorer
 
 K = 20
@@ -52,6 +52,7 @@ class Shortlist(NamedTuple):
     held: HeldOut
     items: np.ndarray  # [users, at most SHORTLIST], padded with -1
     scores: np.ndarray
+    hits: np.ndarray  # which of the items are held out
 
     def scored_by(self, scorer: Scorer) -> np.ndarray:
         users = np.repeat(self.held.users, self.items.shape[1])
@@ -60,8 +61,7 @@ class Shortlist(NamedTuple):
 
     def judge(self, scores: np.ndarray) -> Scores:
         """As if the items had these scores."""
-        best = np.take_along_axis(self.items, np.argsort(-scores, 1, kind="stable")[:, :K], 1)
-        hits = self.held.relevant.find(np.arange(len(best))[:, None], best) >= 0
+        hits = np.take_along_axis(self.hits, np.argsort(-scores, 1, kind="stable")[:, :K], 1)
         values = per_user(hits, self.held.totals, K)
         return Scores(values["ndcg"], values["recall"])
 
@@ -80,7 +80,7 @@ class Validation(NamedTuple):
     def shortlist(self, scorer: Scorer) -> Shortlist:
         users = self.held.users
         scores, items = scorer.top_k(users, SHORTLIST, self.seen.of_users(users))
-        return Shortlist(self.held, items, scores)
+        return Shortlist(self.held, items, scores, hits_of(self.held.relevant, items))
 
 
 class Carved(NamedTuple):

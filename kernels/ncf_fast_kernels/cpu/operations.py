@@ -18,17 +18,18 @@ from ..contract import (
     Result,
     Seen,
 )
+from ..tasks import run_tasks
 from . import fused, ranking, sampling, slots
 from .fused import Inputs, Outputs, raw_table
 from .jit import call
 from .losses import SCORES, RawObjective, raw_objective
 from .matrix import address_of, matrix_of
 from .rows import RawTable, Sink
-from .threads import run_tasks, share, tasks_for, threads_for
+from .threads import share, tasks_for, threads_for
 from .workspace import workspace_for
 
 # What moving one float of a row, and drawing one negative, cost in matmul FLOPs.
-ROW_FLOAT_FLOPS, DRAW_FLOPS = 40, 2000
+ROW_FLOAT_FLOPS, DRAW_FLOPS = 40, 1000
 TASK_FLOPS = 1e10  # about 0.2 s, the longest that Ctrl-C should wait
 TASK_USERS = 1024  # whose heaps and halves fit in L2
 TASK_SEEN_BITS = 1 << 27
@@ -108,7 +109,7 @@ def new_statistics(shape: Architecture, *steps: int) -> Tensor | None:
     return empty(*steps, 2, sum(shape.hidden)).zero_() if shape.batch_norm else None
 
 
-def _add_into_first(tensors: list[Tensor]) -> None:
+def add_into_first(tensors: list[Tensor]) -> None:
     total = tensors[0].numpy()
     for other in tensors[1:]:
         total += other.numpy()
@@ -158,9 +159,9 @@ def loss(model: Model, batch: Batch, objective: Objective, gradients: bool) -> R
     ]
     value = run_pass(shape, inputs, raw, users, outputs)
     if threads > 1:
-        _add_into_first(heads)
+        add_into_first(heads)
         if inputs.shared_count:
-            _add_into_first(shared_rows)
+            add_into_first(shared_rows)
     return Result(holding(value), statistics, Gradients(user_rows, item_rows, heads[0]))
 
 
@@ -188,12 +189,12 @@ def sample(pairs: Pairs, positions: Tensor, negatives: int, seed: Tensor) -> Bat
     users = positions.new_empty(len(positions))
     items = positions.new_empty(len(positions), 1 + negatives)
     tasks = tasks_for(DRAW_FLOPS * items.numel())
+    # Arrays are quicker to slice, and a task holds the GIL until its kernel starts.
+    given, out_users, out_items = positions.numpy(), users.numpy(), items.numpy()
 
     def task(number: int) -> None:
-        rows = share(len(users), number, tasks)
-        sampling.draw(
-            raw, positions[rows].numpy(), int(seed), users[rows].numpy(), items[rows].numpy()
-        )
+        rows = share(len(given), number, tasks)
+        sampling.draw(raw, given[rows], int(seed), out_users[rows], out_items[rows])
 
     run_tasks(task, tasks)
     return Batch(users, items)

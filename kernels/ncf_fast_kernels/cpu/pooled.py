@@ -5,6 +5,7 @@ import numpy as np
 from ..contract import Draws, Learner, Objective
 from ..pooling import BothBags, finished_tables
 from ..reference.steps import drawn_objective
+from ..tasks import run_tasks
 from . import step_kernels, turns
 from .bags import RawBags, Share, pool, raw_bags, spread_and_update
 from .jit import call, helper, kernel
@@ -12,7 +13,6 @@ from .matrix import at, scalar_of
 from .operations import check_batch
 from .step_kernels import Steps, Targets
 from .steps import Division, all_batches, describe_steps, division_of, targets_of
-from .threads import run_tasks
 from .updates import Target
 from .workspace import Workspace, workspace_for
 

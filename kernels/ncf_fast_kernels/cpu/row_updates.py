@@ -9,11 +9,12 @@ from torch import Tensor
 from ..contract import RowState, Rule
 from ..preparing import Trained
 from ..summing import TableGradient
+from ..tasks import run_tasks
 from . import simd, slots, updates
 from .jit import call, kernel
 from .matrix import Matrix, Rows, address_of, padded, rows_of, scalar_of
 from .operations import ROW_FLOAT_FLOPS, check_indices
-from .threads import run_tasks, threads_for
+from .threads import threads_for
 from .updates import RawRule, Target
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from ..architecture import COSINE_EPS, Architecture
 from ..contract import Model
 from ..screen import TILE, Request
+from ..tasks import run_tasks
 from . import simd
 from .elementary import relu
 from .fused import raw_table
@@ -45,7 +46,7 @@ from .ranking import EMPTY, key_of, replace_worst, row_of, score_of
 from .rows import RawTable
 from .screening import GAVE_UP, RawScreen, is_among, survivors
 from .simd import BLOCK_ROWS, LANES, single
-from .threads import run_tasks, share, threads_for
+from .threads import share, threads_for
 from .workspace import per_thread
 
 BLOCK = 32  # items that go through the tower together

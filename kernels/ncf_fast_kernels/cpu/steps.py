@@ -9,6 +9,7 @@ from torch import Tensor
 from ..architecture import Architecture
 from ..contract import Batch, Draws, Learner, Objective
 from ..reference.steps import Operations, drawn_batch, drawn_objective, loop_over_steps
+from ..tasks import run_tasks
 from . import operations, slopes, slots, step_kernels, turns
 from .fused import packed_table
 from .jit import call
@@ -18,7 +19,7 @@ from .operations import check_batch, flops_per_positive, new_statistics, raw_inp
 from .row_updates import update_rows
 from .slopes import Slopes
 from .step_kernels import Buffers, Steps, Summed, Targets
-from .threads import run_tasks, threads_for
+from .threads import threads_for
 from .updates import raw_rule, target_of
 from .workspace import per_thread, workspace_for
 

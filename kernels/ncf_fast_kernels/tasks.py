@@ -1,0 +1,54 @@
+"""Coarse tasks over a plain thread pool.
+
+The kernels are serial and release the GIL. Nothing spins or waits at a barrier, so a busy machine
+slows them only in proportion, and no second OpenMP runtime is loaded.
+"""
+
+import os
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import cache
+
+import torch
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="ncf_fast")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def run_tasks(task: Callable[[int], None], count: int) -> None:
+    """Call `task` on 0 .. count - 1. The caller works too, and sees Ctrl-C between its tasks."""
+    if count == 1:
+        return task(0)
+    waiting = deque(range(count))
+
+    def work() -> None:
+        while True:
+            try:
+                index = waiting.popleft()
+            except IndexError:
+                return
+            task(index)
+
+    helpers = []
+    try:
+        with suppress(RuntimeError):  # a pool takes no work once the main thread has returned
+            for _ in range(min(count, torch.get_num_threads()) - 1):
+                helpers.append(_pool().submit(work))
+        work()
+    finally:
+        waiting.clear()
+        running = [helper for helper in helpers if not helper.cancel()]
+        try:
+            wait(running)
+        finally:  # even after Ctrl-C: they write to memory that the caller is about to free
+            wait(running)
+    for helper in running:
+        helper.result()
