@@ -67,5 +67,4 @@ class RankTrainer(Trainer):
         dist.all_reduce(sums)
         if self.learner.architecture.head_size:
             self.update(HEAD, None, sums[:-1])
-        self.learner.loss_sum.add_(sums[-1], alpha=positives)
-        self.learner.rule.step.add_(1)
+        self.count_step(sums[-1], positives)

@@ -7,8 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ncf_fast_kernels.contract import Batch, Gradients, Model, Result
-from ncf_fast_kernels.reference.steps import averaged, drawn_objective
+from ncf_fast_kernels.contract import Model
 from ncf_fast_kernels.traits import optimizer_traits
 
 from ..fitted.record import Fitted
@@ -21,7 +20,7 @@ from .examples import Examples
 from .initial import initialize_rows, new_module
 from .pooling import BothTagRows, tag_rows_of
 from .settings import Settings
-from .trainer import Trainer
+from .trainer import HEAD, ITEM_TABLE, USER_TABLE, Trainer
 
 SHARE_OF_AN_EPOCH = 0.25
 FEWEST_POSITIVES = 10_000
@@ -98,6 +97,7 @@ class TowerTrainer(Trainer):
         )
         super().__init__(mlp, examples, settings, (user_tags, item_tags))
         self.whole = as_model(whole, precision=settings.precision)
+        self.differentiator = self.door.differentiator(self.whole, dense=False)
         self.graph = None  # the turn is too short to repay a capture
 
     @property
@@ -109,21 +109,17 @@ class TowerTrainer(Trainer):
         """The NeuMF with the tower as it is now."""
         return self.whole._replace(head=_joined_head(self.model.head, self.whole))
 
-    def differentiate(self, batch: Batch, positions: Tensor) -> Result:
-        objective = drawn_objective(self.learner, self.draws(positions), self.objective)
-        objective = averaged(objective, len(positions), batch.items.shape[1])
-        result = self.door.loss(self.joined, batch, objective, gradients=True)
-        users, items, head = cast(Gradients, result.gradients)
-        shape = self.whole.architecture
-        of_mlp = Gradients(
-            as_contiguous(users[:, : shape.mlp_dim], users.dtype),
-            as_contiguous(items[:, : shape.mlp_dim], items.dtype),
-            torch.cat([head[: shape.gmf_output], head[-1:]]),
-        )
-        return result._replace(gradients=of_mlp)
-
     def step(self, positions: Tensor) -> None:
-        self.step_by_operations(positions)
+        batch, shape = self.draw(positions), self.whole.architecture
+        self.pool(batch)
+        objective = self.objective_of(batch, positions)
+        loss, _, user, item, head = self.differentiator(self.joined.head, batch, objective)
+        for table, (indices, rows) in ((USER_TABLE, user), (ITEM_TABLE, item)):
+            ids = cast(Tensor, indices)[0]
+            of_mlp = as_contiguous(rows[:, : shape.mlp_dim], rows.dtype)
+            self.update(table, ids, of_mlp, self.entries(table, ids))
+        self.update(HEAD, None, torch.cat([head[: shape.gmf_output], head[-1:]]))
+        self.count_step(loss, len(positions))
 
     def epoch(self, number: int, done: int = 0, *, by_randperm: bool = False) -> Iterator[int]:
         yield from super().epoch(number, done, by_randperm=by_randperm)

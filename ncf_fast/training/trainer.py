@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor
 
-from ncf_fast_kernels.contract import Batch, Draws, Gradients, Learner, Objective, Result, Rule
+from ncf_fast_kernels.contract import Batch, Draws, Gradients, Learner, Objective, Rule
 from ncf_fast_kernels.pooling import finished_model
 from ncf_fast_kernels.reference import pooled
 from ncf_fast_kernels.reference.pooled import Entries
@@ -132,24 +132,28 @@ class Trainer:
             ids, gradients = pooled.spread(entries, gradients)
         self.door.update_rows(*update_of(self.learner, parameter, ids, gradients))
 
-    def differentiate(self, batch: Batch, positions: Tensor) -> Result:
+    def objective_of(self, batch: Batch, positions: Tensor) -> Objective:
+        """The mean loss of the batch that was drawn for the pairs at `positions`."""
         objective = drawn_objective(self.learner, self.draws(positions), self.objective)
-        objective = averaged(objective, len(positions), batch.items.shape[1])
-        seed = self.seed + self.learner.rule.step if self.model.architecture.dropout else None
-        return self.door.loss(self.model, batch._replace(seed=seed), objective, gradients=True)
+        return averaged(objective, len(positions), batch.items.shape[1])
+
+    def count_step(self, loss: Tensor, positives: int) -> None:
+        self.learner.loss_sum.add_(loss, alpha=positives)
+        self.learner.rule.step.add_(1)
 
     def step_by_operations(self, positions: Tensor) -> Tensor | None:
         """One step, which any back end can take with tags. Return BatchNorm's statistics."""
         batch = self.draw(positions)
         of_users, of_items = self.pool(batch)
-        result = self.differentiate(batch, positions)
+        seed = self.seed + self.learner.rule.step if self.model.architecture.dropout else None
+        objective = self.objective_of(batch, positions)
+        result = self.door.loss(self.model, batch._replace(seed=seed), objective, gradients=True)
         gradients = cast(Gradients, result.gradients)
         self.update(USER_TABLE, batch.users, gradients.user_rows, of_users)
         self.update(ITEM_TABLE, batch.item_ids, gradients.item_rows, of_items)
         if self.learner.architecture.head_size:
             self.update(HEAD, None, gradients.head)
-        self.learner.loss_sum.add_(result.value, alpha=len(positions))
-        self.learner.rule.step.add_(1)
+        self.count_step(result.value, len(positions))
         return result.statistics
 
     def step(self, positions: Tensor) -> None:
