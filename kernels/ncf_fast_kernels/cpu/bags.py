@@ -100,7 +100,7 @@ def _add_row(out: int, table: Rows, row: int, weight: float, adds: bool) -> None
 def _numbered(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct rows, written over `rows`, and the slot that `slots.assign` gives each."""
     count = len(rows)
-    scratch = np.empty(5 * count + 2 * LANES, np.int32)  # the slots, and then a hash table
+    scratch = np.empty(count + slots.table_size(count), np.int32)  # the slots come first
     address, places = int64(rows.ctypes.data), int64(scratch.ctypes.data)
     distinct = slots.assign(address, count, places + 4 * count, places, address)
     return rows[:distinct], scratch[:count]

@@ -8,6 +8,7 @@ A score is (h * p) . q, for output weights h, a user's part p and an item's part
     d h       = the sum of d (h * p) * p over the users
 
 A pair's d q is a multiple of a row that is at hand, so `rows` makes it as it writes it out.
+An MF has no h, so there h * p is the user's row itself.
 """
 
 from . import simd
@@ -23,7 +24,7 @@ from .matrix import (
     store,
     weighted_sum,
 )
-from .network import output_in
+from .network import has_output, output_in
 from .simd import LANES
 from .workspace import Workspace
 
@@ -34,9 +35,10 @@ def forward(ws: Workspace, users: int, columns: int, shared: int) -> None:
     factors, scores = ws.net.factors, simd.floats(ws.scores)
     h = output_in(ws.weights.packed, ws.net).gmf
     for user in range(users):
-        for factor in range(0, factors, LANES):
-            weighted_user = load(h, 0, factor) * load(ws.users.gmf, user, factor)
-            store(ws.weighted_users, user, factor, weighted_user)
+        if has_output(ws.net):
+            for factor in range(0, factors, LANES):
+                weighted_user = load(h, 0, factor) * load(ws.users.gmf, user, factor)
+                store(ws.weighted_users, user, factor, weighted_user)
         for pair in range(user * columns, (user + 1) * columns):
             scores[pair] = dot(ws.weighted_users, user, ws.items.gmf, pair, factors)
     if shared:
@@ -63,7 +65,8 @@ def backward(ws: Workspace, users: int, columns: int, shared: int) -> None:
         items = Matrix(at(ws.items.gmf, user * columns, 0), ws.items.gmf.stride)
         d_scores = ws.d_scores + 4 * user * columns
         weighted_sum(at(d_users, user, 0), at(so_far, user, 0), d_scores, items, columns, factors)
-        for factor in range(0, factors, LANES):
-            d_weighted_user = load(d_users, user, factor)
-            add(d_h, 0, factor, d_weighted_user * load(ws.users.gmf, user, factor))
-            store(d_users, user, factor, d_weighted_user * load(h, 0, factor))
+        if has_output(ws.net):
+            for factor in range(0, factors, LANES):
+                d_weighted_user = load(d_users, user, factor)
+                add(d_h, 0, factor, d_weighted_user * load(ws.users.gmf, user, factor))
+                store(d_users, user, factor, d_weighted_user * load(h, 0, factor))

@@ -113,6 +113,11 @@ def describe(architecture: Architecture, arena: Arena) -> Network:
 
 
 @inlined
+def has_output(net: Network) -> bool:
+    return net.head_output >= 0
+
+
+@inlined
 def projection(net: Network, index: int) -> Projection:
     f = simd.int64s(net.projections + 9 * 8 * index)
     return Projection(f[0], f[1], f[2], f[3], f[4], f[5], f[6], f[7], f[8])
@@ -157,7 +162,7 @@ def exchange(net: Network, packed: int, head: int, packing: bool) -> None:
         if layer.head_bias >= 0:
             bias = Matrix(head + 4 * layer.head_bias, 0)
             _move(bias_in(packed, layer), bias, 1, layer.outputs, packing)
-    if net.head_output >= 0:
+    if has_output(net):
         offset, widths = net.head_output, (net.last_width, net.factors, 1)
         for index, part in enumerate(output_in(packed, net)):
             _move(part, Matrix(head + 4 * offset, 0), 1, widths[index], packing)
@@ -171,7 +176,7 @@ def pack(net: Network, weights: Weights, head: int) -> None:
         layer = projection(net, index)
         weight = weight_in(weights.packed, layer)
         transpose(transposed_weight(weights, layer), weight, layer.outputs, layer.inputs)
-    if net.head_output < 0:
+    if not has_output(net):
         ones = simd.floats(output_in(weights.packed, net).gmf.address)
         for factor in range(net.factors):
             ones[factor] = 1

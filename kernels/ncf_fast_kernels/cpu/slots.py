@@ -7,6 +7,7 @@ from .matrix import Matrix, at, clear, load_part, store_part
 from .simd import LANES
 
 MOST_PLACES = 1 << 30  # that an int32 slot can name
+CELLS_PER_ID = 4  # at least; each collision costs a mispredicted branch
 
 
 @kernel
@@ -19,16 +20,17 @@ def are_below(ids: int, count: int, rows: int) -> bool:
     return signs >= 0
 
 
+@inlined
 def table_size(count: int) -> int:
     """Int32s of hash table for this many ids."""
-    return (2 << count.bit_length()) + LANES
+    return 2 * CELLS_PER_ID * max(count, 1) + LANES
 
 
 @helper
 def empty_table(table: int, count: int) -> int:
     """Clear a hash table for `count` ids, and return the base-2 logarithm of its size."""
     bits = 1
-    while 1 << bits < 2 * count:
+    while 1 << bits < CELLS_PER_ID * count:
         bits += 1
     clear(table, 1 << bits)
     return bits
