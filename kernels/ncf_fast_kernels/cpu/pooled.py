@@ -83,7 +83,7 @@ def _take_steps(
                 _pool_batch(steps, bags, targets, number, share)
             elif phase % PHASES == DIFFERENTIATE:
                 loss, users, items = step_kernels.differentiate(
-                    ws, steps, targets.user, number, thread, thread
+                    ws, steps, targets, number, thread, thread
                 )
                 losses[thread] += loss
             else:
@@ -105,7 +105,7 @@ def pooled_steps(
     user, item = finished_tables(learner, bags)
     check_batch(batch, len(user), len(item))
     objective = drawn_objective(learner, draws, objective)
-    threads = division_of(shape, batch, batch_size).threads
+    threads = division_of(learner, batch, batch_size).threads
     as_read = learner._replace(parameters=(user, item, learner.parameters[2]))
     steps = describe_steps(as_read, batch, objective, batch_size, Division(threads, threads))
     raw = tuple(raw_bags(side, own) for side, own in enumerate(bags))

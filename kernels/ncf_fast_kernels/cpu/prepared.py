@@ -66,7 +66,7 @@ class _Step:
         shape = learner.architecture
         positives, columns = batch.items.shape
         shared = 0 if batch.shared is None else len(batch.shared)
-        division = division_of(shape, batch, positives)
+        division = division_of(learner, batch, positives)
         # Scratch of its own, since a thread's is replaced when that thread meets other shapes.
         buffers, self.buffer_memory = new_buffers(shape, positives, columns, shared, division)
         self.workspace, self.workspace_memory = new_workspace(shape, columns, shared, 1)
@@ -117,7 +117,7 @@ def prepare_step(
     learner: Learner, mirror: Mirror, batch: Batch, objective: Objective
 ) -> _Step | None:
     """None for the kinds of step that are long enough not to care."""
-    is_divided = division_of(learner.architecture, batch, len(batch.users)).threads > 1
+    is_divided = division_of(learner, batch, len(batch.users)).threads > 1
     if learner.is_dense or learner.architecture.batch_norm or is_divided:
         return None
     return _Step(learner, mirror, batch, objective)

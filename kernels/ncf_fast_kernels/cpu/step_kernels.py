@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import fused, simd, slopes, slots, turns, updates
+from . import fused, last_uses, simd, slopes, slots, turns, updates
 from .copies import copy_ids
 from .fused import Inputs, Outputs
 from .jit import helper, inlined, kernel
+from .last_uses import Uses
 from .losses import RawObjective
 from .matrix import Matrix, Rows, at
 from .rows import Sink
@@ -60,6 +61,7 @@ class Steps(NamedTuple):
     threads: int
     shares: int  # of each phase: a multiple of the threads
     by_user: bool  # a share has all of a user's positives, and updates that user at once
+    stretch: int  # if not 0, rows are updated at their `last_uses`, after every so many positives
     rule: RawRule
     head_rule: RawRule
     buffers: Buffers
@@ -107,9 +109,22 @@ def _start_of_part(steps: Steps, users: int, positives: int, part: int) -> int:
     return start
 
 
+@helper
+def _uses(steps: Steps, targets: Targets, positives: int) -> tuple[Uses, Uses]:
+    """Of the users and of the items, in a step of one share."""
+    buffers, columns = steps.buffers, steps.inputs.columns
+    users, items = buffers.users, buffers.items
+    last = buffers.scratch.address + 16 * positives * columns  # past two lists for the update
+    user_rows, item_rows = Sink(users.rows, users.slots), Sink(items.rows, items.slots)
+    return (
+        Uses(targets.user, users.ids, user_rows, int64(1), last),
+        Uses(targets.item, items.ids, item_rows, columns, last + 4 * positives),
+    )
+
+
 @kernel
 def differentiate(
-    ws: Workspace, steps: Steps, user: Target, number: int, share: int, worker: int
+    ws: Workspace, steps: Steps, targets: Targets, number: int, share: int, worker: int
 ) -> tuple[float, int, int]:
     """One share of a step: its loss x positives, and the distinct users and items yet to update."""
     whole, buffers = steps.inputs, steps.buffers
@@ -159,9 +174,19 @@ def differentiate(
         slopes=buffers.slopes,
     )
     objective = _mean_objective(steps.objective, first, positives)
-    loss = positives * fused.run(ws, inputs, objective, outputs, start, stop)
+    loss, step, stretch = 0.0, step_at(steps, number), steps.stretch or positives
+    if steps.stretch:
+        for uses in _uses(steps, targets, positives):
+            last_uses.find(uses, positives)
+        users = items = 0
+    for low in range(start, max(stop, start + 1), stretch):  # an empty share clears its gradients
+        high = min(low + stretch, stop)
+        loss += positives * fused.run(ws, inputs, objective, outputs, low, high)
+        if steps.stretch:
+            for uses in _uses(steps, targets, positives):
+                last_uses.update(uses, steps.rule, step, low, high, scratch)
     if steps.by_user:
-        target, step = _staged(user, at(buffers.staging, worker, 0)), step_at(steps, number)
+        target = _staged(targets.user, at(buffers.staging, worker, 0))
         ids, null = buffers.users.ids + 8 * start, int64(0)
         updates.update(target, steps.rule, step, ids, users, user_rows, null, null, int64(1))
         users = 0
@@ -256,7 +281,7 @@ def take_steps(
             if share < 0:
                 break
             if phase % 2 == 0:
-                loss, users, items = differentiate(ws, steps, targets.user, number, share, worker)
+                loss, users, items = differentiate(ws, steps, targets, number, share, worker)
                 losses[share] += loss
             else:
                 if share < steps.threads:

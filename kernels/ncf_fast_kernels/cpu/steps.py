@@ -31,6 +31,9 @@ LEAST_SUMMING_FLOPS = 4e8
 MOST_SHARES = 16  # for each thread
 # With fewer columns or less work, sorting a step's pairs for `slopes` costs more than it saves.
 FEWEST_SLOPE_COLUMNS, LEAST_SLOPE_FLOPS = 5, 8e6
+# `last_uses` pays where the rows of a step would leave the cache, and those of the tables have.
+LARGE_STEP_BYTES, LARGE_TABLES_BYTES = 1 << 20, 1 << 26
+STRETCH_BYTES = 1 << 16  # of rows, which with their gradients stay in L2
 
 
 class Division(NamedTuple):
@@ -40,13 +43,14 @@ class Division(NamedTuple):
     shares: int
     by_slopes: bool = False
     by_user: bool = False  # only for batches in their users' order
+    stretch: int = 0  # only for an MF in one share, with neither of those and no shared negatives
 
 
 def new_buffers(
     shape: Architecture, positives: int, columns: int, shared: int, division: Division
 ) -> tuple[Buffers, Arena]:
     arena = Arena()
-    threads, shares, by_slopes, by_user = division
+    threads, shares, by_slopes, by_user, _ = division
     item_rows = positives * columns + shares * shared
 
     def summed(rows: int) -> Summed:
@@ -75,10 +79,19 @@ def targets_of(learner: Learner, steps: Steps) -> Targets:
     return Targets(*(target_of(table, state, staging) for table, state in trained))
 
 
-def division_of(
-    shape: Architecture, batch: Batch, batch_size: int, by_user: bool = False
-) -> Division:
+def _stretch(learner: Learner, positives: int, columns: int) -> int:
+    """The positives between two updates by `last_uses`, or 0 if the step is too small to gain."""
+    user, item, _ = learner.parameters
+    bytes_per_positive = 4 * learner.architecture.width * (1 + columns)
+    is_large_step = positives * bytes_per_positive > LARGE_STEP_BYTES
+    if is_large_step and user.nbytes + item.nbytes > LARGE_TABLES_BYTES:
+        return max(1, STRETCH_BYTES // bytes_per_positive)
+    return 0
+
+
+def division_of(learner: Learner, batch: Batch, batch_size: int, by_user: bool = False) -> Division:
     """It follows from sizes alone, so that the order of every sum does too."""
+    shape = learner.architecture
     if shape.batch_norm:  # threads would have to meet at every layer
         return Division(threads=1, shares=1)
     positives, columns = batch.items.shape
@@ -88,6 +101,9 @@ def division_of(
     is_worth_sorting = columns >= FEWEST_SLOPE_COLUMNS and step_flops >= LEAST_SLOPE_FLOPS
     by_slopes = is_worth_sorting and not shape.hidden and not shared
     threads = max(1, min(threads_for(positives * flops), int(step_flops / LEAST_STEP_FLOPS)))
+    may_stretch = threads == 1 and not (shape.has_output or shared or by_slopes)
+    if may_stretch and (stretch := _stretch(learner, min(batch_size, positives), columns)):
+        return Division(threads=1, shares=1, stretch=stretch)
     least = LEAST_STEP_FLOPS if by_slopes else LEAST_SUMMING_FLOPS
     is_cut = threads > 1 or (by_slopes and by_user)  # then a share's users stay in the cache
     each = min(MOST_SHARES, max(1, int(step_flops / threads / least))) if is_cut else 1
@@ -115,6 +131,7 @@ def describe_steps(
         threads=division.threads,
         shares=division.shares,
         by_user=division.by_user,
+        stretch=division.stretch,
         rule=raw_rule(learner.rule),
         head_rule=raw_rule(learner.head_rule),
         buffers=_buffers(shape, largest, columns, shared, division),
@@ -127,7 +144,7 @@ def _fused_steps(
     shape = learner.architecture
     user, item, _ = learner.parameters
     check_batch(batch, user.shape[0], item.shape[0])
-    division = division_of(shape, batch, batch_size, by_user)
+    division = division_of(learner, batch, batch_size, by_user)
     steps = describe_steps(learner, batch, objective, batch_size, division)
     count = -(-steps.positives // batch_size)
     statistics = new_statistics(shape, count)
