@@ -75,9 +75,6 @@ _THREAD_FILES = (
     "train-threads",
     "train-threads-fit",
     "train-threads-fit-citeulike",
-    "train-threads-defaults-avx2",
-    "train-threads-avx2",
-    "train-threads-fit-avx2",
 )
 GENERATED = {
     "step": Table(
@@ -125,8 +122,7 @@ GENERATED = {
     ),
     "threads": Table(
         _THREAD_FILES,
-        _CPU
-        | _CASE
+        _CASE
         | {
             "threads": named("threads"),
             "the step over one thread's": ratio("ncf_fast", "ncf_fast_one_thread"),
