@@ -28,6 +28,18 @@ def saved_by(line, tmp_path):
     return json.loads((tmp_path / "result.json").read_text())
 
 
+def test_one_slow_call_does_not_set_the_repeat_count(monkeypatch):
+    counts = []
+
+    def run(count):
+        counts.append(count)
+        return 0.001 * count + (len(counts) == 1)
+
+    monkeypatch.setattr(measure, "seconds", lambda work, device: work())  # a made-up clock
+    measure.interleaved({"faulting": run}, torch.device("cpu"), quick=False)
+    assert counts[-1] == 150
+
+
 def test_train_gives_ratios_to_the_best_baseline_which_report_and_compare_read(tmp_path, capsys):
     saved = saved_by(f"{TRAIN} --shape 4/8/8,4 --negatives 2", tmp_path)
     assert {"gpu", "cpu", "commit", "versions"} <= saved["environment"].keys()

@@ -52,7 +52,8 @@ def interleaved(
         if device.type == "cuda":
             runs[name](WARM_UP_CALLS)
         count = 1
-        while (each := once(name, count)) * count < target / 2:
+        # The quicker of two, as a call that first touches a large table is mostly page faults.
+        while (each := min(once(name, count), once(name, count))) * count < target / 2:
             count *= 4
         counts[name] = max(1, round(target / each))
     samples = [{name: once(name, count) for name, count in counts.items()} for _ in range(rounds)]
