@@ -14,6 +14,8 @@ from ncf_fast_benchmarks.cli import build_parser as bench_parser
 
 PINNED = Path(__file__).parent / "fixtures" / "public-surface.json"
 RELEASED = PINNED.with_name("released-surface.json")
+# Each of these is still taken when it is given, and has its line in CHANGELOG.md. Sorted.
+CHANGED_DEFAULTS = []
 
 
 def parameters(function):
@@ -77,8 +79,7 @@ def test_nothing_that_was_released_has_left():
     for name in released.keys() & now.keys():
         parts = set(released[name].split(" | ")) - {"", *now[name].split(" | ")}
         lost += [f"{name}: {part}" for part in parts]
-    # False is still taken. Left out, `cosine` is now the library's choice, like the other options.
-    assert lost == ["ncf_fast.Recommender: *:cosine=False"]
+    assert sorted(lost) == CHANGED_DEFAULTS
 
 
 def test_everything_public_documents_itself_and_its_parameters():
