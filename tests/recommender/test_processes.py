@@ -1,5 +1,6 @@
 """Serving from fresh processes: forked, read-only, after the main thread, and warmed up."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -155,3 +156,28 @@ def test_a_damaged_cache_is_mended_with_one_warning(call_kernels, tmp_path, patt
         assert call_kernels() == 0
     assert len(warned) == 1
     assert call_kernels() == 2
+
+
+def test_a_full_disk_never_leaves_the_index_pointing_at_other_code(
+    call_kernels, tmp_path, monkeypatch
+):
+    def fresh_double():
+        del sys.modules["cached_kernels"]
+        from cached_kernels import double
+
+        return double
+
+    def no_room(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    call_kernels()  # the first file of `double` is for integers
+    for path in tmp_path.rglob("*.nbi"):
+        path.write_bytes(b"")
+    with monkeypatch.context() as full_disk:  # the small index still fits, and names that file
+        full_disk.setattr("numba.core.caching.IndexDataCacheFile._save_data", no_room)
+        with pytest.warns(RuntimeWarning, match="nowhere"):
+            assert fresh_double()(1.25) == 2.5
+    for hits in (0, 1):
+        double = fresh_double()
+        assert double(1.25) == 2.5
+        assert len(double.stats.cache_hits) == hits

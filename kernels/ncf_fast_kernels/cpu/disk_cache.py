@@ -19,6 +19,21 @@ def _warn_once(problem: str) -> None:
     warnings.warn(f"ncf_fast {problem}", RuntimeWarning, stacklevel=2)
 
 
+class _KeyedFile(caching.IndexDataCacheFile):
+    """Each kernel's file also holds its key: its signature, and the processor that it is for.
+
+    Numba lists a file in the index before it writes it. If that write fails, or two processes take
+    one name, the index points to another key's code.
+    """
+
+    def save(self, key: Any, data: Any) -> None:
+        super().save(key, (key, data))
+
+    def load(self, key: Any) -> Any:
+        stored_key, data = super().load(key) or (None, None)
+        return data if stored_key == key else None
+
+
 def _cache_at(place: Any) -> Any:
     """The class of Numba's cache in one of its places, whether or not that can be written."""
 
@@ -35,6 +50,10 @@ def _cache_at(place: Any) -> Any:
 
     class Cache(caching.FunctionCache):
         _impl_class = Implementation
+
+        def __init__(self, function: Callable[..., Any]) -> None:
+            super().__init__(function)
+            self._cache_file = _KeyedFile(self.cache_path, self._impl.filename_base, 0)
 
     return Cache
 
