@@ -5,6 +5,7 @@ from importlib import import_module
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from ncf_fast_benchmarks.shapes import SHAPES
@@ -135,3 +136,19 @@ def test_a_full_batch_again_and_again(monkeypatch, name, precision):
             first_use.trials.top_k(generator, *top_k_arguments(name, precision)[:3], True, False),
         ):
             assert [first_use.fault_of(trial) for _ in range(repeats)] == [None] * repeats
+
+
+def test_the_users_matmul_precision_does_not_reach_the_reference():
+    """Under "medium", oneDNN rounds an fp32 product's inputs to bf16 if the host has that type."""
+
+    class RoundingHost(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            is_product = function.overloadpacket.__name__ in ("mm", "addmm", "mv", "bmm")
+            if is_product and args[0].is_cpu and args[0].dtype == torch.float32:
+                args = [factor.bfloat16().float() for factor in args]
+            return function(*args, **(kwargs or {}))
+
+    with RoundingHost():
+        first_use.check_loss(*loss_arguments("paper", "fp32"))
+        first_use.check_top_k(*top_k_arguments("paper", "fp32"))
+    assert list(first_use.VERDICTS.values()) == [None, None]

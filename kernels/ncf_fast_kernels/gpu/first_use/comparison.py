@@ -16,6 +16,8 @@ ROW_TOLERANCE = 0.5  # of a row's norm: one wrong row is too little to show in i
 LEAST_ROW = 0.05  # a row counts as at least this share of its slice's typical row
 LEAST_SLICE = 0.25  # a slice of the head counts as at least this share of a typical one
 REPEAT_TOLERANCE = 0.01  # as a share of the tolerance: only the order of atomic sums may vary
+aten = torch.ops.aten
+PRODUCTS = {aten.mm.default, aten.mv.default, aten.bmm.default}
 
 
 class Slice(NamedTuple):
@@ -32,7 +34,10 @@ class Trial(NamedTuple):
 
 
 class TensorCoreRounding(TorchDispatchMode):
-    """Rounds the inputs of every matrix product, forward and backward, as a tensor core does."""
+    """Rounds the inputs of every matrix product, forward and backward, as a tensor core does.
+
+    The sums are in fp64, since a user's `set_float32_matmul_precision` lets the host round fp32's.
+    """
 
     def __init__(self, precision: Precision) -> None:
         super().__init__()
@@ -46,9 +51,10 @@ class TensorCoreRounding(TorchDispatchMode):
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function is torch.ops.aten.mm.default:
-            args = tuple(map(self.rounded, args))
-        return function(*args, **(kwargs or {}))
+        if function not in PRODUCTS:
+            return function(*args, **(kwargs or {}))
+        factors = map(self.rounded, args) if function is aten.mm.default else args
+        return function(*map(Tensor.double, factors)).to(args[0].dtype)
 
 
 def row_slices(name: str, rows: Tensor, shape: Architecture) -> dict[str, Slice]:
