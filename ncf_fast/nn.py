@@ -193,15 +193,18 @@ class NCF(nn.Module):
         )
 
 
+def _tables_of(module: NCF) -> tuple[Tensor, Tensor]:
+    user = flat_head.weight_of("user_embedding", module.user_embedding)
+    return user, flat_head.weight_of("item_embedding", module.item_embedding)
+
+
 def _apply(function: Any, module: NCF, *batch: Tensor, **options: Any) -> Tensor:
     """Call one of `functional`'s functions on the module's weights."""
-    user_embedding = module.user_embedding
     return function(
-        user_embedding.weight,
-        module.item_embedding.weight,
+        *_tables_of(module),
         module.head,
         *batch,
-        sparse=user_embedding.sparse,
+        sparse=module.user_embedding.sparse,
         backend=module.backend,
         **options,
     )
@@ -211,8 +214,9 @@ def _apply(function: Any, module: NCF, *batch: Tensor, **options: Any) -> Tensor
 def as_model(module: NCF, *, training: bool = False, precision: Precision | None = None) -> Model:
     """The module as a back end reads it. The head is a copy, and the tables usually are not."""
     shape = flat_head.architecture_in_mode(module.head, training)
-    (user,) = arguments.table_parts("user_table", module.user_embedding.weight.detach(), shape)
-    (item,) = arguments.table_parts("item_table", module.item_embedding.weight.detach(), shape)
+    user, item = _tables_of(module)
+    (user,) = arguments.table_parts("user_table", user.detach(), shape)
+    (item,) = arguments.table_parts("item_table", item.detach(), shape)
     head = flat_head.flatten(module.head, user, training)
     arguments.check_one_device([user, item, head])
     precision = precision or dispatch.autocast_precision(user)

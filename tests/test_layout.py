@@ -31,6 +31,7 @@ FOREIGN = {"_replace", "_asdict", "_fields", "_make", "_indices", "_values", "_f
 FOREIGN |= {"_init_from_local_shards", "_foreach_copy_", "_fused_adam_", "_version"}
 FOREIGN |= {"_modules", "_parameters", "_buffers", "_C", "_are_functorch_transforms_active"}
 FOREIGN |= {"_optimizer_step_pre_hooks", "_optimizer_step_post_hooks", "_profiler_enabled"}
+FOREIGN |= {"_cuda_endAllocateToPool", "_cuda_releasePool", "_forward_pre_hooks"}
 
 
 def modules_under(folder):

@@ -56,9 +56,22 @@ def _checked_linear(name: str, layer: Any, shape: tuple[int, int], has_memory: b
     )
 
 
+def weight_of(label: str, layer: Any, name: str = "weight") -> Tensor:
+    """No hook runs, so a weight that a hook works out, as torch's `prune` does, would be stale."""
+    if (
+        name in layer._parameters
+    ):  # quicker than the attribute, which is found after a failed search
+        return layer._parameters[name]
+    if layer._forward_pre_hooks and name in vars(layer):
+        raise ValueError(
+            f"{label}.{name} is computed by a hook, which the kernels do not run; "
+            "use torch.nn.utils.parametrize"
+        )
+    return getattr(layer, name)
+
+
 def _checked(label: str, layer: Any, name: str, shape: tuple[int, ...], has_memory: bool) -> Tensor:
-    # A module's attribute is found only after a failed search, which costs more than this check.
-    tensor = layer._parameters[name] if name in layer._parameters else getattr(layer, name)
+    tensor = weight_of(label, layer, name)
     if tensor is None or tensor.shape != shape:
         found = None if tensor is None else list(tensor.shape)
         raise ValueError(f"{label}.{name} must be {list(shape)} in this model, not {found}")

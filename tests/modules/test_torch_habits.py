@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 from ncf_fast import functional, nn, optim
@@ -203,3 +204,13 @@ def test_a_second_backward_is_not_misled_by_what_became_of_the_first(
         parameter.grad.mul_(-1 / 6)
     (1.5 * loss).backward()
     assert_gradients(module, oracle, expected_bpr(oracle, *batch))
+
+
+@pytest.mark.parametrize("layer", ["item_embedding", "head.layers.1"])
+def test_a_weight_that_a_hook_computes_is_refused(build, draw, layer):
+    module, (users, items) = build()[0], draw()
+    bpr(module, users, items)
+    prune.l1_unstructured(module.get_submodule(layer), "weight", 0.5)
+    for call in (lambda: bpr(module, users, items), lambda: module.top_k(users, 1)):
+        with pytest.raises(ValueError, match="computed by a hook"):
+            call()
