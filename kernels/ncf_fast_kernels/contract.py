@@ -1,10 +1,10 @@
 """What a back end implements. `reference` is its plain PyTorch form, and its definition.
 
-`ncf_fast.ops.door` has checked every tensor. No operation reads a GPU's results back to the
+`ncf_fast.ops.door` has checked every tensor. No Triton operation reads results back to the
 host. Only `update_rows` and `train_steps` change their arguments, and only a dense optimizer
 allocates anything the size of a table. `traits` has the tables of losses and optimizers.
 
-An index outside its table is never followed. On the CPU it raises IndexError. On a GPU the
+An index outside its table is never followed, and raises IndexError. On a GPU the
 Triton kernels mask it, make its scores and the loss NaN, and raise IndexError from a later call.
 """
 
@@ -286,9 +286,14 @@ class Backend(Protocol):
         """How many steps of `columns` items per positive are worth giving `train_steps` at once."""
 
 
+def is_capturing(like: Tensor) -> bool:
+    """Whether work on this tensor is being recorded in a CUDA graph, which cannot read back."""
+    return like.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def check_indices(indices: Tensor, rows: int, name: str) -> None:
-    """The bounds check for tensors that are on the host already."""
-    if indices.is_cpu and indices.numel():
+    """This waits for a GPU, where torch's own check of an index would end the CUDA context."""
+    if indices.numel() and (indices.is_cpu or indices.is_cuda) and not is_capturing(indices):
         for index in map(int, indices.aminmax()):
             if not 0 <= index < rows:
                 raise IndexError(f"{name} index {index} is out of range for a table of {rows} rows")

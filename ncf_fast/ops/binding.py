@@ -200,6 +200,7 @@ class Binding:
         return Mirror(self.pieces, self.counts)
 
     def before_step(self) -> None:
+        self.counts_version = None  # a step that fails may have advanced `next_step`
         self.loss_sum.zero_()
         if self.pieces:
             torch.cat(self.pieces, out=self.trained[2])

@@ -86,6 +86,13 @@ def raise_pending_index_error(device: torch.device | str | None) -> None:
         kernels.raise_pending_index_error(default if device is None else device)
 
 
+def raise_flagged_index_error(device: torch.device) -> None:
+    """The same, but only for kernels that have finished, so that a good step waits for nothing."""
+    kernels = sys.modules.get("ncf_fast_kernels.gpu")
+    if kernels is not None:
+        kernels.raise_flagged_index_error(device)
+
+
 def autocast_precision(tensor: Tensor) -> Precision | None:
     """What autocast allows on this tensor's device, if it is on."""
     kind = "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else None

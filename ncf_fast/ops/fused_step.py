@@ -12,11 +12,9 @@ from . import batches, dispatch, flat_head
 from .arguments import contiguous
 from .binding import Binding, Mode, refusal
 from .door import Door
-from .graph import Graphed
+from .graph import GRAPHED_DEVICES, Graphed
 from .row_optimizer import RowOptimizer, host_scalar
 from .staged import Given, Staged
-
-GRAPHED_DEVICES = {"cuda"}
 
 
 class BoundStep:
@@ -28,7 +26,6 @@ class BoundStep:
         self.binding = Binding(criterion, optimizer)
         self.mode: Mode | None = None
         self.staged: Staged | None = None
-        self.is_graphed = self.binding.counts.device.type in GRAPHED_DEVICES
         self.graph = Graphed()
         self.constants: tuple[Any, ...] = ()  # what the graph or the staged step takes as constant
 
@@ -103,7 +100,7 @@ class BoundStep:
             None if objective.weight is None else objective.weight.to(dtype).contiguous(),
         )
         loss = None
-        if self.is_graphed:
+        if self._is_graphed():
             self._replay(objective, inputs)
         elif (loss := self._learn_staged(objective, inputs, given)) is None:
             self._learn(objective, *inputs)
@@ -113,6 +110,12 @@ class BoundStep:
     def _backend(self) -> str:
         backend = self.module.backend
         return self.binding.table_groups.first["backend"] if backend == "auto" else backend
+
+    def _is_graphed(self) -> bool:
+        """Only Triton's kernels check a batch's indices in a replay."""
+        model = self.learner.model
+        is_graphed = model.head.device.type in GRAPHED_DEVICES
+        return is_graphed and Door(self._backend()).served_by(model) == "triton"
 
     def _examples(self, objective: Objective, *inputs: Any) -> tuple[Batch, Objective]:
         users, items, shared, seed, target, weight = inputs

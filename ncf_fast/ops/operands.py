@@ -55,10 +55,16 @@ class Operands:
         """The reference's formula, on fused scores."""
         arguments.check_one_device([batch.items, objective.target, objective.weight])
         scores = self._fused(batch, with_bias=not loss_traits(objective.kind).is_ranking)
+        # A GPU reports a bad index later. Until then torch must not follow it, which would end the
+        # CUDA context, and its NaN must reach no gradient of its user's other pairs.
+        users = batch.users.clamp(0, len(self.user_parts[0]) - 1)[:, None]
+        items = batch.items.clamp(0, len(self.item_parts[0]) - 1)
+        is_valid = ((users == batch.users[:, None]) & (items == batch.items)).all(1, keepdim=True)
+        scores = scores.where(is_valid, torch.nan)
         if not objective.l2:
             return terms(objective, scores, scores, scores)  # the norms are not read
-        user_norms = self._squared_norms(self.user_parts, batch.users[:, None])
-        item_norms = self._squared_norms(self.item_parts, batch.items)
+        user_norms = self._squared_norms(self.user_parts, users).where(is_valid, 0)
+        item_norms = self._squared_norms(self.item_parts, items).where(is_valid, 0)
         return terms(objective, scores, user_norms, item_norms)
 
     def _squared_norms(self, parts: list[Tensor], ids: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from ..nn import NCF, as_model
 from ..ops import flat_head
 from ..ops.allocation import as_contiguous, new_state
 from ..ops.door import Door
-from ..ops.graph import Graphed
+from ..ops.graph import GRAPHED_DEVICES, Graphed
 from .examples import Examples
 from .pooling import NO_TAGS, BothTagRows, put_together, taken_apart
 from .seeds import seed_for
@@ -86,7 +86,7 @@ class Trainer:
             log_probability=examples.log_probability,
         )
         self.seed = torch.zeros((), dtype=torch.int64, device=self.device)  # of this epoch
-        self.graph = Graphed() if self.device.type == "cuda" else None
+        self.graph = Graphed() if self.device.type in GRAPHED_DEVICES else None
 
     @property
     def steps_per_call(self) -> int:

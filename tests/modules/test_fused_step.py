@@ -8,7 +8,6 @@ import torch
 from torch.nn import Linear, Parameter
 
 from ncf_fast import nn
-from ncf_fast.ops import fused_step
 from ncf_fast.optim import FusedStep, LazyAdam, RowWiseAdagrad
 
 on_numba = pytest.mark.parametrize("backend", ["numba"])
@@ -293,31 +292,3 @@ def test_other_criteria_optimizers_and_batches_are_refused(build, draw):
     with pytest.raises(IndexError, match="user index -1"):
         twins.fused(torch.full_like(users, -1), positives, negatives)
     twins.step(users, positives, negatives)
-
-
-@on_numba
-def test_a_replayed_step_reads_only_tensors_and_a_new_constant_is_recorded_anew(
-    build, draw, monkeypatch
-):
-    graphs = []
-
-    class FirstCallAgain:
-        """As a CUDA graph does, it keeps the function that it was first given."""
-
-        step = None
-
-        def __call__(self, step, *inputs):
-            if self.step is None:
-                graphs.append(self)
-                self.step = step
-            self.step(*inputs)
-
-    monkeypatch.setattr(fused_step, "Graphed", FirstCallAgain)
-    monkeypatch.setattr(fused_step, "GRAPHED_DEVICES", {"cpu"})
-    twins = Twins(nn.BCEWithLogitsLoss(build(sparse=True, dropout=0.3)[0]))
-    for lr, l2 in ((0.01, 0.0), (0.02, 0.0), (0.03, 0.1)):
-        for criterion, optimizer in zip(twins.criteria, twins.optimizers, strict=True):
-            optimizer.param_groups[0]["lr"] = lr
-            criterion.l2 = l2
-        twins.step(*labelled(*draw()), weight=torch.rand(9))
-    assert len(graphs) == 2

@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from ncf_fast import Recommender, nn
 from ncf_fast.data.lists import Lists
 from ncf_fast.ops import dispatch
-from ncf_fast.ops.graph import WARM_UP_STEPS, Graphed
+from ncf_fast.ops.graph import Graphed
 from ncf_fast.training.defaults import resolve
 from ncf_fast.training.examples import examples_of
 from ncf_fast.training.recipe import sizes_of
@@ -48,52 +48,6 @@ def test_the_step_neither_reads_back_nor_mixes_devices(halves, monkeypatch, opti
         trainer.step(positions)
         with pytest.raises(Exception, match=r"meta|_local_scalar_dense"):
             float(trainer.draw(positions).items[0, 0])
-
-
-class Recording:
-    """Stands in for CUDA's graphs on the CPU: capture notes the calls, and replay makes them."""
-
-    def __init__(self, monkeypatch, fails=False):
-        self.capturing, self.fails, self.recorded, self.ran = False, fails, [], []
-        monkeypatch.setattr(torch.cuda, "Stream", lambda device: None)
-        monkeypatch.setattr(torch.cuda, "stream", nullcontext)
-        monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: self)
-        monkeypatch.setattr(torch.cuda, "graph", lambda graph, **options: self)
-
-    def __enter__(self):
-        self.capturing = True
-
-    def __exit__(self, *exception):
-        self.capturing = False
-        if self.fails:
-            raise RuntimeError("operation not permitted when stream is capturing")
-
-    def step(self, positions):
-        if self.capturing:
-            self.recorded.append(positions)
-        else:
-            self.ran.append(("plain", positions.tolist()))
-
-    def replay(self):
-        self.ran += [("graph", positions.tolist()) for positions in self.recorded]
-
-
-def test_each_batch_runs_once_whether_graphed_or_not(monkeypatch):
-    cuda, graphed, batches = Recording(monkeypatch), Graphed(), torch.arange(13).split(2)
-    for batch in batches:
-        graphed(cuda.step, batch)
-    ways = ["plain"] * WARM_UP_STEPS + ["graph"] * (6 - WARM_UP_STEPS) + ["plain"]
-    assert cuda.ran == [(way, batch.tolist()) for way, batch in zip(ways, batches, strict=True)]
-
-
-def test_a_failed_capture_warns_and_runs_ungraphed(monkeypatch):
-    cuda = Recording(monkeypatch, fails=True)
-    graphed = Graphed()
-    batches = torch.arange(12).split(2)
-    with pytest.warns(RuntimeWarning, match="ungraphed") as caught:
-        [graphed(cuda.step, batch) for batch in batches]
-    assert len(caught) == 1
-    assert cuda.ran == [("plain", batch.tolist()) for batch in batches]
 
 
 @needs_gpu

@@ -20,13 +20,14 @@ from ..contract import (
 )
 from ..reference.steps import Operations, loop_over_steps, steps_per_call
 from . import first_use, operations, ranking, steps
-from .launch import INTERPRETED, is_abstract, raise_pending_index_error
+from .launch import INTERPRETED, is_abstract, raise_flagged_index_error, raise_pending_index_error
 
 __all__ = [
     "CHUNK_FACTOR",
     "NAME",
     "SUMS_IN_PLACE",
     "loss",
+    "raise_flagged_index_error",
     "raise_pending_index_error",
     "sample",
     "score",

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
 
-from ..contract import KernelError
+from ..contract import KernelError, is_capturing
 from .plan import Span
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -145,6 +145,12 @@ def raise_pending_index_error(device: torch.device | str) -> None:
         raise IndexError(f"an index in an earlier call on {device} was out of range for its table")
 
 
+def raise_flagged_index_error(device: torch.device) -> None:
+    """Raise for a bad index that is known by now. It waits only then, to report a batch once."""
+    if device in FAULTS and FAULTS[device].word[0]:
+        raise_pending_index_error(device)
+
+
 @contextmanager
 def watching_indices(like: Tensor, explain: Callable[[], None]) -> Iterator[Tensor]:
     """The flag for kernels on this tensor's device. `explain` raises for indices on the host."""
@@ -152,8 +158,8 @@ def watching_indices(like: Tensor, explain: Callable[[], None]) -> Iterator[Tens
         yield like.new_empty(1, dtype=torch.int32)
         return
     fault = fault_on(like.device)
-    if fault.word[0]:
-        raise_pending_index_error(like.device)  # waits, so that one bad batch is reported once
+    if not is_capturing(like):  # a wait would break the capture
+        raise_flagged_index_error(like.device)
     yield fault.flag
     if like.is_cpu and fault.take():
         explain()

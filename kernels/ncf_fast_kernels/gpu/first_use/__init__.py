@@ -25,6 +25,7 @@ from ...contract import (
     Rule,
     Seen,
     Table,
+    is_capturing,
 )
 from .. import tiling
 from ..launch import INTERPRETED, is_abstract
@@ -87,7 +88,7 @@ def check(
         return
     key = name, like.device, variant(arguments), detail
     if key not in VERDICTS:
-        if like.is_cuda and torch.cuda.is_current_stream_capturing():
+        if is_capturing(like):
             return  # a trial reads results back, which a graph cannot hold
         with CLOCK:
             CLOCK.announce()
