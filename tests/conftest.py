@@ -89,7 +89,7 @@ def data_dir():
 @pytest.fixture(scope="session")
 def halves():
     """Generated training and test interactions, with planted taste groups."""
-    return split(planted_interactions(300, 160, 16), random_state=0)
+    return split(planted_interactions(300, 160, 16), method="random", random_state=0)
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,10 @@
 import io
 import json
-import math
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -82,7 +82,7 @@ def test_an_event_log_from_stdin_or_several_files(run, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO(log))
     said = run(f"split - {flags} --weight-transform log").err
     assert "stdin: took 'user' as user, 'item' as item, 'event' as event, 'day' as time" in said
-    assert pd.read_csv("a.csv")["weight"].tolist() == pytest.approx([math.log(7)])
+    assert pd.read_csv("a.csv")["weight"].cumsum().tolist() == pytest.approx(np.log([2, 7]))
     Path("1.csv").write_text(log)
     Path("2.csv").write_text(log.replace("\n1,", "\n2,"))
     run(f"split 1.csv 2.csv {flags} --no-weight --since 2")
@@ -93,7 +93,8 @@ def test_evaluating_repeats_and_among_given_items(run, trained):
     def recall(flags):
         return json.loads(run(f"evaluate model --json {flags}").out)["recall@10"]
 
-    assert recall("train.csv") == 0 < recall("train.csv --no-exclude-seen")
+    assert recall("train.csv test.csv") == recall("test.csv")
+    assert recall("train.csv --no-exclude-seen") > 0
     assert recall("test.csv") < recall(f"test.csv --items {' '.join(trained.item_ids_[:5])}") == 1
 
 

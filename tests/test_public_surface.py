@@ -15,7 +15,7 @@ from ncf_fast_benchmarks.cli import build_parser as bench_parser
 PINNED = Path(__file__).parent / "fixtures" / "public-surface.json"
 RELEASED = PINNED.with_name("released-surface.json")
 # Each of these is still taken when it is given, and has its line in CHANGELOG.md. Sorted.
-CHANGED_DEFAULTS = []
+CHANGED_DEFAULTS = ["ncf_fast.split: *:method='random'"]
 
 
 def parameters(function):

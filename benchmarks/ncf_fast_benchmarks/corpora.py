@@ -29,7 +29,7 @@ def _gowalla(folder: Path) -> Corpus:
 
 
 def _at_random(data: Interactions) -> Corpus:
-    return Corpus(*split(data, random_state=0))
+    return Corpus(*split(data, method="random", random_state=0))
 
 
 def _a_fifth_of(name: str) -> Callable[[Path], Corpus]:

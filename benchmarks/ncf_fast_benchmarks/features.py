@@ -57,7 +57,7 @@ def _read(name: str, root: Path) -> tuple[Interactions, Features]:
 def task_of(name: str, protocol: str, root: Path) -> Task:
     data, features = _read(name, root)
     if protocol == "known":
-        return Task(*split(data, random_state=0), features)
+        return Task(*split(data, method="random", random_state=0), features)
     is_cold = np.random.default_rng(0).permutation(data.num_items) < data.num_items // 10
     train, test = data.select(~is_cold[data.item_rows]), data.select(is_cold[data.item_rows])
     return Task(train, test, features, test.item_ids.values)

@@ -45,7 +45,7 @@ def _epochs(
 
 
 def run(corpus: str, data: Interactions, device: torch.device, epochs: int) -> list[dict[str, Any]]:
-    train, held_out = split(data, test_size=0.1, random_state=0)
+    train, held_out = split(data, method="random", test_size=0.1, random_state=0)
     names = ("torch_dense", "torch_sparse", "ncf_fast")
     # An epoch of each in turn, so that a drifting machine treats all alike.
     rounds = list(

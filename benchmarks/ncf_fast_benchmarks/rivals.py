@@ -154,7 +154,7 @@ def tuned(name: str, data: Interactions, k: int) -> dict[str, float]:
     rival = RIVALS[name]
     if name == YARDSTICK:
         return {setting: values[0] for setting, values in rival.grid.items()}
-    train, validation = split(data, test_size=VALIDATION_SHARE, random_state=1)
+    train, validation = split(data, method="random", test_size=VALIDATION_SHARE, random_state=1)
     matrix = matrix_of(train)
 
     def recall(**settings: float) -> float:

@@ -13,7 +13,7 @@ def run(arguments: Namespace) -> None:
     print(f"Generated (synthetic) data: {data.num_users:,} listeners, {data.num_items:,} tracks.")
     print("Each listener favours one genre. The ids show it to you, but not to the model.")
     print("Training with no options. A first run also compiles the kernels.\n", flush=True)
-    train, test = split(data, random_state=0)
+    train, test = split(data, method="random", random_state=0)
     recommender = Recommender(random_state=0).fit(train, show_progress=True)
 
     print("\nOn held-out plays, ranking the whole catalog:")

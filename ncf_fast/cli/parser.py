@@ -125,7 +125,7 @@ def _add_split(parser: ArgumentParser) -> None:
     add("data", nargs="+", metavar="DATA", help=DATA_HELP)
     add("--train", required=True, metavar="FILE", help=".csv, .tsv or .parquet")
     add("--test", required=True, metavar="FILE")
-    add("--method", choices=("random", "last", "time"), default="random")
+    add("--method", choices=("random", "last", "time"), help="default: last with times, or random")
     add("--test-size", type=share_or_count, default=0.2, metavar="X", help="default: 0.2")
     add("--random-state", type=int, metavar="N")
     add_read_flags(parser)

@@ -28,8 +28,9 @@ from .write import write_table
 class Interactions:
     """Distinct (user, item) pairs, with a weight and a timestamp each if given.
 
-    A repeated pair is merged: its weights add up and its earliest timestamp stands. Ids are
-    numbered in sorted order, and pairs are sorted by user row, then item row.
+    A repeated pair is merged: its weights add up and its earliest timestamp stands. With
+    timestamps its events are kept too, for splits to cut. Ids are numbered in sorted order, and
+    pairs are sorted by user row, then item row.
 
     Args:
         users: A user id for each pair, as integers or text.
@@ -217,27 +218,31 @@ class Interactions:
 
     def to_frame(self) -> pd.DataFrame:
         """Return the columns user and item, then weight and timestamp where present."""
-        return self._to_table().to_pandas()
+        return self._table(slice(None), self.weights, self.timestamps).to_pandas()
 
     def write(self, path: str | os.PathLike[str]) -> None:
-        """Write a file that `read` restores.
+        """Write a file that `read` restores: a row for each pair or, with timestamps, each event.
 
         Args:
             path: A name that ends in .csv, .tsv or .parquet, and optionally then in .gz.
         """
-        table = self._to_table()
-        if self._pairs.input_order is not None:
-            # Ties in time keep their order.
-            table = table.take(np.argsort(self._pairs.input_order))
+        if self.timestamps is None:
+            table = self._table(slice(None), self.weights, None)
+        else:
+            events = self._pairs.events()
+            table = self._table(events.pair_rows, events.additive_weights(), events.timestamps)
+            table = table.take(np.argsort(events.input_order))  # Ties in time keep their order.
         with naming_file(path):
             write_table(table, Path(path))
 
-    def _to_table(self) -> pa.Table:
+    def _table(
+        self, pairs: np.ndarray | slice, weights: np.ndarray | None, timestamps: np.ndarray | None
+    ) -> pa.Table:
         columns = {
-            "user": self.user_ids.to_arrow().take(self.user_rows),
-            "item": self.item_ids.to_arrow().take(self.item_rows),
-            "weight": self.weights,
-            "timestamp": self.timestamps,
+            "user": self.user_ids.to_arrow().take(self.user_rows[pairs]),
+            "item": self.item_ids.to_arrow().take(self.item_rows[pairs]),
+            "weight": weights,
+            "timestamp": timestamps,
         }
         return pa.table({name: values for name, values in columns.items() if values is not None})
 
@@ -268,8 +273,16 @@ class Interactions:
 
     @property
     def timestamps(self) -> np.ndarray | None:
-        """Each pair's time, if any: numbers as int64 or float64, dates as datetime64 in UTC."""
+        """Each pair's earliest time, if any: int64, float64, or datetime64 in UTC."""
         return self._pairs.timestamps
+
+    @property
+    def latest_timestamps(self) -> np.ndarray | None:
+        """Each pair's latest time, which differs from `timestamps` where the pair recurs."""
+        events = self._pairs.repeats
+        if events is None or events.timestamps is None:
+            return self.timestamps
+        return events.per_pair(np.maximum, events.timestamps)
 
     @property
     def num_users(self) -> int:
@@ -291,6 +304,10 @@ class Interactions:
 
 def pairs_of(data: Interactions) -> Pairs:
     return data._pairs
+
+
+def select_events(data: Interactions, keep: np.ndarray) -> Interactions:
+    return Interactions._of(data._pairs.select_events(keep))
 
 
 def as_interactions(data: Any) -> Interactions:

@@ -5,10 +5,53 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
 from ..common.messages import counted, logger
 from .ids import Ids, number_ids
 from .values import check_weights
+
+
+@dataclass(frozen=True)
+class Events:
+    """The rows that were merged into pairs, grouped by pair in the pairs' order."""
+
+    is_new_pair: np.ndarray
+    weights: np.ndarray | None
+    timestamps: np.ndarray | None
+    input_order: np.ndarray
+    log_weights: bool = False  # A pair's weight is log(1 + sum), and not the sum.
+
+    @property
+    def pair_rows(self) -> np.ndarray:
+        return np.cumsum(self.is_new_pair) - 1
+
+    def per_pair(self, reduction: np.ufunc, values: np.ndarray) -> np.ndarray:
+        """Reduce a value for each event to one for each pair."""
+        if self.is_new_pair.all():
+            return values
+        return reduction.reduceat(values, np.flatnonzero(self.is_new_pair))
+
+    def ranks_in_time(self) -> np.ndarray:
+        """Each event's place in time, ties going by the order of the input."""
+        assert self.timestamps is not None
+        ranks = np.empty(len(self.timestamps), np.int64)
+        ranks[np.lexsort((self.input_order, self.timestamps))] = np.arange(len(ranks))
+        return ranks
+
+    def additive_weights(self) -> np.ndarray | None:
+        """What each event added to its pair's weight when it happened."""
+        if self.weights is None or not self.log_weights:
+            return self.weights
+        in_time = np.argsort(self.ranks_in_time())
+        sums = np.empty_like(self.weights)
+        sums[in_time] = pd.Series(self.weights[in_time]).groupby(self.pair_rows[in_time]).cumsum()
+        return np.log1p(self.weights / (1 + sums - self.weights))
+
+    def select(self, keep: np.ndarray) -> Events:
+        is_new_pair = np.diff(self.pair_rows[keep], prepend=-1) > 0
+        weights, timestamps = _take(self.weights, keep), _take(self.timestamps, keep)
+        return Events(is_new_pair, weights, timestamps, self.input_order[keep], self.log_weights)
 
 
 @dataclass(frozen=True)
@@ -22,18 +65,40 @@ class Pairs:
     # Each pair's place in the input, kept with timestamps to break their ties.
     input_order: np.ndarray | None = None
     why_no_timestamps: str = "the data has none"
+    repeats: Events | None = None  # Kept only with timestamps, and only if some pair recurs.
 
     def __len__(self) -> int:
         return len(self.user_rows)
+
+    def events(self) -> Events:
+        """The events of merged pairs that have timestamps."""
+        assert self.input_order is not None
+        if self.repeats is not None:
+            return self.repeats
+        return Events(np.ones(len(self), bool), self.weights, self.timestamps, self.input_order)
 
     def select(self, keep: np.ndarray) -> Pairs:
         """Keep the pairs where the mask is true, and only the ids that they use."""
         user_ids, user_rows = _renumber(self.user_ids, self.user_rows[keep])
         item_ids, item_rows = _renumber(self.item_ids, self.item_rows[keep])
         extras = (self.weights, self.timestamps, self.input_order)
-        weights, timestamps, order = (None if extra is None else extra[keep] for extra in extras)
-        why = self.why_no_timestamps
-        return Pairs(user_ids, item_ids, user_rows, item_rows, weights, timestamps, order, why)
+        weights, timestamps, order = (_take(extra, keep) for extra in extras)
+        why, repeats = self.why_no_timestamps, self.repeats
+        repeats = None if repeats is None else repeats.select(keep[repeats.pair_rows])
+        return Pairs(
+            user_ids, item_ids, user_rows, item_rows, weights, timestamps, order, why, repeats
+        )
+
+    def select_events(self, keep: np.ndarray) -> Pairs:
+        """The pairs as they would be if only the events where the mask is true had happened."""
+        events = self.events()
+        occurring = replace(self, repeats=None).select(events.per_pair(np.logical_or, keep))
+        return occurring._made_of(events.select(keep))
+
+    def with_log_weights(self) -> Pairs:
+        assert self.weights is not None
+        repeats = None if self.repeats is None else replace(self.repeats, log_weights=True)
+        return replace(self, weights=np.log1p(self.weights), repeats=repeats)
 
     def retyped(self) -> Pairs:
         """Make ids integers where the only text, such as "Total", was in rows now dropped."""
@@ -72,17 +137,27 @@ class Pairs:
         merged = replace(self, user_rows=user_rows, item_rows=item_rows)
         if order is None:
             return merged
-        starts = np.flatnonzero(is_first)
         if self.weights is not None:
             check_weights(self.weights)
-            sums = np.add.reduceat(self.weights[order], starts)
-            check_weights(sums)
-            merged = replace(merged, weights=sums.astype(np.float32))
-        if self.timestamps is not None:
-            earliest = np.minimum.reduceat(self.timestamps[order], starts)
-            first_seen = np.minimum.reduceat(order, starts)
-            merged = replace(merged, timestamps=earliest, input_order=first_seen)
-        return merged
+        weights, timestamps = _take(self.weights, order), _take(self.timestamps, order)
+        return merged._made_of(Events(is_first, weights, timestamps, order))
+
+    def _made_of(self, events: Events) -> Pairs:
+        """These pairs with the weights and times that their events give them."""
+        weights = None
+        if events.weights is not None:
+            weights = events.per_pair(np.add, events.weights)
+            check_weights(weights)
+            weights = weights.astype(np.float32)
+        if events.timestamps is None:
+            return replace(self, weights=weights)
+        return replace(
+            self,
+            weights=np.log1p(weights) if weights is not None and events.log_weights else weights,
+            timestamps=events.per_pair(np.minimum, events.timestamps),
+            input_order=events.per_pair(np.minimum, events.input_order),
+            repeats=None if events.is_new_pair.all() else events,
+        )
 
     def _without_zeros(self, weights: np.ndarray) -> Pairs:
         """A weight of 0 is no interaction, as in a sparse matrix."""
@@ -104,6 +179,10 @@ class Pairs:
             if enough.all():
                 return self.select(keep)
             keep[keep] = enough
+
+
+def _take(values: np.ndarray | None, index: np.ndarray) -> np.ndarray | None:
+    return None if values is None else values[index]
 
 
 def _sort_with_order(keys: np.ndarray) -> np.ndarray:

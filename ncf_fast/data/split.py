@@ -1,11 +1,12 @@
 """Divide interactions into a training side and a test side."""
 
+from functools import partial
 from numbers import Integral, Real
 
 import numpy as np
 
 from ..common.messages import option
-from .interactions import Interactions, pairs_of
+from .interactions import Interactions, check_is_interactions, pairs_of, select_events
 
 SPLIT_METHODS = ("random", "last", "time")
 
@@ -13,38 +14,40 @@ SPLIT_METHODS = ("random", "last", "time")
 def split(
     data: Interactions,
     *,
-    method: str = "random",
+    method: str | None = None,
     test_size: float = 0.2,
     random_state: int | np.random.Generator | None = None,
 ) -> tuple[Interactions, Interactions]:
-    """Return ``(train, test)``, with every pair on exactly one side.
+    """Return ``(train, test)``, with every event on exactly one side.
+
+    A split in time cuts at the first held-out pair, so a pair that recurs after the cut is on both
+    sides, each with the weights and times of its own events.
 
     Args:
         data: The pairs to divide.
         method: "random" and "last" hold out each user's random or latest pairs, and leave every
-            user one to train on. "time" holds out the latest pairs of all.
+            user one to train on. "time" holds out the latest pairs of all. None is "last" if
+            there are timestamps that differ, and else "random".
         test_size: A float is a share. An integer is a count per user, or for "time" a count in all.
         random_state: A seed or a NumPy generator, for "random".
     """
+    check_is_interactions(data)
+    if method is None:
+        method = "last" if _has_order_in_time(data) else "random"
     if method not in SPLIT_METHODS:
         raise ValueError(f"{option('method')} must be random, last or time, not {method!r}")
     _check_test_size(test_size)
     if method == "random":
         held = hold_out(data.user_rows, test_size, np.random.default_rng(random_state))
-    elif method == "last":
-        held = _hold_out_latest(data.user_rows, _rank_in_time(data, method), test_size)
     else:
-        held = _hold_out_latest(
-            np.zeros(len(data), np.int32), _rank_in_time(data, method), test_size
-        )
-        if isinstance(test_size, Integral) and test_size >= len(data):
-            raise ValueError(f"{option('test_size')} must be below the {len(data):,} pairs")
+        held = _late_events(data, method, test_size)
     if not held.any():
         raise ValueError(
             f"the test side would be empty: {option('test_size')} is too small, "
             "or no user has two interactions"
         )
-    return data.select(~held), data.select(held)
+    select = data.select if method == "random" else partial(select_events, data)
+    return select(~held), select(held)
 
 
 def hold_out(user_rows: np.ndarray, test_size: float, rng: np.random.Generator) -> np.ndarray:
@@ -62,23 +65,35 @@ def _check_test_size(test_size: float) -> None:
         )
 
 
-def _rank_in_time(data: Interactions, method: str) -> np.ndarray:
-    """Each pair's place in time, ties going by the order of the input."""
+def _has_order_in_time(data: Interactions) -> bool:
+    earliest, latest = data.timestamps, data.latest_timestamps
+    return earliest is not None and latest is not None and earliest.min() < latest.max()
+
+
+def _late_events(data: Interactions, method: str, test_size: float) -> np.ndarray:
+    """Mark the events from the first held-out pair on: each user's own, or the first of all."""
     pairs = pairs_of(data)
-    if pairs.timestamps is None or pairs.input_order is None:
+    if pairs.timestamps is None:
         raise ValueError(f"the {method!r} split needs timestamps, but {pairs.why_no_timestamps}")
-    if (pairs.timestamps == pairs.timestamps[0]).all():
+    if not _has_order_in_time(data):
         raise ValueError(
             f"the {method!r} split needs timestamps that differ, but all are "
             f"{pairs.timestamps[0]}; pass {option('method', 'random')}"
         )
-    ranks = np.empty(len(pairs), np.int64)
-    ranks[np.lexsort((pairs.input_order, pairs.timestamps))] = np.arange(len(pairs))
-    return ranks
+    if method == "time" and isinstance(test_size, Integral) and test_size >= len(data):
+        raise ValueError(f"{option('test_size')} must be below the {len(data):,} pairs")
+    groups = data.user_rows if method == "last" else np.zeros(len(data), np.int32)
+    events = pairs.events()
+    ranks = events.ranks_in_time()
+    first_ranks = events.per_pair(np.minimum, ranks)
+    held = _hold_out_latest(groups, first_ranks, test_size)
+    cuts = np.full(groups[-1] + 1, len(ranks))
+    np.minimum.at(cuts, groups[held], first_ranks[held])
+    return ranks >= cuts[groups][events.pair_rows]
 
 
 def _hold_out_latest(groups: np.ndarray, ranks: np.ndarray, test_size: float) -> np.ndarray:
-    """Mark the highest ranks in each group. ``groups`` is sorted; ``ranks`` is a permutation."""
+    """Mark the highest ranks in each group. ``groups`` is sorted; ``ranks`` are distinct."""
     sizes = np.bincount(groups)
     sizes = sizes[sizes > 0]
     ends = np.cumsum(sizes)
@@ -88,5 +103,5 @@ def _hold_out_latest(groups: np.ndarray, ranks: np.ndarray, test_size: float) ->
         # Rounding the running total keeps the overall share, even when every user is small.
         quotas = np.diff(np.floor(ends * test_size + 0.5).astype(np.int64), prepend=0)
     last_kept = ends - 1 - np.minimum(quotas, sizes - 1)
-    keys = groups.astype(np.int64) * len(groups) + ranks
+    keys = groups.astype(np.int64) * (ranks.max(initial=0) + 1) + ranks
     return keys > np.repeat(np.sort(keys)[last_kept], sizes)

@@ -45,7 +45,7 @@ def held_out(
     masked: Lists,
     among: np.ndarray | None = None,
 ) -> HeldOut:
-    """The pairs of known users, or only those whose item rows are `among` these."""
+    """Known users' pairs that are not `masked`, or only those with item rows `among` these."""
     users, items = rows_of(test, user_ids, item_ids)
     counted_pairs = users >= 0
     if not counted_pairs.any():
@@ -55,14 +55,20 @@ def held_out(
         counted_pairs &= np.isin(items, among)
         if not counted_pairs.any():
             raise ValueError("no held-out pair of a known user has one of the given items")
-    users, places, totals = np.unique(users[counted_pairs], return_inverse=True, return_counts=True)
-    items = items[counted_pairs]
-    repeats = np.count_nonzero(masked.of_users(users).find(places, items) >= 0)
+    users, items = users[counted_pairs], items[counted_pairs]
+    is_new = masked.find(users, items) < 0  # No list can hold the others, whatever the model.
+    if not is_new.any():
+        raise ValueError(
+            "every held-out pair is also in the training data; hold some out with split, "
+            "or evaluate repeats with exclude_seen=False"
+        )
+    users, places, totals = np.unique(users[is_new], return_inverse=True, return_counts=True)
+    items = items[is_new]
     _warn("skipped %s that training never saw", strangers, "held-out user")
     unknown = np.count_nonzero(items < 0)
     _warn("%s with an item that training never saw: counted as missed", unknown, "held-out pair")
-    repeated = "%s also in the training data: full ranking counts those as missed"
-    _warn(repeated + ", unless evaluate has exclude_seen=False", repeats, "held-out pair")
+    repeated = "skipped %s also in the training data; evaluate counts those with exclude_seen=False"
+    _warn(repeated, np.count_nonzero(~is_new), "held-out pair")
     return HeldOut(users, Lists.of(places[items >= 0], items[items >= 0], len(users)), totals)
 
 

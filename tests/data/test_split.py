@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 from ncf_fast.data import Interactions, planted_interactions, split
@@ -22,15 +23,68 @@ def test_sides_partition_the_pairs(data, method):
     assert test.num_items == len({item for _, item in pairs(test)})
 
 
-@pytest.mark.parametrize("method", SPLIT_METHODS)
-def test_a_repeated_pair_is_on_one_side(method):
+def rows(data):
+    return data.to_frame().assign(latest=data.latest_timestamps).to_numpy(object).tolist()
+
+
+def test_a_random_split_keeps_the_events_of_a_pair_together():
     data = Interactions([1] * 4, list("aaba"), timestamps=[1, 2, 3, 4])
-    train, test = split(data, method=method, test_size=0.5, random_state=0)
-    assert sorted([*pairs(train), *pairs(test)]) == [(1, "a"), (1, "b")]
+    train, test = split(data, method="random", test_size=0.5, random_state=0)
+    assert sorted(rows(train) + rows(test)) == [[1, "a", 1, 4], [1, "b", 3, 3]]
+
+
+def test_a_later_purchase_does_not_weigh_in_training(read):
+    log = "user,item,event,timestamp\n1,10,view,100\n2,11,view,110\n1,11,view,120\n"
+    log += "2,12,view,130\n2,10,view,200\n1,10,buy,300\n"
+    train, test = split(read(log, event_weights={"view": 1, "buy": 5}), method="time", test_size=1)
+    assert train.weights.tolist() == [1, 1, 1, 1]
+    assert train.latest_timestamps.tolist() == [100, 120, 110, 130]
+    assert rows(test) == [[1, 10, 5, 300, 300], [2, 10, 1, 200, 200]]
+
+
+def event_log():
+    rng = np.random.default_rng(0)
+    highs = {"user": 8, "item": 12, "weight": 9, "timestamp": 60}
+    return pd.DataFrame({name: rng.integers(1, high, 300) for name, high in highs.items()})
+
+
+@pytest.mark.parametrize("transform", [None, "log"])
+@pytest.mark.parametrize("method", ["last", "time"])
+def test_each_side_is_what_its_own_events_would_give(method, transform):
+    options = {"weight_transform": transform}
+    log = event_log().sort_values("timestamp", kind="stable")
+    firsts = log.drop_duplicates(["user", "item"])
+    group = (lambda frame: frame["user"]) if method == "last" else lambda frame: frame["user"] * 0
+    is_held = log.index.isin(firsts.groupby(group(firsts)).tail(3).index)
+    is_late = pd.Series(is_held, log.index).groupby(group(log)).cummax()
+    sides = split(Interactions.from_frame(event_log(), **options), method=method, test_size=3)
+    for side, events in zip(sides, (log[~is_late], log[is_late]), strict=True):
+        expected = Interactions.from_frame(events, **options)
+        assert rows(side) == rows(expected)
+        assert rows(split(side, test_size=1)[0]) == rows(split(expected, test_size=1)[0])
+
+
+@pytest.mark.parametrize("transform", [None, "log"])
+def test_a_written_file_splits_as_the_data_does(tmp_path, transform):
+    data = Interactions.from_frame(event_log(), weight_transform=transform, min_item_count=7)
+    data.write(tmp_path / "log.csv")
+    again = Interactions.read(tmp_path / "log.csv")
+    np.testing.assert_allclose(rows(again), rows(data), rtol=1e-6)
+    np.testing.assert_allclose(rows(split(again)[0]), rows(split(data)[0]), rtol=1e-6)
+
+
+def test_the_default_is_last_wherever_times_differ(data):
+    assert pairs(split(data, random_state=0)[1]) == pairs(split(data, method="last")[1])
+    frame = data.to_frame()
+    at_random = pairs(split(data, method="random", random_state=0)[1])
+    for untimed in (frame[["user", "item"]], frame.assign(timestamp=0)):
+        assert pairs(split(Interactions.from_frame(untimed), random_state=0)[1]) == at_random
 
 
 def test_the_seed_decides_a_random_split(data):
-    first, again, other = (pairs(split(data, random_state=seed)[1]) for seed in (0, 0, 1))
+    first, again, other = (
+        pairs(split(data, method="random", random_state=seed)[1]) for seed in (0, 0, 1)
+    )
     assert first == again != other
 
 

@@ -161,8 +161,10 @@ def test_repeats_count_when_seen_items_stay_in(caplog):
     with caplog.at_level(logging.WARNING):
         assert evaluate(model, test, k=1, exclude_seen=False)["hr@1"] == 1
         assert not caplog.text
-        assert evaluate(model, test, k=1)["hr@1"] == 0
-    assert "exclude_seen=False" in caplog.text
+        assert evaluate(model, Interactions([0, 0], [0, 1]), k=2)["recall@2"] == 1
+    assert "skipped 1 held-out pair also in the training data" in caplog.text
+    with pytest.raises(ValueError, match="exclude_seen=False"):
+        evaluate(model, test, k=1)
     sampled = evaluate(model, Interactions([0], [1]), k=1, negatives=9, exclude_seen=False)
     assert sampled["sampled_hr@1"] == 0
 

@@ -67,7 +67,7 @@ assert cli.main(["warm-up"]) == 0
 warmed = compiled()
 assert warmed and all(warmed.values()), warmed
 
-train, test = split(planted_interactions(200, 100, 12), random_state=0)
+train, test = split(planted_interactions(200, 100, 12), method="random", random_state=0)
 for options in (
     {},
     {"model": "mlp", "loss": "bce", "batch_norm": True, "dropout": 0.1, "optimizer": "adam"},

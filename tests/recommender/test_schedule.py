@@ -33,7 +33,7 @@ def niches():
     places = rng.integers(2000, size=(800, 3))[users, rng.integers(3, size=len(users))]
     items = (places + rng.laplace(scale=6, size=len(users)).astype(int)) % 2000
     is_taken = rng.random(len(users)) < rng.uniform(0.1, 1, 2000)[items]
-    return split(Interactions(users[is_taken], items[is_taken]), random_state=0)
+    return split(Interactions(users[is_taken], items[is_taken]), method="random", random_state=0)
 
 
 def phases(model):
@@ -210,7 +210,7 @@ def test_a_useless_tower_is_left_out_and_never_ranked_through(halves, capsys, mo
 
 def test_a_tower_that_helps_is_kept_and_leaves_the_gmf_part_alone(capsys):
     """An untrained GMF part leaves everything to learn."""
-    train, test = split(planted_interactions(1000, 160, 16), random_state=0)
+    train, test = split(planted_interactions(1000, 160, 16), method="random", random_state=0)
     options = {"initialization": "random", "smoothing": 0, "epochs": 0, "random_state": 0}
     alone = Recommender(**options).fit(train)
     model = Recommender(**options).fit(train, validation=test, show_progress=True)

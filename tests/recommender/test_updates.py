@@ -15,7 +15,7 @@ def pairs(frame):
 
 @pytest.mark.parametrize("options", [{}, {"model": "mf", "l2": 0.05}], ids=str)
 def test_small_updates_do_not_harm_those_who_are_not_in_them(options):
-    halves = split(planted_interactions(600, 500, 30), random_state=0)
+    halves = split(planted_interactions(600, 500, 30), method="random", random_state=0)
     train, test = (half.to_frame() for half in halves)
     late = np.random.default_rng(0).permutation(train["user"].unique())[:180]
     model = Recommender(**options, random_state=0).fit(pairs(train[~train["user"].isin(late)]))
@@ -48,7 +48,7 @@ def test_an_update_copies_each_table_once(monkeypatch):
 def test_thirty_updates_on_ml_100k_keep_up_with_a_refit(data_dir):
     """A random fifth is held out. Of the rest, the last 30% by time arrives in thirty calls."""
     data = Interactions.read(data_dir / "ml-100k" / "u.data")
-    train, test = (half.to_frame() for half in split(data, random_state=0))
+    train, test = (half.to_frame() for half in split(data, method="random", random_state=0))
     train = train.sort_values("timestamp", kind="stable")
     cut = int(0.7 * len(train))
     model = Recommender(random_state=0).fit(pairs(train[:cut]))

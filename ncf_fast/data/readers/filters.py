@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -141,7 +141,7 @@ def with_final_weights(pairs: Pairs, filters: Filters, are_unasked: bool) -> Pai
     if weights is None:
         return pairs
     if filters.weight_transform is not None:
-        return replace(pairs, weights=np.log1p(weights))
+        return pairs.with_log_weights()
     median, largest = float(np.median(weights[:: len(weights) // 10_000 + 1])), weights.max()
     is_heavy = largest > _HEAVY_TAIL * median
     if is_heavy or are_unasked:
