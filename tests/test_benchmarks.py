@@ -3,6 +3,9 @@
 import copy
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +13,7 @@ import torch
 from scipy.sparse import csr_matrix
 
 from ncf_fast import evaluate
-from ncf_fast_benchmarks import corpora, measure, rivals, steppers, workload
+from ncf_fast_benchmarks import corpora, measure, rivals, steppers, variants, workload
 from ncf_fast_benchmarks.cli import main
 
 TINY = "--quick --tables 300x200"
@@ -79,6 +82,32 @@ def test_train_checks_each_way_under_other_losses_and_models(tmp_path, monkeypat
     assert {row["implementation"] for row in rows["results"]} == names
 
 
+@pytest.mark.parametrize("flags", ["--shape paper", "--shape default --shared-negatives"])
+def test_the_adagrad_baseline_is_checked_and_can_be_the_best(tmp_path, monkeypatch, flags):
+    monkeypatch.setattr(workload, "DEFAULT_PAIRS", 2000)
+    monkeypatch.setattr(workload, "POOL_PAIRS", 2000)
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    monkeypatch.setattr(measure, "fresh_process", lambda: ThreadPoolExecutor(1))
+    line = f"train {TINY} --batch-size 64 {flags} --only ncf_fast torch_compile_adagrad"
+    ours = saved_by(line, tmp_path)["results"][0]
+    assert ours["best_baseline"] == "torch_compile_adagrad"
+    assert ours["speedup_over_pytorch"] == ours["speedup"]
+
+
+def test_the_adagrad_baseline_moves_a_row_that_occurs_once_as_we_do(monkeypatch):
+    monkeypatch.setattr(workload, "POOL_PAIRS", 2000)
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    work = workload.Workload(workload.Case("paper", 300, 200, torch.device("cpu")), 64)
+    head, items, changes = work.trainer.model.head.clone(), work.trainer.learner.parameters[1], []
+    for name in ("torch_compile_adagrad", "ncf_fast_adagrad"):
+        stepper, batch = variants.VARIANTS[name](work), work.restart(head)
+        before = items.clone()
+        stepper.step(batch)
+        changes.append((items - before)[batch.item_ids.bincount(minlength=200) == 1])
+    assert changes[0].abs().max() > workload.LEARNING_RATE
+    torch.testing.assert_close(*changes, rtol=1e-3, atol=1e-6)
+
+
 def test_a_wrong_implementation_is_never_timed(monkeypatch):
     def wrong(work, update):
         right = steppers.torch_dense(work, update)
@@ -143,6 +172,26 @@ def test_rivals_are_measured_as_we_are(trained, halves):
 
     theirs, ours = rivals.metrics_of(scores, *halves, 10), evaluate(trained, halves[1])
     assert theirs == pytest.approx({name: ours[name] for name in ("recall@10", "ndcg@10")})
+
+
+def test_implicits_gpu_als_joins_where_it_can_run(monkeypatch, halves):
+    on_gpu = pytest.importorskip("implicit.gpu.als")
+    assert "no GPU" in rivals.why_not("als-gpu", halves[0])
+
+    def fit(self, matrix, show_progress):
+        self.user_factors, self.item_factors = (
+            SimpleNamespace(to_numpy=partial(np.ones, (rows, self.factors)))
+            for rows in matrix.shape
+        )
+
+    monkeypatch.setattr("implicit.gpu.HAS_CUDA", True)
+    monkeypatch.setattr("implicit.gpu.HAS_RMM", True)
+    monkeypatch.setattr(on_gpu.AlternatingLeastSquares, "fit", fit)
+    rival = rivals.RIVALS["als-gpu"]
+    settings = {name: values[0] for name, values in rival.grid.items()}
+    scores = rival.fit(rivals.matrix_of(halves[0]), 0, **settings)(np.arange(2))
+    assert rivals.why_not("als-gpu", halves[0]) is None
+    assert scores.tolist() == [[settings["factors"]] * halves[0].num_items] * 2
 
 
 def test_tuning_climbs_a_ridge_to_its_top():

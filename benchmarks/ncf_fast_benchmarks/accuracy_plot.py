@@ -9,6 +9,7 @@ LABELS = {
     "als": "implicit's ALS, tuned",
     "bm25": "implicit's BM25 kNN, tuned",
     "als-192": "implicit's ALS, 192 factors, not tuned",
+    "als-gpu": "implicit's GPU ALS, tuned",
 }
 
 

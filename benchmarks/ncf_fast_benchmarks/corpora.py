@@ -36,7 +36,7 @@ def _a_fifth_of(name: str) -> Callable[[Path], Corpus]:
     """Every pair counts once, since the rivals are given no weights either."""
 
     def read(folder: Path) -> Corpus:
-        pairs = Interactions.read(folder / name).to_frame()
+        pairs = Interactions.read(folder / name, weight=False).to_frame()
         return _at_random(Interactions(pairs.user, pairs.item))
 
     return read

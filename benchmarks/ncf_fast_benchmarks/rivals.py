@@ -1,6 +1,7 @@
 """The models to beat, EASE and implicit's ALS and BM25 kNN, and the grids they are tuned on."""
 
 from collections.abc import Callable
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -54,6 +55,15 @@ def als(matrix: csr_matrix, seed: int, **settings: Any) -> Scores:
     return lambda users: model.user_factors[users] @ model.item_factors.T
 
 
+def als_on_gpu(matrix: csr_matrix, seed: int, **settings: Any) -> Scores:
+    from implicit.gpu.als import AlternatingLeastSquares
+
+    model = AlternatingLeastSquares(**settings, random_state=seed)
+    model.fit(matrix, show_progress=False)
+    user_factors, item_factors = model.user_factors.to_numpy(), model.item_factors.to_numpy()
+    return lambda users: user_factors[users] @ item_factors.T
+
+
 def bm25(matrix: csr_matrix, seed: int, **settings: Any) -> Scores:
     from implicit.nearest_neighbours import BM25Recommender
 
@@ -69,22 +79,19 @@ class Rival(NamedTuple):
     is_random: bool = False
 
 
+ALS_GRID: dict[str, tuple[float, ...]] = {
+    "regularization": (0.1, 1, 3, 10, 30, 100, 300),
+    "alpha": (1, 2, 4, 8, 16, 32, 64),
+    "factors": (16, 32, 64, 128, 192, 256),
+}
 RIVALS = {
     "ease": Rival(
         ease,
         "EASE, dense item-to-item weights",
         {"regularization": (3, 10, 30, 100, 300, 1000, 3000)},
     ),
-    "als": Rival(
-        als,
-        "implicit's ALS, 15 iterations",
-        {
-            "regularization": (0.1, 1, 3, 10, 30, 100, 300),
-            "alpha": (1, 2, 4, 8, 16, 32, 64),
-            "factors": (16, 32, 64, 128, 192, 256),
-        },
-        is_random=True,
-    ),
+    "als": Rival(als, "implicit's ALS, 15 iterations", ALS_GRID, is_random=True),
+    "als-gpu": Rival(als_on_gpu, "implicit's GPU ALS, 15 iterations", ALS_GRID, is_random=True),
     "bm25": Rival(
         bm25,
         "implicit's item kNN with BM25 weights",
@@ -100,10 +107,14 @@ RIVALS = {
 
 def why_not(name: str, data: Interactions) -> str | None:
     """Why a rival cannot run on this data, or None."""
-    if name != "ease":
-        return None if find_spec("implicit") else "implicit is not installed"
-    too_large = min(data.num_users, data.num_items) > MOST_EASE_ROWS
-    return f"there are over {MOST_EASE_ROWS:,} users and items" if too_large else None
+    if name == "ease":
+        too_large = min(data.num_users, data.num_items) > MOST_EASE_ROWS
+        return f"there are over {MOST_EASE_ROWS:,} users and items" if too_large else None
+    if not find_spec("implicit"):
+        return "implicit is not installed"
+    if name == "als-gpu" and not import_module("implicit.gpu").HAS_CUDA:
+        return "implicit finds no GPU, or was installed without support for one"
+    return None
 
 
 def metrics_of(scores: Scores, train: Interactions, test: Interactions, k: int) -> dict[str, float]:

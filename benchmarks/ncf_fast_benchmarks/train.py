@@ -22,7 +22,7 @@ from .steppers import STEPPERS, Stepper
 from .variants import VARIANTS, usual_variants
 from .workload import DEFAULT, Case, Workload, cases
 
-QUICK = ("ncf_fast", "torch_dense", "torch_sparse", "torch_compile_dense")
+QUICK = ("ncf_fast", "torch_dense", "torch_sparse", "torch_compile_dense", "torch_compile_adagrad")
 
 
 def step_cost(work: Workload) -> tuple[float, float]:
@@ -91,6 +91,8 @@ def _first_calls(
             try:
                 first = partial(check, name, steppers[name], work, head, update)
                 seconds[name] = measure.seconds(first, device)
+                if device.type == "cuda":  # until it is a graph's replay that is checked
+                    measure.repeating(first)(measure.WARM_UP_CALLS)
             except torch._dynamo.exc.ShortenTraceback as error:  # no C++ compiler, most often
                 warnings.warn(f"left out {name}, which did not compile: {error}", stacklevel=1)
 

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ncf_fast import Recommender
+from ncf_fast.ops.graph import Graphed
 from ncf_fast.training.trainer import Trainer
 from ncf_fast_kernels.contract import Batch
 
@@ -17,6 +19,8 @@ from .libraries import MOST_DENSE_ROWS
 from .measure import repeating
 from .steppers import Stepper, looping, ncf_fast, optimizer_label
 from .workload import LEARNING_RATE, Workload
+
+ADAGRAD_EPS = 1e-20  # under the root
 
 
 def torch_four_tables(work: Workload) -> Stepper | None:
@@ -40,6 +44,46 @@ def torch_four_tables(work: Workload) -> Stepper | None:
         return loss
 
     return stepper._replace(step=step)
+
+
+def torch_compile_adagrad(work: Workload) -> Stepper:
+    """The compiled loss and row-wise Adagrad by `index_add_`, all in one graph on a GPU.
+
+    It sorts nothing, so a row that repeats adds each gradient's square, and not their sum's.
+    """
+    head, objective, device = work.module.head, work.trainer.objective, work.case.device
+    tables, dense = work.trainer.learner.parameters[:2], list(head.parameters())
+    squares = [table.new_zeros(len(table)) for table in tables]
+    on_gpu, low = device.type == "cuda", work.case.precision == "bf16"
+    adam = torch.optim.Adam(dense, LEARNING_RATE, fused=True, capturable=on_gpu) if dense else None
+    loss_of, last_loss = torch.compile(plain.loss, dynamic=False), torch.zeros((), device=device)
+
+    def learn(users: Tensor, items: Tensor, shared: Tensor | None = None) -> None:
+        batch = Batch(users, items, shared)
+        p = F.embedding(users, tables[0]).requires_grad_()
+        q = F.embedding(plain.item_ids(batch), tables[1]).requires_grad_()
+        with torch.autocast(device.type, torch.bfloat16, enabled=low, cache_enabled=False):
+            loss = loss_of(head, objective, batch, p, q)
+        loss.backward()
+        for table, square, ids, rows in zip(
+            tables, squares, (users, batch.item_ids), (p, q), strict=True
+        ):
+            gradient = cast(Tensor, rows.grad).flatten(0, -2)
+            square.index_add_(0, ids, gradient.square().mean(1))
+            change = gradient * (square[ids, None] + ADAGRAD_EPS).rsqrt()
+            table.index_add_(0, ids, change, alpha=-LEARNING_RATE)
+        if adam is not None:
+            adam.step()
+            adam.zero_grad()
+        last_loss.copy_(loss.detach())
+
+    advance = partial(Graphed(), learn) if on_gpu else learn
+
+    def step(batch: Batch) -> Tensor:
+        advance(*(tensor for tensor in batch if tensor is not None))
+        return last_loss
+
+    return Stepper("row-wise adagrad", repeating(lambda: step(work.take())), step)
 
 
 def _trainer(work: Workload, optimizer: str | None = None, backend: str = "auto") -> Trainer:
@@ -93,6 +137,7 @@ def _on_one_thread(make: Callable[[Workload], Stepper | None], work: Workload) -
 
 VARIANTS: dict[str, Callable[[Workload], Stepper | None]] = {
     "torch_four_tables": torch_four_tables,
+    "torch_compile_adagrad": torch_compile_adagrad,
     "ncf_fast_fit": whole_epochs,
     "ncf_fast_sgd": partial(_step_with, "sgd"),
     "ncf_fast_adagrad": partial(_step_with, "rowwise_adagrad"),
@@ -108,7 +153,7 @@ VARIANTS: dict[str, Callable[[Workload], Stepper | None]] = {
 
 def usual_variants(work: Workload) -> list[str]:
     """Those that run unless `--only` chooses."""
-    names = ["torch_four_tables"]
+    names = ["torch_four_tables", "torch_compile_adagrad"]
     if work.case.data is not None:
         names.append("ncf_fast_fit")
     if work.is_plain and work.settings.model == "mf":  # implicit's BPR keeps no moments either
