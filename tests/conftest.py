@@ -1,3 +1,5 @@
+"""Every test means the CPU, unless it says that it is for a GPU too: see `is_for_a_gpu`."""
+
 import os
 import sys
 from pathlib import Path
@@ -13,6 +15,7 @@ def pytest_addoption(parser):
     # `make gpu-check` runs where pytest-xdist may be missing.
     parser.addoption("--share", default="0/1", help="I/N: run only the I-th of N runs of tests")
     parser.addoption("--everything", action="store_true", help="also the tests marked slow")
+    parser.addoption("--gpu", action="store_true", help="only the tests for a GPU, and on one")
     parser.addoption("--first-use", action="store_true", help="check kernels as on a GPU")
     parser.addoption(
         "--simulate", metavar="TARGET", help="run Triton's kernels as compiled for sm_90, say"
@@ -23,16 +26,31 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: compiles for long; runs only with --everything")
     config.addinivalue_line("markers", "exhaustive: many variants; a short GPU run skips it")
     config.addinivalue_line("markers", "sample: also run on the oldest and the newest Triton")
+    config.addinivalue_line("markers", "any_device: also runs on a GPU, under --gpu")
+    if not config.getoption("gpu"):
+        # So `device=None` is the CPU, in subprocesses too. CUDA reads this at its first call.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # Triton reads this on import. The interpreter starts at once, where a compile takes seconds.
     if not torch.cuda.is_available() and not config.getoption("simulate"):
         os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
+def is_for_a_gpu(item):
+    """It is of the Triton back end, or is marked `any_device`, or is skipped for want of a GPU."""
+    needs_one = any("GPU" in mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif"))
+    return "triton" in item.nodeid or bool(item.get_closest_marker("any_device")) or needs_one
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    def keep(is_wanted):
+        config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+        items[:] = filter(is_wanted, items)
+
     if not config.getoption("everything"):
-        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+        keep(lambda item: not item.get_closest_marker("slow"))
+    if config.getoption("gpu"):
+        keep(is_for_a_gpu)
     part, parts = map(int, config.getoption("share").split("/"))
     items[:] = items[len(items) * part // parts : len(items) * (part + 1) // parts]
 

@@ -52,6 +52,7 @@ def faults(shape):
 
 
 @pytest.mark.parametrize("name", TOWERS)
+@pytest.mark.any_device
 def test_wrong_gradients_are_refused(monkeypatch, name):
     results, loss = [], operations.loss
 
@@ -71,6 +72,7 @@ def test_wrong_gradients_are_refused(monkeypatch, name):
 
 
 @pytest.mark.parametrize("name", TOWERS)
+@pytest.mark.any_device
 def test_a_top_k_that_ignores_the_tower_is_refused(monkeypatch, name):
     top_k, shape = ranking.top_k, SHAPES[name]
 
@@ -84,6 +86,7 @@ def test_a_top_k_that_ignores_the_tower_is_refused(monkeypatch, name):
         first_use.check_top_k(*top_k_arguments(name))
 
 
+@pytest.mark.any_device
 def test_a_result_that_changes_from_run_to_run_is_refused(monkeypatch):
     loss, factors = operations.loss, iter([1.0, 1.002])
 
@@ -97,6 +100,7 @@ def test_a_result_that_changes_from_run_to_run_is_refused(monkeypatch):
         first_use.check_loss(*loss_arguments("paper"))
 
 
+@pytest.mark.any_device
 def test_scratch_tables_lie_inside_their_own_allocation(monkeypatch):
     """An allocator may hand out part of a larger block, as the kernels' tests do."""
     block = torch.full((1000,), 77.0)
@@ -124,6 +128,7 @@ def test_no_false_alarm_on_the_simulator(monkeypatch, name, precision):
 
 @pytest.mark.parametrize("precision", ["tf32", "bf16"])
 @pytest.mark.parametrize("name", TOWERS)
+@pytest.mark.any_device
 def test_a_full_batch_again_and_again(monkeypatch, name, precision):
     """A race shows only on a busy GPU, and not every time. The interpreter only rehearses it."""
     users, items, repeats = (65_536, 20_000, 10) if DEVICE.type == "cuda" else (150, 300, 1)

@@ -16,6 +16,7 @@ from oracle import Oracle, moved
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 COSINE = Architecture(20, 0, (), cosine=True)
 ROWS = 90
+pytestmark = pytest.mark.any_device
 
 
 def learner_of(shape, device, kind="adam", precision="fp32", dtype=torch.float32, margin=0):
