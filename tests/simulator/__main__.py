@@ -1,16 +1,22 @@
-"""Fit the paper's NeuMF with BPR on a simulated GPU, beside plain PyTorch, and recommend."""
+"""Fit the paper's NeuMF and a default model on a simulated GPU, each beside the CPU's."""
 
 import time
 from argparse import ArgumentParser
+from pathlib import Path
 
-from ncf_fast import Interactions, Recommender
+import numpy as np
+
+from ncf_fast import Interactions, Recommender, evaluate, split
 from ncf_fast.cli import run_command
+from ncf_fast_benchmarks.cli import data_folder
 from ncf_fast_benchmarks.offline_driver import SHARED_LIMITS
 from ncf_fast_benchmarks.shapes import SHAPES, options_of
 
 from . import simulated
 
 LOSS_TOLERANCE = 0.01
+RECALL_TOLERANCE = 0.01  # as a share of the CPU's
+SAMPLED_USERS = 300
 
 
 def fit_and_report(data: Interactions, backend: str, epochs: int) -> list[float]:
@@ -38,19 +44,60 @@ def fit_and_report(data: Interactions, backend: str, epochs: int) -> list[float]
     return losses
 
 
+def paper_agrees(data: Interactions, target: str, epochs: int) -> bool:
+    expected = fit_and_report(data, "reference", epochs)
+    with simulated(target, check_races=False, first_use=True) as run:
+        actual = fit_and_report(data, "triton", epochs)
+    gaps = [abs(ours - theirs) for ours, theirs in zip(actual, expected, strict=True)]
+    print(f"{len(run.launches)} launches on {target}; losses differ by {max(gaps):.1e}")
+    return all(gap <= LOSS_TOLERANCE for gap in gaps)
+
+
+def default_recall(train: Interactions, test: Interactions, backend: str, precision: str) -> float:
+    start = time.perf_counter()
+    model = Recommender(backend=backend, precision=precision, device="cpu", random_state=0)
+    settings = model.fit(train, show_progress=True).settings_
+    if not (settings["shared_negatives"] and settings["smoothing"]):
+        raise ValueError("the default fit left out the shared negatives or the smoothing")
+    recall = evaluate(model, test, k=20)["recall@20"]
+    print(f"{backend}: recall@20 {recall:.4f}, in {time.perf_counter() - start:.0f} s", flush=True)
+    return recall
+
+
+def default_agrees(data: Interactions, target: str) -> bool:
+    train, test = split(data, method="random", random_state=0)
+    print(f"a default fit of {train.num_users} x {train.num_items}, with {len(train):,} pairs")
+    expected = default_recall(train, test, "numba", "fp32")
+    with simulated(target, check_races=False, first_use=True) as run:
+        actual = default_recall(train, test, "triton", "tf32")
+    print(f"{len(run.launches)} launches of", ", ".join(sorted(set(run.launches))))
+    print(f"the recall on {target} is {actual / expected:.4f} of the CPU's")
+    return abs(actual / expected - 1) <= RECALL_TOLERANCE
+
+
+def sample_of_lastfm(path: Path) -> Interactions:
+    data = Interactions.read(path, weight=False)
+    is_chosen = np.random.default_rng(0).permutation(data.num_users) < SAMPLED_USERS
+    return data.select(is_chosen[data.user_rows])
+
+
 def main() -> int:
     parser = ArgumentParser(prog="python -m simulator", description=__doc__)
-    parser.add_argument("data", help="a file of interactions")
+    about_data = "a folder with lastfm/ (default: $NCF_FAST_DATA), or a file for the paper's model"
+    parser.add_argument("data", nargs="?", type=Path, default=data_folder(), help=about_data)
     parser.add_argument("--target", choices=SHARED_LIMITS, default="sm_90")
-    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--epochs", type=int, default=2, help="of the paper's model")
     arguments = parser.parse_args()
-    data = Interactions.read(arguments.data)
-    expected = fit_and_report(data, "reference", arguments.epochs)
-    with simulated(arguments.target, check_races=False, first_use=True) as run:
-        actual = fit_and_report(data, "triton", arguments.epochs)
-    gaps = [abs(ours - theirs) for ours, theirs in zip(actual, expected, strict=True)]
-    print(f"{len(run.launches)} launches on {arguments.target}; losses differ by {max(gaps):.1e}")
-    return int(not all(gap <= LOSS_TOLERANCE for gap in gaps))
+    own = Interactions.read(arguments.data) if arguments.data.is_file() else None
+    lastfm = (arguments.data if own is None else data_folder()) / "lastfm" / "user_artists.dat"
+    if own is not None and not lastfm.exists():
+        print(f"skipped the default fit: there is no {lastfm}")
+        return int(not paper_agrees(own, arguments.target, arguments.epochs))
+    sample = sample_of_lastfm(lastfm)
+    is_paper_right = paper_agrees(
+        sample if own is None else own, arguments.target, arguments.epochs
+    )
+    return int(not (default_agrees(sample, arguments.target) and is_paper_right))
 
 
 if __name__ == "__main__":
