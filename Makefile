@@ -10,6 +10,8 @@ demo: .venv/runtime.installed
 
 test: .venv/dev.installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+	if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
+		OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --gpu; fi
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -24,7 +26,7 @@ simulate: .venv/runtime.installed
 
 # Installs nothing: it is for a machine with a GPU, its own Python packages, and no network.
 gpu-check:
-	PYTHONPATH=.:kernels:benchmarks:$$PYTHONPATH $(PYTHON) benchmarks/gpu_check.py --results $(RESULTS) --slowdown $(SLOWDOWN)
+	PYTHONPATH=.:kernels:benchmarks:$$PYTHONPATH $(PYTHON) benchmarks/gpu_check.py --results $(RESULTS) --slowdown $(SLOWDOWN) $(DATA)
 
 .venv/%.installed: requirements/%.txt requirements/runtime.txt pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

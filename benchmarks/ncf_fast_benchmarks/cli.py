@@ -23,6 +23,10 @@ SUITES = {
 }
 
 
+def data_folder() -> Path:
+    return Path(os.environ.get("NCF_FAST_DATA", "../shared/data"))
+
+
 def build_parser() -> ArgumentParser:
     parser = ArgumentParser(prog="ncf-bench", description="Benchmarks for ncf_fast.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -47,8 +51,7 @@ def build_parser() -> ArgumentParser:
             add("--precision", choices=("fp32", "tf32", "bf16"), help="on a GPU; default: tf32")
             add_read_flags(suite)
         if name in ("serve", "scale", "accuracy", "features"):
-            default = os.environ.get("NCF_FAST_DATA", "../shared/data")
-            add("--data-dir", type=Path, default=default, help="default: $NCF_FAST_DATA")
+            add("--data-dir", type=Path, default=data_folder(), help="default: $NCF_FAST_DATA")
         if name in ("scale", "accuracy", "features"):
             add("--only", nargs="+", metavar="NAME", help="run just the rows whose names start so")
     add = suites["train"].add_argument

@@ -22,15 +22,16 @@ def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def seconds(work: Callable[[], Any], device: torch.device) -> float:
-    def settled_clock() -> float:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        return time.perf_counter()
+def settled_clock(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
 
-    start = settled_clock()
+
+def seconds(work: Callable[[], Any], device: torch.device) -> float:
+    start = settled_clock(device)
     work()
-    return settled_clock() - start
+    return settled_clock(device) - start
 
 
 class Timing(NamedTuple):
