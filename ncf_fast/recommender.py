@@ -8,13 +8,13 @@ import pandas as pd
 
 from ncf_fast_kernels.contract import Model
 
-from .common.limits import MAX_EPOCHS, checked_count
+from .common.limits import MAX_EPOCHS, checked_count, checked_switch
 from .common.locks import lock_of
 from .data import Features, Interactions
 from .data.interactions import as_interactions
 from .data.lists import Lists
 from .fitted import storage
-from .fitted.catalog import handed_out
+from .fitted.catalog import catalog_of, handed_out
 from .fitted.container import Place
 from .fitted.evaluation import evaluate
 from .fitted.record import Fitted, fitted_of
@@ -288,16 +288,18 @@ class Recommender(Options, Serves):
         return recommender
 
     @classmethod
-    def load(cls, path: Place, *, device: Any = None) -> Self:
+    def load(cls, path: Place, *, device: Any = None, mmap: bool = False) -> Self:
         """Open a model. A damaged or impossible file raises ValueError.
 
         Args:
             path: A saved model or a checkpoint, of this release or an earlier one, as a path or a
-                binary stream. A large file is mapped, so replace it only by a rename.
+                binary stream.
             device: Where to put it. None is CUDA if there is one, and otherwise the CPU.
+            mmap: Whether to map the file, so that all processes that load it share one copy. It
+                must then be replaced only by a rename, as `save` does.
         """
         target = device_of(device)
-        fitted, options, snapshot = storage.load(path, target)
+        fitted, options, snapshot = storage.load(path, target, mmap=checked_switch("mmap", mmap))
         # Of what described the machine that trained it, keep only what holds here too.
         if device is not None or options["device"] != target.type:
             options["device"] = device
@@ -307,6 +309,7 @@ class Recommender(Options, Serves):
         fitted.module.backend = options["backend"]
         if snapshot is not None:  # a run adds the ids that have no pairs only at its end
             fitted = with_cold_ids(fitted)
+        _ = catalog_of(fitted.module).screen  # made before any fork, so that workers share it
         recommender = cls(**options)
         recommender._fitted = fitted
         return recommender

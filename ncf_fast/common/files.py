@@ -13,6 +13,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, BinaryIO, cast
 
+_PARTIAL_FOLDERS = "." + "[0-9a-f]" * 32 + ".partial"
+
 
 def is_gzipped(path: Path) -> bool:
     return path.suffix.lower() == ".gz"
@@ -75,6 +77,35 @@ def _removed_afterwards(folder: Path) -> Iterator[None]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def _lock(file: BinaryIO) -> None:
+    """Held until the file is closed or its process dies. Raises OSError if another holds it."""
+    if os.name == "posix":
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+@contextmanager
+def _in_use(folder: Path) -> Iterator[None]:
+    with open(folder / "lock", "wb", buffering=0) as file:
+        with suppress(OSError):  # some file systems have no locks
+            _lock(file)
+            file.write(b"taken")
+        yield
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """The folders of killed writers, whose lock was taken and is free again."""
+    for folder in parent.glob(_PARTIAL_FOLDERS):
+        lock = folder / "lock"
+        with suppress(OSError):
+            if lock.stat().st_size:
+                with open(lock, "r+b") as file:
+                    _lock(file)
+                lock.unlink()  # which Windows refuses while its writer has it open
+                shutil.rmtree(folder)
+
+
 def _give_access_as(replaced: os.stat_result, sibling: Path) -> None:
     if os.name == "posix":
         with suppress(OSError):  # only root may give a file away
@@ -104,17 +135,19 @@ def sibling_of(path: Path) -> Iterator[Path]:
     target, folder = _target_and_folder(path)
     sibling = folder / "partial"
     try:
+        _remove_abandoned(target.parent)
         with _removed_afterwards(folder):
             folder.mkdir(0o700)
-            sibling.touch()
-            fresh = sibling.stat()  # has the umask's mode, where safetensors would leave 0600
-            yield sibling
-            with open(sibling, "r+b") as file:
-                os.fsync(file.fileno())
-            _give_access_as(replaced or fresh, sibling)
-            sibling.replace(target)
+            with _in_use(folder):
+                sibling.touch()
+                fresh = sibling.stat()  # has the umask's mode, where safetensors would leave 0600
+                yield sibling
+                with open(sibling, "r+b") as file:
+                    os.fsync(file.fileno())
+                _give_access_as(replaced or fresh, sibling)
+                sibling.replace(target)
     except OSError as error:
-        if error.filename in (str(folder), str(sibling)):
+        if str(error.filename).startswith(str(folder)):
             raise OSError(error.errno, error.strerror, str(path)) from None
         raise
     _sync_folder(target.parent)

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -21,7 +21,7 @@ from ..common.files import sibling_of
 Place = str | os.PathLike[str] | IO[bytes]
 Built = TypeVar("Built")
 
-LEAST_MAPPED_BYTES = 1 << 24  # a smaller file is not worth sharing
+MOST_WRITTEN_AT_ONCE = 1 << 24
 _KEY = "ncf_fast"
 
 
@@ -36,6 +36,19 @@ def _checksum(tensor: Tensor) -> list[Any]:
     return [str(tensor.dtype), list(tensor.shape), zlib.crc32(raw.data)]
 
 
+def _write_whole(stream: IO[bytes], data: bytes) -> None:
+    """An unbuffered stream may take only a part of what it is given."""
+    done = 0
+    while done < len(data):
+        part = data[done : done + MOST_WRITTEN_AT_ONCE]
+        taken = stream.write(part)
+        if taken is None and not isinstance(stream, io.RawIOBase):  # a writer that does not count
+            taken = len(part)
+        if not taken:
+            raise OSError(f"the stream took only {done:,} of the model's {len(data):,} bytes")
+        done += taken
+
+
 def write(place: Place, description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     _check_is_place(place, "write")
     tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
@@ -43,7 +56,7 @@ def write(place: Place, description: dict[str, Any], tensors: dict[str, Tensor])
     text = json.dumps(description | {"tensors": checksums})
     metadata = {_KEY: text, "checksum": str(zlib.crc32(text.encode()))}
     if not isinstance(place, str | os.PathLike):
-        place.write(save(tensors, metadata))
+        _write_whole(place, save(tensors, metadata))
         return
     with sibling_of(Path(place)) as sibling:
         try:
@@ -53,32 +66,30 @@ def write(place: Place, description: dict[str, Any], tensors: dict[str, Tensor])
 
 
 @contextmanager
-def _steady_name(place: Place) -> Iterator[tuple[str, bool]]:
-    """A name that a save cannot take over meanwhile, and whether its file may stay mapped."""
-    if not isinstance(place, str | os.PathLike):
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            with open(Path(folder) / "model", "wb") as copy:
-                shutil.copyfileobj(place, copy)
-            yield copy.name, False
-        return
-    with open(place, "rb") as file:
-        if os.name == "posix":  # safetensors opens the name twice
-            yield f"/dev/fd/{file.fileno()}", os.fstat(file.fileno()).st_size >= LEAST_MAPPED_BYTES
-        else:  # Windows replaces no file that is open or mapped
-            yield os.fspath(place), False
+def _name_to_open(place: Place, mmap: bool) -> Iterator[str]:
+    """safetensors needs a file in which it can seek, and may open the name twice."""
+    is_path = isinstance(place, str | os.PathLike)
+    with open(place, "rb") if isinstance(place, str | os.PathLike) else nullcontext(place) as file:
+        if is_path and file.seekable():
+            # A save cannot take this name over meanwhile. Windows replaces no file that is open.
+            yield f"/dev/fd/{file.fileno()}" if os.name == "posix" else file.name
+        elif mmap:
+            raise ValueError("mmap needs the path of a regular file, not a stream or a pipe")
+        else:
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+                with open(Path(folder) / "model", "wb") as copy:
+                    shutil.copyfileobj(file, copy)
+                yield copy.name
 
 
-def _contents(place: Place) -> tuple[dict[str, str], dict[str, Tensor]]:
+def read(
+    place: Place, newest_version: int, mmap: bool = False
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Mapped tensors share their pages between processes, and a write changes a private one."""
-    with _steady_name(place) as (path, stays_mapped), safe_open(path, "pt") as file:
-        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if not stays_mapped:
-            tensors = {name: tensor.clone() for name, tensor in tensors.items()}
-        return file.metadata() or {}, tensors
-
-
-def read(place: Place, newest_version: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    metadata, tensors = _contents(place)
+    backend = "mmap" if mmap else "pread"
+    with _name_to_open(place, mmap) as name, safe_open(name, "pt", backend=backend) as file:
+        tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        metadata = file.metadata() or {}
     if _KEY not in metadata:
         raise ValueError("it is a safetensors file, but not an ncf_fast model")
     description = json.loads(metadata[_KEY])
@@ -96,12 +107,15 @@ def read(place: Place, newest_version: int) -> tuple[dict[str, Any], dict[str, T
 
 
 def load(
-    place: Place, newest_version: int, build: Callable[[dict[str, Any], dict[str, Tensor]], Built]
+    place: Place,
+    newest_version: int,
+    build: Callable[[dict[str, Any], dict[str, Tensor]], Built],
+    mmap: bool,
 ) -> Built:
     """What `build` makes of the file's contents. Whatever is wrong with them is a ValueError."""
     _check_is_place(place, "read")
     try:
-        return build(*read(place, newest_version))
+        return build(*read(place, newest_version, mmap))
     except SafetensorError as error:
         reason = f"it is truncated, or not a safetensors file ({error})"
     except (KeyError, TypeError, json.JSONDecodeError) as error:

@@ -125,7 +125,7 @@ def _module(
     state = {name: tensors[name] for name in expected}
     if device.type != "cpu" or under("training", tensors):  # training wants huge pages
         return module_holding(state, device=device, **shape).eval()
-    module.load_state_dict(state, assign=True)  # the file's own pages, which processes share
+    module.load_state_dict(state, assign=True)
     return module.eval()
 
 
@@ -135,6 +135,10 @@ def _rebuild(
     options = checked_options(description["options"])
     settings = checked_settings(description["settings"], description["options"])
     history = _checked_history(description["history"])
+    progress = description["progress"]
+    if progress is not None:  # a run maps its checkpoint, but must not end with a mapped model
+        copied_later = ("training.", "user_embedding.", "item_embedding.")
+        tensors |= {n: t.clone() for n, t in tensors.items() if not n.startswith(copied_later)}
     user_ids = _ids("user_ids", tensors)
     item_ids = _ids("item_ids", tensors)
     seen = _lists("seen", tensors)
@@ -142,13 +146,12 @@ def _rebuild(
         raise ValueError("its lists of seen items do not fit its tables")
     module = _module(tensors, settings, (len(user_ids), len(item_ids)), device)
     catalog.keep_saved_screen(module, under("screen", tensors))
-    progress = description["progress"]
     snapshot = None if progress is None else Snapshot(progress, under("training", tensors))
     fitted = Fitted(module, user_ids, item_ids, seen, settings, history)
     fitted.user_tags, fitted.item_tags = (_tags(kind, tensors, module) for kind in KINDS)
     return Saved(fitted, options, snapshot)
 
 
-def load(path: container.Place, device: torch.device) -> Saved:
+def load(path: container.Place, device: torch.device, *, mmap: bool = False) -> Saved:
     """Everything is checked before a kernel can see it."""
-    return container.load(path, FORMAT_VERSION, partial(_rebuild, device=device))
+    return container.load(path, FORMAT_VERSION, partial(_rebuild, device=device), mmap)

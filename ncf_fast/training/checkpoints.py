@@ -55,7 +55,8 @@ def load_checkpoint(path: PathLike, data: Interactions, device: str) -> Saved | 
     if not Path(path).exists():
         logger.warning("there is no checkpoint at %s yet; starting afresh", path)
         return None
-    saved = storage.load(path, torch.device(device))
+    # Mapped, since the run has no room for a second copy of its optimizer's state.
+    saved = storage.load(path, torch.device(device), mmap=True)
     if saved.snapshot is None:
         raise ValueError(f"cannot resume: {path} is a model, not a checkpoint")
     same_ids = saved.fitted.user_ids == data.user_ids and saved.fitted.item_ids == data.item_ids

@@ -21,7 +21,6 @@ def screens(monkeypatch):
     """Treats a small model as a large one, and lists the screens that are made."""
     for name in ("LEAST_SCREENED", "LEAST_SAVED"):
         monkeypatch.setattr(catalog, name, 1)
-    monkeypatch.setattr(container, "LEAST_MAPPED_BYTES", 1)
     made, screen_of = [], catalog.screen_of
     monkeypatch.setattr(catalog, "screen_of", lambda rows: made.append(1) or screen_of(rows))
     return made
@@ -94,7 +93,7 @@ def test_a_mapped_model_shares_its_screen_outlives_its_file_and_trains(model, sc
     model.save(path)
     saved = path.read_bytes()
     screens.clear()
-    served, trained = Recommender.load(path, device="cpu"), Recommender.load(path, device="cpu")
+    served, trained = (Recommender.load(path, device="cpu", mmap=True) for _ in range(2))
     fitted = fitted_of(served)
     if (maps := Path("/proc/self/maps")).exists():
         spans = [line.split()[0] for line in maps.read_text().splitlines() if str(path) in line]
@@ -112,6 +111,15 @@ def test_a_mapped_model_shares_its_screen_outlives_its_file_and_trains(model, sc
     trained.save(path)
     np.testing.assert_equal(answers(served), expected)
     np.testing.assert_equal(answers(Recommender.load(path, device="cpu")), answers(trained))
+
+
+def test_a_file_without_a_screen_gets_one_before_any_request(model, screens, tmp_path, monkeypatch):
+    monkeypatch.setattr(catalog, "LEAST_SAVED", 1 << 40)
+    model.save(tmp_path / "model")
+    loaded = Recommender.load(tmp_path / "model", device="cpu")
+    assert len(screens) == 1
+    answers(loaded)
+    assert len(screens) == 1
 
 
 def test_a_screen_that_is_damaged_or_of_another_shape_is_refused(model, tmp_path):

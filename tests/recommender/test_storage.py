@@ -266,15 +266,14 @@ def test_a_byte_stream_holds_what_a_file_does(trained, path):
             call(io.StringIO())
 
 
-@pytest.mark.parametrize("least_mapped", [1, 1 << 40], ids=["mapped", "read"])
-def test_a_load_beside_a_writer_gets_the_old_model_or_the_new(tmp_path, monkeypatch, least_mapped):
-    monkeypatch.setattr(container, "LEAST_MAPPED_BYTES", least_mapped)
+@pytest.mark.parametrize("mmap", [True, False])
+def test_a_load_beside_a_writer_gets_the_old_model_or_the_new(tmp_path, mmap):
     models = [Recommender("mf", epochs=0).fit(Interactions(range(n), range(n))) for n in (3, 40)]
     models[0].save(tmp_path / "model")
     sizes = set()
     with ThreadPoolExecutor(1) as pool:
         writer = pool.submit(lambda: [model.save(tmp_path / "model") for model in models * 40])
         while not writer.done():
-            sizes.add(len(Recommender.load(tmp_path / "model").item_ids_))
+            sizes.add(len(Recommender.load(tmp_path / "model", mmap=mmap).item_ids_))
     assert len(writer.result()) == 80
     assert sizes == {3, 40}
