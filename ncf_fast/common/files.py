@@ -115,7 +115,7 @@ def _give_access_as(replaced: os.stat_result, sibling: Path) -> None:
         sibling.chmod(stat.S_IMODE(replaced.st_mode))
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     """A rename lasts through a power cut only after this."""
     with suppress(OSError):  # Windows, and some network file systems, cannot
         descriptor = os.open(folder, os.O_RDONLY)
@@ -150,7 +150,7 @@ def sibling_of(path: Path) -> Iterator[Path]:
         if str(error.filename).startswith(str(folder)):
             raise OSError(error.errno, error.strerror, str(path)) from None
         raise
-    _sync_folder(target.parent)
+    sync_folder(target.parent)
 
 
 @contextmanager

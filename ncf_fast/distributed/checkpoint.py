@@ -4,43 +4,42 @@ A save writes a new set and only then replaces that file, so a kill leaves the o
 """
 
 import json
+import math
 import os
-import pickle
 import shutil
 import tempfile
 import uuid
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from ..common.files import check_writable, replacing
+from ..common.files import check_writable, replacing, sync_folder
 from ..fitted import container, storage
 from ..fitted.saved_settings import checked_settings
+from . import shards
 from .job import Job
+from .shards import StoredTensor
 
 INDEX = "checkpoint.json"
+FORMAT_VERSION = 2
 _SHARDS = "shards-" + "[0-9a-f]" * 32
 
 
-@contextmanager
-def _reported(failure: str) -> Iterator[None]:
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            yield
-    except dcp.CheckpointException as error:
-        cause, _ = next(iter(error.failures.values()))
-        reason = str(cause).partition("\n")[0] or type(cause).__name__
-        raise OSError(f"{failure}: {reason}") from None
-    except (pickle.UnpicklingError, EOFError) as error:
-        raise OSError(f"{failure}: its metadata is damaged ({error})") from None
+class Checkpoint(NamedTuple):
+    description: dict[str, Any]  # as in a model file
+    shards: Path
+    tensors: dict[str, StoredTensor]
+
+    def fill(self, tensors: dict[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            stored = self.tensors.get(name)
+            if stored is None or stored.shape != list(tensor.size()):
+                raise ValueError(f"cannot resume: the checkpoint's {name} does not fit its model")
+            shards.read_into(tensor, stored, self.shards)
 
 
 def prepare(folder: Path, job: Job) -> None:
@@ -60,66 +59,86 @@ def prepare(folder: Path, job: Job) -> None:
         raise ValueError(f"{folder} must be on a file system that every rank shares")
 
 
+def _checksum(index: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(index, sort_keys=True).encode())
+
+
 def save(folder: Path, description: dict[str, Any], tensors: dict[str, Tensor], job: Job) -> None:
-    name = job.once(lambda: f"shards-{uuid.uuid4().hex}")
-    with _reported(f"cannot write {folder}"):
-        dcp.save(tensors, checkpoint_id=folder / name, process_group=job.hosts)
+    new_set = folder / job.once(lambda: f"shards-{uuid.uuid4().hex}")
+    try:
+        new_set.mkdir(parents=True, exist_ok=True)
+        own = shards.write(new_set / f"rank-{job.rank}.bin", tensors, job.is_leader)
+    except OSError as error:
+        raise OSError(f"cannot write {folder}: {error.strerror}") from None
+    by_rank = job.from_all(own)
 
     def commit() -> None:
+        stored = {
+            name: StoredTensor.checked(
+                str(tensor.dtype),
+                list(tensor.size()),
+                [piece for pieces in by_rank for piece in pieces[name]],
+            )
+            for name, tensor in tensors.items()
+        }
+        index = description | {"version": FORMAT_VERSION, "shards": new_set.name, "tensors": stored}
+        sync_folder(new_set)
         with replacing(folder / INDEX) as file:
-            file.write(json.dumps(description | {"shards": name}).encode())
-        for shards in folder.glob(_SHARDS):
-            if shards.name != name:
-                shutil.rmtree(shards)
+            file.write(json.dumps(index | {"checksum": _checksum(index)}).encode())
+        for old_set in set(folder.glob(_SHARDS)) - {new_set}:
+            shutil.rmtree(old_set)
 
     job.once(commit)
 
 
-def describe(folder: Path) -> dict[str, Any]:
+def _from_index(index: dict[str, Any], folder: Path) -> Checkpoint:
+    version, checksum = index["version"], index.pop("checksum", None)
+    if version not in (1, FORMAT_VERSION):
+        raise ValueError(f"it has format version {version}; upgrade ncf_fast")
+    if version != 1 and checksum != _checksum(index):
+        raise ValueError(f"its {INDEX} fails its checksum, so it was altered")
+    current_set = folder / index.pop("shards")
+    if version == 1:
+        tensors = shards.format_1_tensors(current_set)
+    else:
+        tensors = {name: StoredTensor.checked(*row) for name, row in index.pop("tensors").items()}
+    settings = checked_settings(index["settings"], index["options"])
+    description = index | {"version": storage.WITHOUT_TAGS_VERSION, "settings": settings}
+    return Checkpoint(description, current_set, tensors)
+
+
+def load(folder: Path) -> Checkpoint:
+    """Reads no shard yet."""
     if not (folder / INDEX).is_file():
         raise ValueError(f"{folder} is not a sharded checkpoint: it has no {INDEX}")
     try:
-        description = json.loads((folder / INDEX).read_bytes())
-        version = description["version"]
-        description["shards"] = folder / description["shards"]
-        if version == storage.WITHOUT_TAGS_VERSION:
-            description["settings"] = checked_settings(
-                description["settings"], description["options"]
-            )
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{folder / INDEX} is damaged ({type(error).__name__}: {error})") from None
-    if version != storage.WITHOUT_TAGS_VERSION:
-        raise ValueError(f"{folder} has format version {version}; upgrade ncf_fast")
-    return description
+        return _from_index(json.loads((folder / INDEX).read_bytes()), folder)
+    except (KeyError, TypeError, json.JSONDecodeError) as error:
+        reason = f"its {INDEX} is damaged ({type(error).__name__}: {error})"
+    except ValueError as error:
+        reason = str(error)
+    raise ValueError(f"cannot load {folder}: {reason}")
 
 
-def load(folder: Path, tensors: dict[str, Tensor], job: Job) -> None:
-    """Fill `tensors` in place, however many ranks saved them."""
-    with _reported(f"cannot load {folder}"):
-        dcp.load(tensors, checkpoint_id=describe(folder)["shards"], process_group=job.hosts)
-
-
-def _on_disk(layout: dcp.TensorStorageMetadata, folder: Path) -> Tensor:
+def _on_disk(stored: StoredTensor, folder: Path) -> Tensor:
     """An empty tensor that is backed by a file, so that the system may drop its pages."""
-    dtype = layout.properties.dtype
-    size = layout.size.numel() * dtype.itemsize
+    dtype = stored.torch_dtype
+    size = math.prod(stored.shape) * dtype.itemsize
     if not size:
-        return torch.empty(layout.size, dtype=dtype)
+        return torch.empty(stored.shape, dtype=dtype)
     with tempfile.TemporaryFile(dir=folder) as file:
         if hasattr(os, "posix_fallocate"):  # or a full disk would be a SIGBUS
             os.posix_fallocate(file.fileno(), 0, size)
-        return torch.from_numpy(np.memmap(file, shape=size)).view(dtype).view(layout.size)
+        return torch.from_numpy(np.memmap(file, shape=size)).view(dtype).view(stored.shape)
 
 
 def consolidate(folder: Path, output: Path) -> None:
     """Write an ordinary model file, in one process and without TorchRec."""
-    description = describe(folder)
-    reader = dcp.FileSystemReader(description.pop("shards"))
-    with _reported(f"cannot load {folder}"):
-        tensors = {
-            name: _on_disk(cast(dcp.TensorStorageMetadata, layout), output.resolve().parent)
-            for name, layout in reader.read_metadata().state_dict_metadata.items()
-            if not name.startswith("training.")
-        }
-        dcp.load(tensors, storage_reader=reader, no_dist=True)
-    container.write(output, description | {"progress": None}, tensors)
+    checkpoint = load(folder)
+    tensors = {
+        name: _on_disk(stored, output.resolve().parent)
+        for name, stored in checkpoint.tensors.items()
+        if not name.startswith("training.")
+    }
+    checkpoint.fill(tensors)
+    container.write(output, checkpoint.description | {"progress": None}, tensors)

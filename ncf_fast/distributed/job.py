@@ -35,6 +35,11 @@ class Job:
         dist.broadcast_object_list(box, 0, self.hosts)
         return box[0]
 
+    def from_all(self, value: T) -> list[T]:
+        values = [value] * self.size
+        dist.all_gather_object(values, value, self.hosts)
+        return values
+
     def any(self, flag: bool) -> bool:
         count = torch.tensor(int(flag))
         dist.all_reduce(count, group=self.hosts)

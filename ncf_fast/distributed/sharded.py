@@ -134,15 +134,24 @@ def _settings(job: Job, options: Options, data: Interactions) -> Settings:
     return settings
 
 
-def _resumed(folder: Path, data: Interactions) -> dict[str, Any] | None:
-    """The description of the checkpoint in `folder`, or None if there is none yet."""
+def _resumed(folder: Path, data: Interactions, resume: bool) -> checkpoint.Checkpoint | None:
+    """The checkpoint in `folder`, if the run goes on from it."""
     if not (folder / checkpoint.INDEX).exists():
-        logger.warning("there is no checkpoint at %s yet; starting afresh", folder)
+        if resume:
+            logger.warning("there is no checkpoint at %s yet; starting afresh", folder)
         return None
-    description = checkpoint.describe(folder)
-    if description["progress"]["data"] != _identity(data):
+    found = checkpoint.load(folder)
+    progress = found.description["progress"]
+    if not resume:
+        if progress["epoch"] < progress["epochs"]:
+            raise ValueError(
+                f"{folder} holds an unfinished run; pass --resume to go on with it, "
+                "or remove it to start afresh"
+            )
+        return None
+    if progress["data"] != _identity(data):
         raise ValueError("cannot resume: the checkpoint was trained on other data")
-    return description
+    return found
 
 
 def _position(settings: Settings, resumed: dict[str, Any] | None, display: Display) -> Position:
@@ -168,7 +177,8 @@ def fit_sharded(
     checkpoint.prepare(folder, job)
     if not keeps_checkpoints:  # a run that fails leaves nothing behind
         job.once(folder.rmdir)
-    resumed = _resumed(folder, data) if arguments.resume else None
+    saved = _resumed(folder, data, arguments.resume)
+    resumed = None if saved is None else saved.description
     if resumed is not None:
         settings = resumed_settings(options, settings, resumed["settings"])
 
@@ -188,9 +198,9 @@ def fit_sharded(
     def save(snapshot: Snapshot) -> None:
         checkpoint.save(folder, *contents(snapshot), job)
 
-    if resumed is not None:
+    if saved is not None:
         _, live_tensors = contents(Snapshot({}, trainer.state_dict()))
-        checkpoint.load(folder, live_tensors, job)
+        saved.fill(live_tensors)
         trainer.model.head.copy_(as_model(module, training=True).head)
     with Display(arguments.show_progress) as display:
         position = _position(settings, resumed, display)

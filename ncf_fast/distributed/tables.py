@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import Tensor
-from torch.distributed._shard.sharded_tensor import Shard, ShardedTensor
 from torchrec import EmbeddingCollection, EmbeddingConfig, KeyedJaggedTensor
 from torchrec.distributed.comm_ops import set_gradient_division
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
@@ -23,8 +22,6 @@ from .job import Job
 
 NAMES = ("user", "item")
 OPTIMIZERS = {"rowwise_adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD, "sgd": EmbOptimType.EXACT_SGD}
-MOST_PIECES = 64  # of one shard, in a checkpoint
-LEAST_PIECE_ROWS = 256
 
 # Torch's notices to TorchRec, which every rank would print and no user can act on.
 warnings.filterwarnings("ignore", "Please use DTensor instead", FutureWarning)
@@ -54,7 +51,6 @@ class ShardedTables:
         set_gradient_division(False)  # the loss is already a mean over the global batch
         everyone = ShardingEnv.from_process_group(dist.group.WORLD)
         self.collection = sharder.shard(blank, plan, everyone, job.device)
-        self.job = job
         weights = self.collection.state_dict()
         self.weights = {name: weights[f"embeddings.{name}.weight"] for name in NAMES}
         for table, name in enumerate(NAMES):
@@ -91,16 +87,4 @@ class ShardedTables:
         for name in NAMES:
             for accumulator in states.get(f"embeddings.{name}.weight", {}).values():
                 tensors[f"training.{name}.square"] = accumulator
-        return {name: self._in_pieces(tensor) for name, tensor in tensors.items()}
-
-    def _in_pieces(self, tensor: ShardedTensor) -> ShardedTensor:
-        """The same memory as many small shards: saving and loading copy a shard at a time."""
-        pieces = []
-        for shard in tensor.local_shards():
-            first, *columns = shard.metadata.shard_offsets
-            rows = max(LEAST_PIECE_ROWS, -(-len(shard.tensor) // MOST_PIECES))
-            for start in range(0, len(shard.tensor), rows):
-                piece = shard.tensor[start : start + rows]
-                offsets = [first + start, *columns]
-                pieces.append(Shard.from_tensor_and_offsets(piece.detach(), offsets, self.job.rank))
-        return ShardedTensor._init_from_local_shards(pieces, *tensor.size())
+        return tensors

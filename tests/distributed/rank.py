@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 from ncf_fast.cli import torchrun
 from ncf_fast.cli.parser import build_parser
-from ncf_fast.distributed import checkpoint
+from ncf_fast.distributed import checkpoint, shards
 from ncf_fast.distributed.job import joined
 from ncf_fast.fitted import container
 from ncf_fast.training.fit import Fit
@@ -54,17 +54,17 @@ def terminated(job, seen):
 def torn(job, seen):
     """The second save dies with its shards half written."""
 
-    def tear(_, tensors, checkpoint_id, **options):
+    def tear(_, path, *arguments):
         seen["saves"] = seen.get("saves", 0) + 1
         if seen["saves"] == 2:
-            (checkpoint_id / f"__{job.rank}_0.distcp").write_bytes(b"torn")
+            path.write_bytes(b"torn")
             raise SystemExit("killed while saving")
 
-    return after(checkpoint.dcp, "save", tear)
+    return after(shards, "write", tear)
 
 
 def small_pieces(job, seen):
-    return patch("ncf_fast.distributed.tables.LEAST_PIECE_ROWS", 7)
+    return patch.object(shards, "PIECE_ELEMENTS", 50)
 
 
 def resident(field):
@@ -85,7 +85,7 @@ def memory(job, seen):
 
     with (
         after(checkpoint, "save", saved),
-        after(checkpoint, "describe", lambda *_: private.update(before=resident("RssAnon"))),
+        after(checkpoint, "load", lambda *_: private.update(before=resident("RssAnon"))),
         after(container, "write", written),
     ):
         yield

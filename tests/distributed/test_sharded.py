@@ -1,5 +1,6 @@
 """`--shard-tables` on two ranks. One launch runs every case."""
 
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -36,6 +37,7 @@ REFUSED = {
     f"{RESUMED} --checkpoint state --resume --min-user-count 9": "other data",
 }
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+SECOND_RELEASE = FIXTURES / "format-2-release"
 RELEASED_FLAGS = "--factors 4 --mlp-dim 4 --hidden 6,3 --batch-size 16 --random-state 3"
 RELEASED = ["fit", str(FIXTURES / "format-1-release.csv"), *RELEASED_FLAGS.split()]
 RELEASED += ["--epochs", "3", "--device", "cpu"]
@@ -55,12 +57,17 @@ def seen(work):
         cases |= case(name, flags)
     cases |= case("defaults", "--model mf --batch-size 512")
     cases |= case("stopped", f"{RESUMED} --checkpoint state", "terminated")
+    cases |= case("afresh", f"{RESUMED} --checkpoint state")
     cases |= case("resumed", f"{RESUMED} --checkpoint state --resume", "small_pieces")
     cases |= case("torn", f"{RESUMED} --checkpoint torn-state", "torn")
     cases |= case("mended", f"{RESUMED} --checkpoint torn-state --resume")
     shutil.copytree(FIXTURES / "format-1-sharded", work.folder / "released-state")
     resuming = ["--shard-tables", "--checkpoint", "released-state", "--resume"]
     cases["released"] = ([*RELEASED, "-o", "released", *resuming], None)
+    shutil.copytree(SECOND_RELEASE / "sharded", work.folder / "second-state")
+    second = ["fit", str(SECOND_RELEASE / "events.csv"), *RELEASED_FLAGS.split(), "--epochs", "4"]
+    resuming = ["--shard-tables", "--checkpoint", "second-state", "--resume", "--device", "cpu"]
+    cases["second"] = ([*second, "-o", "second", *resuming], None)
     for flags in REFUSED:
         cases[flags] = case("refused", flags)["refused"]
     if sys.platform == "linux":
@@ -127,6 +134,22 @@ def test_a_checkpoint_of_the_first_release_resumes(work, seen):
     work.assert_same_tensors("released", "released-alone")
 
 
+def test_a_checkpoint_of_the_second_release_resumes_to_the_weights_that_it_reached(work, seen):
+    expected = json.loads((SECOND_RELEASE / "expected.json").read_text())
+    model = Recommender.load(work.folder / "second")
+    scores = model.predict("u3", model.item_ids_).tolist()
+    assert scores == pytest.approx(expected["sharded_scores_after_four_epochs"], abs=1e-3)
+
+
+def test_an_unfinished_run_is_not_replaced_without_resume(work, seen):
+    assert all("pass --resume" in rank["error"] for rank in seen["afresh"])
+
+
+def test_a_checkpoint_holds_no_pickle(work, seen):
+    names = sorted(path.name for path in (work.folder / "state").rglob("*") if path.is_file())
+    assert names == ["checkpoint.json", "rank-0.bin", "rank-1.bin"]
+
+
 def test_a_checkpoint_keeps_one_set_of_shards(work, seen):
     assert len(list((work.folder / "torn-state").glob("shards-*"))) == 1
 
@@ -136,7 +159,7 @@ def test_a_checkpoint_consolidates_later(work, seen):
     work.assert_same_tensors("later", "resumed")
 
 
-@pytest.mark.parametrize("file", ["checkpoint.json", "*/.metadata", "*/__1_0.distcp"])
+@pytest.mark.parametrize("file", ["checkpoint.json", "*/rank-0.bin", "*/rank-1.bin"])
 def test_a_truncated_checkpoint_is_one_line_of_error(work, seen, tmp_path, capsys, file):
     damaged = next(shutil.copytree(work.folder / "state", tmp_path / "copy").glob(file))
     damaged.write_bytes(damaged.read_bytes()[:100])
