@@ -14,7 +14,7 @@ _MOST_LISTED = 20
 def option(name: str, value: object = None) -> str:
     """Spell an option for Python and for the command line: ``encoding= (--encoding)``."""
     flag = f"--{name}-column" if name in _COLUMN_OPTIONS else "--" + name.replace("_", "-")
-    if name in ("id", "columns"):
+    if name in ("id", "columns", "separator"):
         flag = f"--item-features-{name} or --user-features-{name}"
     if value is None:
         return f"{name}= ({flag})"
