@@ -1,7 +1,7 @@
 """What the second release wrote opens whole, and ranks, resumes and learns as it did there.
 
 Commit 5448725 wrote `format-2-release` from the CSV files in it, and `expected.json` holds that
-commit's results.
+commit's results. It wrote `format-2-hold-out` from generated pairs.
 """
 
 import json
@@ -16,6 +16,7 @@ import torch
 
 from ncf_fast import Features, Interactions, Recommender, split
 from ncf_fast.cli import main
+from ncf_fast.data import planted_interactions
 
 FILES = Path(__file__).parent / "fixtures" / "format-2-release"
 EXPECTED = json.loads((FILES / "expected.json").read_text())
@@ -108,6 +109,18 @@ def test_an_unfinished_checkpoint_serves_and_resumes(name, tmp_path):
     model = Recommender(**expected["options"], device="cpu")
     model.fit(Interactions.read(FILES / "events.csv"), checkpoint=path, resume=True)
     np.testing.assert_allclose(model.predict("u3", model.item_ids_), expected["scores"], atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["planned", "stopping-early"])
+def test_a_fit_that_had_its_own_hold_out_resumes_with_it(name, tmp_path):
+    folder = FILES.with_name("format-2-hold-out")
+    expected = json.loads((folder / "expected.json").read_text())[name]
+    path = shutil.copy(folder / f"{name}.safetensors", tmp_path)
+    model = Recommender(**expected["options"], device="cpu")
+    model.fit(planted_interactions(120, 80, 16), checkpoint=path, resume=True)
+    assert [record["phase"] for record in model.history_] == expected["phases"]
+    scores = model.predict(model.user_ids_[0], model.item_ids_[:12])
+    np.testing.assert_allclose(scores, expected["scores"], atol=1e-3)
 
 
 @pytest.mark.parametrize("optimizer", EXPECTED["modules"])
