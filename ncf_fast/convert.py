@@ -1,8 +1,10 @@
 """Weights in and out: the four-table NeuMF of RecBole and of NVIDIA's example, and ONNX."""
 
 import os
+import shutil
 from collections.abc import Mapping
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +15,13 @@ from ncf_fast_kernels.architecture import COSINE_EPS
 from ncf_fast_kernels.contract import Model, Table
 from ncf_fast_kernels.reference import formulas
 
+from .common.files import sibling_of
 from .common.limits import check_choice
 from .nn import NCF, as_model, module_holding
 
 __all__ = ["from_four_tables", "to_four_tables", "to_onnx"]
 
-ONNX_FILE_BYTES = 2_000_000_000  # a protobuf holds under 2^31 bytes
+ONNX_FILE_BYTES = 1_500_000_000  # torch splits the file by itself from 1.5 GiB
 
 
 class _Layout(NamedTuple):
@@ -129,22 +132,31 @@ def to_onnx(model: NCF, path: str | os.PathLike[str]) -> None:
 
     Args:
         model: Any `NCF`, such as a Recommender's `module_`.
-        path: Where to write. Weights of over 2 GB go to a second file, with `.data` added.
+        path: Where to write. Weights of over 1.5 GB go to a second file, with `.data` added.
     """
     if find_spec("onnxscript") is None:
         raise ImportError('ONNX export needs the "onnx" extra: pip install onnx onnxscript')
     scorer = _PlainScorer(model).eval()
     batch = {0: torch.export.Dim("batch")}
-    torch.onnx.export(
+    program: Any = torch.onnx.export(
         scorer,
         tuple(torch.zeros(2, dtype=torch.int64, device="cpu") for _ in _SIDES),
-        path,
         input_names=["users", "items"],
         output_names=["logits"],
         dynamic_shapes=(batch, batch),
-        external_data=sum(buffer.nbytes for buffer in scorer.buffers()) > ONNX_FILE_BYTES,
         verbose=False,
     )
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of this machine's files
+    is_large = sum(buffer.nbytes for buffer in scorer.buffers()) > ONNX_FILE_BYTES
+    target = Path(path)
+    with sibling_of(target) as sibling:
+        draft = sibling.with_name("onnx") / target.name  # after which the second file is named
+        draft.parent.mkdir()
+        program.save(draft, external_data=is_large)
+        if is_large:
+            shutil.move(f"{draft}.data", f"{target}.data")
+        draft.replace(sibling)
 
 
 def _in_eval_mode(model: NCF) -> Model:

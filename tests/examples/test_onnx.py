@@ -60,3 +60,29 @@ def test_large_weights_go_to_a_second_file(tmp_path, monkeypatch):
     (module, run), ids = exported(tmp_path, "neumf"), torch.arange(20)
     assert (tmp_path / "model.onnx.data").stat().st_size > 0
     torch.testing.assert_close(torch.from_numpy(run(ids, ids)), module(ids, ids))
+
+
+def test_the_file_names_no_path_of_the_machine_that_wrote_it(tmp_path):
+    exported(tmp_path, "neumf", cosine=True, batch_norm=True)
+    written = (tmp_path / "model.onnx").read_bytes()
+    assert b".py" not in written
+    assert bytes(tmp_path) not in written
+
+
+def test_the_documented_size_decides_the_split_before_torchs_own_does():
+    from torch.onnx._internal.exporter._onnx_program import _LARGE_MODEL_THRESHOLD
+
+    assert convert.ONNX_FILE_BYTES < _LARGE_MODEL_THRESHOLD
+    assert f"over {convert.ONNX_FILE_BYTES / 1e9:g} GB" in convert.to_onnx.__doc__
+
+
+def test_a_failed_export_leaves_the_old_file(tmp_path, monkeypatch):
+    def fill_the_disk(program, path, **options):
+        path.write_bytes(b"half")
+        raise OSError("no space left")
+
+    (tmp_path / "model.onnx").write_bytes(b"old")
+    monkeypatch.setattr(torch.onnx.ONNXProgram, "save", fill_the_disk)
+    with pytest.raises(OSError, match="no space"):
+        exported(tmp_path, "mf")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
