@@ -97,11 +97,10 @@ class Recommender(Options, Serves):
         """Change options for the next `fit` or `partial_fit`.
 
         Args:
-            **params: New values by name. If one is bad, none is set.
+            **params: New values by name. That call checks them, as scikit-learn's searches expect.
         """
         if unknown := params.keys() - set(OPTION_NAMES):
             raise ValueError(f"Recommender has no option {min(unknown)!r}")
-        Options(**self.get_params() | params)  # raises before anything has changed
         vars(self).update(params)
         return self
 
@@ -177,6 +176,7 @@ class Recommender(Options, Serves):
             user_features: The same for users.
         """
         _check_no_target(y)
+        checked_values(self)
         arguments = FitArguments(
             as_interactions(data),
             validation=None if validation is None else as_interactions(validation),
@@ -194,6 +194,7 @@ class Recommender(Options, Serves):
     def partial_fit(
         self,
         data: Data,
+        y: None = None,
         *,
         epochs: int | None = None,
         show_progress: bool | None = None,
@@ -204,12 +205,15 @@ class Recommender(Options, Serves):
 
         Args:
             data: The new pairs, which may bring new users and items.
+            y: Must be None. scikit-learn passes it.
             epochs: Passes over them, each with a sample of the old pairs. None lets the library
                 choose.
             show_progress: Whether to report on stderr. None does so only on a terminal.
             item_features: Tags for new items, and for known items in place of those that they had.
             user_features: The same for users.
         """
+        _check_no_target(y)
+        checked_values(self)
         features = GivenFeatures(user_features, item_features)
         if epochs is not None:
             checked_count("epochs", epochs, MAX_EPOCHS, 0)

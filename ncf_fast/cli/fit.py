@@ -16,7 +16,7 @@ def _updated(arguments: Namespace, options: dict[str, Any]) -> Recommender:
     features = read_features(arguments)
     data = read_data(arguments.data, arguments)
     return recommender.partial_fit(
-        data, epochs=epochs, show_progress=arguments.show_progress, **features
+        data, None, epochs=epochs, show_progress=arguments.show_progress, **features
     )
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..data import Ids
 from ..data.lists import Lists
-from ..errors import NotFittedError
+from ..errors import not_fitted_error
 from ..nn import NCF, as_model
 from ..ops.ranking import without_silent_tower
 from .saved_settings import checked_settings
@@ -79,5 +79,5 @@ def fitted_of(recommender: HoldsFitted) -> Fitted:
     if not isinstance(recommender, HoldsFitted):
         raise TypeError(f"expected a fitted Recommender, not {type(recommender).__name__}")
     if recommender._fitted is None:
-        raise NotFittedError("this Recommender is not fitted: call fit, or Recommender.load")
+        raise not_fitted_error("this Recommender is not fitted: call fit, or Recommender.load")
     return recommender._fitted
