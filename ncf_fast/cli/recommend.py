@@ -29,7 +29,7 @@ def _ids_in(path: str) -> list[str]:
 
 
 def _lists_in(path: str) -> dict[Any, np.ndarray]:
-    pairs = Interactions.read(path)
+    pairs = Interactions.read(path, weight=False)  # every row counts, whatever else it says
     lists = seen_in(pairs)
     items = np.split(pairs.item_ids.take(lists.items), lists.offsets[1:-1])
     return dict(zip(pairs.user_ids.values.tolist(), items, strict=True))
@@ -71,13 +71,14 @@ def run(arguments: Namespace) -> None:
     check_outputs([arguments.output], inputs)
     if arguments.output is not None:
         export.check_output(arguments.output)
-    frames = _frames(Recommender.load(arguments.model, device=arguments.device), arguments)
+    recommender = Recommender.load(arguments.model, device=arguments.device)
+    frames = _frames(recommender, arguments)
     name = arguments.titles
     if name is not None:
         if name.startswith(MOVIELENS):
             titles = load_movielens_titles(name.removeprefix(MOVIELENS))
         else:
-            titles = read_titles(name, encoding=arguments.encoding)
+            titles = read_titles(name, encoding=arguments.encoding, item_ids=recommender.item_ids_)
         frames = (
             frame.assign(title=pd.array(titles.of(frame["item"]), "string")) for frame in frames
         )

@@ -1,5 +1,6 @@
 """Item titles from a side file, for display."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,7 @@ def read_titles(
     delimiter: str | None = None,
     header: bool | None = None,
     encoding: str | None = None,
+    item_ids: Any = None,
 ) -> Titles:
     """Read a table of item ids and titles, such as ``movies.csv``, ``movies.dat`` or ``u.item``.
 
@@ -67,22 +69,46 @@ def read_titles(
         delimiter: What separates the values of a text file. None finds it in the first lines.
         header: Whether the first row holds names. None finds out.
         encoding: That of a text file. None is UTF-8.
+        item_ids: The items that need titles. Of several columns of ids, this picks the one that
+            holds the most of them.
     """
     options = TextOptions(delimiter, header, encoding=encoding)
     with open_source(path, None, options, header_words(item, title, "id")) as source:
-        positions = [_choose(source, "item", item, 0), _choose(source, "title", title, 1)]
-        if positions[0] == positions[1]:
+        title_at = _choose(source, "title", title, 1)
+        candidates = _id_columns(source, title_at) if item is None and item_ids is not None else []
+        candidates = candidates or [_choose(source, "item", item, 0)]
+        if title_at in candidates:
             raise ValueError("the ids and the titles must be different columns")
-        id_cells, title_cells = source.load(positions)
-        ids, rows = read_ids(id_cells, "item", source.is_padded)
+        *id_cells, title_cells = source.load([*candidates, title_at])
+        best = _best_match(source, candidates, id_cells, item_ids) if len(candidates) > 1 else 0
+        ids, rows = read_ids(id_cells[best], "item", source.is_padded)
         check_ids(ids, "item")
         titles = as_text(to_arrow(title_cells, "titles"))
-    say_what_was_read(source, [("item", positions[0]), ("title", positions[1])])
+    say_what_was_read(source, [("item", candidates[best]), ("title", title_at)])
     numbers, firsts = np.unique(rows, return_index=True)
     if ignored := len(rows) - len(ids):
         logger.warning("ignored %s with a missing or repeated item id", counted(ignored, "title"))
     titles = titles.take(firsts[numbers >= 0])
     return Titles(ids, without_padding(titles) if source.is_padded else titles)
+
+
+def _id_columns(source: Source, title_at: int) -> list[int]:
+    names = map(plain_name, source.names if source.has_header else ())
+    like_ids = {at for at, name in enumerate(names) if re.search(r"(id|isbn\d+)$", name)}
+    return sorted(like_ids.union(usual_columns(source, "item")) - {title_at})
+
+
+def _best_match(source: Source, positions: list[int], columns: list[Any], item_ids: Any) -> int:
+    """Which of these columns holds the most of the items. A usual name settles a tie."""
+    found = [read_ids(cells, "item", source.is_padded)[0].find(item_ids) for cells in columns]
+    usual = usual_columns(source, "item")
+    merits = [(np.sum(rows >= 0), at in usual) for rows, at in zip(found, positions, strict=True)]
+    if merits.count(max(merits)) > 1:
+        raise ValueError(
+            f"no one column holds the most of the items' ids: {describe(source)}; "
+            "keep only the right column of ids"
+        )
+    return merits.index(max(merits))
 
 
 def _choose(source: Source, role: str, wanted: Column, fallback: int) -> int:
@@ -91,11 +117,12 @@ def _choose(source: Source, role: str, wanted: Column, fallback: int) -> int:
     matches = usual_columns(source, role)
     if role == "item" and source.has_header and not matches:
         matches = [at for at, name in enumerate(source.names) if plain_name(name) == "id"]
+    matches = [at for at in matches if plain_name(source.names[at]) == role] or matches
     if len(matches) == 1:
         return matches[0]
     if not source.has_header or len(source.names) == 2:
         return fallback
     raise ValueError(
         f"cannot tell which column is the {role}: {describe(source)}; "
-        f"name exactly one of them {role!r}, or pass {role}= to read_titles"
+        f"name exactly one of them {role!r}, or in Python pass {role}="
     )

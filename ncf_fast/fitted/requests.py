@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from ..common.limits import MAX_K, check_choice, checked_count
@@ -13,9 +14,11 @@ from ..data import Ids, UnknownIdError
 from ..data.arrays import to_arrow
 from ..data.ids import number_ids
 from ..data.lists import Lists
+from ..data.readers.columns import USUAL_NAMES, plain_name
 
 UNKNOWN = ("raise", "skip", "popular")
 NO_ROWS = np.empty(0, np.int64)
+_COUNTS = ("count", "proportion")  # what `value_counts` names its result
 _REMEDY = f'pass {option("unknown", "skip")} or "popular" to go on'
 
 
@@ -48,8 +51,23 @@ def as_list(ids: Any) -> Any:
     return ids if hasattr(ids, "__getitem__") and not isinstance(ids, Mapping) else list(ids)
 
 
+def _check_values_are_ids(ids: Ids, given: Any) -> None:
+    """Refuse a Series that may hold a number for each id of its index, as `groupby` gives."""
+    if not isinstance(given, pd.Series) or not pd.api.types.is_numeric_dtype(given):
+        return
+    index, name = given.index, plain_name(given.name or "")
+    # A frame's column has a name, and the row numbers of the frame.
+    is_column = name not in ("", *_COUNTS) or (not name and index.equals(pd.RangeIndex(len(index))))
+    has_row_numbers = is_column and index.name is None and index.dtype.kind == "i"
+    if has_row_numbers or name in USUAL_NAMES["item"] | USUAL_NAMES["user"]:
+        return
+    if index.is_unique and index.nlevels == 1 and (ids.find(index) >= 0).any():
+        raise ValueError("a Series' ids could be its index or values; use .to_dict() or .tolist()")
+
+
 def rows_of(ids: Ids, wanted: Any, kind: str, unknown: str) -> np.ndarray:
     """The row of each id in a list. An unknown one raises, or else is counted and has row -1."""
+    _check_values_are_ids(ids, wanted)
     rows = ids.find(wanted)
     if count := int(np.count_nonzero(rows < 0)):
         if unknown == "raise":
@@ -120,6 +138,9 @@ def _weights_of(history: Mapping[Any, Any]) -> np.ndarray:
 
 def history_of(ids: Ids, history: Any, unknown: str) -> History | None:
     """Its known items, less any of weight 0. None if there are none, and that is allowed."""
+    if isinstance(history, pd.Series) and history.name in _COUNTS:
+        history = history.to_dict()
+    _check_values_are_ids(ids, history)
     items = as_list(history)
     weights = _weights_of(history) if isinstance(history, Mapping) else None
     rows = ids.find(items)
