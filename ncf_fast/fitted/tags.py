@@ -1,13 +1,18 @@
 """What a model knows of its users' or its items' features: their tags, and a row for each tag."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..common.messages import listed, option, shown
 from ..data import Features, Ids
+from ..data.features import entries_for
 from ..data.lists import Lists
+from ..data.readers.columns import plain_name
+from ..data.tags import ONES, text_ids
 
 
 class Tags(NamedTuple):
@@ -24,7 +29,7 @@ class Tags(NamedTuple):
         ids = like.subset(np.zeros(len(like), bool)).extended(features.ids)
         lists = Lists.of(features.id_rows, features.tag_rows, len(ids))
         weights = torch.zeros(len(features.tags), width, dtype=torch.float32, device="cpu")
-        return cls(ids, features.tags, lists, weights)
+        return cls(ids, text_ids(entries_for(features, set()).texts.to_pylist()), lists, weights)
 
     @property
     def is_learned(self) -> np.ndarray:
@@ -38,11 +43,52 @@ class Tags(NamedTuple):
 
     def updated(self, features: Features) -> "Tags":
         """A copy in which each id of `features` has the tags that it has there, and no others."""
-        ids, names = self.ids.extended(features.ids), self.names.extended(features.tags)
+        known = set(self.names.values)
+        entries = entries_for(features, known)
+        texts = _known_names(entries.texts.to_pylist(), known)
+        ids = self.ids.extended(features.ids)
+        names = self.names.extended(text_ids(dict.fromkeys(texts)))
         given = ids.find(features.ids)
         stays = ~np.isin(self.lists.users, given)
-        id_rows = np.append(self.lists.users[stays], given[features.id_rows])
-        tag_rows = np.append(self.lists.items[stays], names.find(features.tags)[features.tag_rows])
+        id_rows = np.append(self.lists.users[stays], given[entries.id_rows])
+        tag_rows = np.append(self.lists.items[stays], names.find(texts)[entries.tag_rows])
         unseen = self.weights.new_zeros(len(names) - len(self.names), self.weights.shape[1])
         lists = Lists.of(id_rows, tag_rows, len(ids))
         return Tags(ids, names, lists, torch.cat([self.weights, unseen]))
+
+
+def _known_names(tags: list[str], known: set[str]) -> list[str]:
+    """Spell tags as a model does, where only one of the two names their column.
+
+    So "jazz" is the model's "genre=jazz" or "jazz=1", and either of those is its "jazz".
+    """
+    by_text = defaultdict(list)
+    for name in known:
+        by_text[name.partition("=")[2]].append(name)
+    flags = {plain_name(name): name for name in by_text[""]}
+    names, unlabelled = list(tags), set()
+    for at, tag in enumerate(tags):
+        if tag in known:
+            continue
+        label, _, text = tag.partition("=")
+        if not text:
+            found = by_text[tag] or list(known & {f"{plain_name(tag)}={one}" for one in ONES})
+        elif text in ONES and label in flags:
+            found = [flags[label]]
+        elif text in known:
+            found = [text]
+            unlabelled.add(label)
+        else:
+            found = by_text[tag]
+        if len(found) > 1:
+            raise ValueError(
+                f"the tag {shown(tag)} could be any of {listed(sorted(found))}; "
+                "spell it so, or give its column that name"
+            )
+        names[at] = found[0] if found else tag
+    if len(unlabelled) > 1:
+        raise ValueError(
+            f"the model's tags could be those of any of the columns {listed(sorted(unlabelled))}; "
+            f"name the one that it learned in {option('columns')}"
+        )
+    return names

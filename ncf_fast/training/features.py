@@ -112,7 +112,7 @@ def report_unused(fitted: Fitted, given: GivenFeatures, *, of_all_ids: bool = Fa
         has_none = np.bincount(lists.users[is_learned[lists.items]], minlength=len(concerned)) == 0
         has_pairs = is_warm[ids.find(concerned)]
         _warn("no tags for %s with pairs", np.count_nonzero(has_none & has_pairs), kind)
-        unseen = np.count_nonzero(~is_learned[tags.names.find(features.tags)])
+        unseen = np.count_nonzero(~is_learned[np.unique(tags.lists_of(features.ids).items)])
         _warn("left out %s that training never saw", unseen, f"{kind} tag")
         average = "gave the average row to %s with no pairs, and no tags that training saw"
         _warn(average, np.count_nonzero(has_none & ~has_pairs), kind)
