@@ -108,7 +108,12 @@ def test_an_unfinished_checkpoint_serves_and_resumes(name, tmp_path):
     path = shutil.copy(FILES / f"{name}.safetensors", tmp_path)
     model = Recommender(**expected["options"], device="cpu")
     model.fit(Interactions.read(FILES / "events.csv"), checkpoint=path, resume=True)
-    np.testing.assert_allclose(model.predict("u3", model.item_ids_), expected["scores"], atol=1e-3)
+    errors = model.predict("u3", model.item_ids_) - expected["scores"]
+    if name == "tower-checkpoint":
+        # A bias that shifts all of a user's scores has a gradient of pure rounding, which Adam
+        # scales up. So the release itself ends at another shift on another processor.
+        errors -= errors.mean()
+    np.testing.assert_allclose(errors, 0, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["planned", "stopping-early"])
