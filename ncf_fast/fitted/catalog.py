@@ -18,7 +18,7 @@ from ncf_fast_kernels.contract import Model, Table
 from ncf_fast_kernels.screen import Screen, screen_of
 
 from ..nn import NCF, as_model
-from ..ops import checks, ranking
+from ..ops import checks, dispatch, ranking
 from .record import Fitted
 
 # Of the items' weights: from how many a screen saves time, and from how many it is worth sharing.
@@ -41,9 +41,9 @@ def _is_worth_a_screen(rows: Tensor, least: int) -> bool:
 class Catalog:
     """The forms of a model that requests rank by. It must not refer to the module, its key."""
 
-    def __init__(self, module: NCF, *, is_kept: bool) -> None:
-        self.model = ranking.without_silent_tower(as_model(module))
-        self.is_kept = is_kept
+    def __init__(self, model: Model, *, may_screen: bool) -> None:
+        self.model = model
+        self.may_screen = may_screen
 
     @cached_property
     def similarity(self) -> Model:
@@ -63,7 +63,7 @@ class Catalog:
     def screen(self) -> Screen | None:
         """It serves every model that has these items and no tower."""
         rows = self.model.item.parts[-1]
-        is_wanted = self.is_kept and _is_worth_a_screen(rows, LEAST_SCREENED)
+        is_wanted = self.may_screen and _is_worth_a_screen(rows, LEAST_SCREENED)
         return screen_of(rows) if is_wanted else None
 
 
@@ -84,18 +84,23 @@ def handed_out(module: NCF) -> NCF:
     return module
 
 
-def _may_keep(module: NCF) -> bool:
-    """The other back ends take no screen, and follow torch's precision at the time of a call."""
+def _takes_a_screen(module: NCF) -> bool:
     return module.backend != "reference" and module.item_embedding.weight.is_cpu
 
 
 def catalog_of(module: NCF) -> Catalog:
-    if module not in _HANDED_OUT:
-        if catalog := _CATALOGS.get(module):
-            return catalog
-        if _may_keep(module):
-            return _CATALOGS.setdefault(module, Catalog(module, is_kept=True))
-    return Catalog(module, is_kept=False)
+    """Only a module's first request waits for the device to say whether its tower is in use."""
+    if (catalog := _CATALOGS.get(module)) is None:
+        model = ranking.without_silent_tower(as_model(module))
+        if module in _HANDED_OUT:
+            return Catalog(model, may_screen=False)
+        catalog = _CATALOGS.setdefault(module, Catalog(model, may_screen=_takes_a_screen(module)))
+    if catalog.may_screen:
+        return catalog
+    # The other back ends follow torch's precision at the time of a call.
+    head = catalog.model.head
+    precision = dispatch.autocast_precision(head) or dispatch.matmul_precision(head)
+    return Catalog(catalog.model._replace(precision=precision), may_screen=False)
 
 
 def popularity_of(fitted: Fitted) -> Popularity:
@@ -114,7 +119,7 @@ def screen_to_save(module: NCF) -> dict[str, Tensor]:
 
 def keep_saved_screen(module: NCF, tensors: Mapping[str, Tensor]) -> None:
     """Take what `screen_to_save` gave, for a module that has just been loaded."""
-    if tensors and _may_keep(module):
+    if tensors and _takes_a_screen(module):
         screen = Screen(**tensors)
         checks.check_screen(screen, *_compared_rows(module).shape)
         catalog_of(module).screen = screen

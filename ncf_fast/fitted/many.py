@@ -16,6 +16,7 @@ from .scorer import Scorer
 from .serving import Limits, Server
 
 BLOCK_ROWS = 1 << 18  # of recommendations at a time
+GPU_BLOCK_ROWS = 1 << 22  # thousands of users even for lists of a thousand items
 FEWEST_TOGETHER = 8  # users who repay laying the items out for all of them
 
 
@@ -54,7 +55,8 @@ class ManyLists:
         return item_list(fitted.item_ids, given, unknown), None
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
-        step = max(1, BLOCK_ROWS // self.length)
+        rows = BLOCK_ROWS if self.server.catalog.model.head.is_cpu else GPU_BLOCK_ROWS
+        step = max(1, rows // self.length)
         for start in range(0, max(len(self.rows), 1), step):
             yield self._frame(np.arange(start, min(start + step, len(self.rows))))
 

@@ -14,6 +14,7 @@ from ..ops import ranking
 from ..ops.door import Door
 
 SCORE_BLOCK = 1 << 18  # pairs
+NAN_SCORES = "the model gives NaN scores; train it again, with a lower learning_rate"
 
 
 class Scorer(NamedTuple):
@@ -27,7 +28,10 @@ class Scorer(NamedTuple):
         return bool(self.model.architecture.hidden)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(array)).to(self.model.head.device)
+        """CUDA stages the bytes before it returns, so the copy need not wait for the device."""
+        head = self.model.head
+        tensor = torch.from_numpy(np.ascontiguousarray(array))
+        return tensor.to(head.device, non_blocking=head.is_cuda)
 
     def top_k(
         self, users: np.ndarray, k: int, masked: Lists | None, candidates: Tensor | None = None
@@ -91,5 +95,5 @@ class Scorer(NamedTuple):
 
 def _without_nan(scores: np.ndarray) -> np.ndarray:
     if np.isnan(scores).any():
-        raise ValueError("the model gives NaN scores; train it again, with a lower learning_rate")
+        raise ValueError(NAN_SCORES)
     return scores

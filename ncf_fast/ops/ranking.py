@@ -94,8 +94,6 @@ def top_k(
 ) -> tuple[Tensor, Tensor]:
     """Scores and item rows, [users, min(k, candidates)], padded with -inf and -1."""
     checks.check_model(model)  # before torch reads the tables, which it too does on trust
-    if model.head.is_cpu:
-        model = without_silent_tower(model)
     count = model.item.rows if candidates is None else len(candidates)
     if not count or not len(users):
         return model.head.new_empty(len(users), 0), users.new_empty(len(users), 0)
