@@ -14,9 +14,7 @@ SHAPE_OPTIONS = ("model", "factors", "mlp_dim", "hidden", "batch_norm", "dropout
 _LOSSES = tuple(name for name, traits in LOSSES.items() if traits.is_trainable)
 
 
-def _option(
-    meaning: str, kind: Any, check: Callable[..., Any] | None = None, default: Any = None
-) -> Any:
+def _option(meaning: str, kind: Any, check: Callable[..., Any], default: Any = None) -> Any:
     """`meaning` is the flag's help, and `kind` its type or the tuple of its choices."""
     return field(default=default, metadata={"help": meaning, "kind": kind, "check": check})
 
@@ -35,6 +33,11 @@ def _count(meaning: str, most: int, least: int = 1) -> Any:
 
 def _number(meaning: str, default: float | None = None, **bounds: Any) -> Any:
     return _option(meaning, float, partial(checked_number, **bounds), default)
+
+
+def _device_name(name: str, value: Any) -> str:
+    """A bare number is a GPU's, as it is to torch."""
+    return f"cuda:{value}" if str(value).isdecimal() else str(value)
 
 
 @dataclass(eq=False, repr=False)
@@ -76,7 +79,7 @@ class Options:
     weight_decay: float | None = _number("the optimizer's coupled weight decay")
     precision: str | None = _choice("precision of matmuls on a GPU", limits.PRECISIONS)
     table_dtype: str | None = _choice("how the tables are stored", limits.TABLE_DTYPES)
-    device: Any = _option("default: cuda if there is one, else cpu", str)  # noqa: RUF009
+    device: Any = _option("default: cuda if there is one, else cpu", str, _device_name)  # noqa: RUF009
     backend: str = _choice("which kernels to run", limits.BACKENDS, "auto")
     random_state: int | None = _count("seed of all randomness", (1 << 63) - 1, 0)
 
@@ -95,8 +98,7 @@ def checked_value(name: str, value: Any) -> Any:
         return None
     if name in ("precision", "table_dtype"):
         value = limits.DTYPE_SPELLINGS.get(str(value).removeprefix("torch."), value)
-    check = option.metadata["check"]
-    return option.metadata["kind"](value) if check is None else check(name, value)
+    return option.metadata["check"](name, value)
 
 
 def checked_values(options: Options) -> dict[str, Any]:

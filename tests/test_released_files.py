@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from ncf_fast import Features, Interactions, Recommender, nn, split
 from ncf_fast.cli import main
@@ -64,15 +65,19 @@ def test_a_checkpoint_resumes_to_the_weights_that_the_release_reached(tmp_path):
     np.testing.assert_allclose(scores, EXPECTED["scores_after_four_epochs"], atol=1e-3)
 
 
-def test_a_checkpoint_that_was_still_searching_ends_as_the_release_ended_it(tmp_path):
-    expected = json.loads((FIXTURES / "format-1-search.json").read_text())
+def test_a_checkpoint_that_was_still_searching_opens_and_resumes_as_a_new_fit(tmp_path, caplog):
+    options = json.loads((FIXTURES / "format-1-search.json").read_text())["options"]
     path = shutil.copy(FIXTURES / "format-1-search.safetensors", tmp_path)
-    model = Recommender(**expected["options"], device="cpu")
-    for _ in range(2):  # the second time, from the checkpoint that the first has left
-        model.fit(planted_interactions(48, 40, 8), checkpoint=path, resume=True)
-        assert [record["phase"] for record in model.history_] == expected["phases"]
-        scores = model.predict(model.user_ids_[0], model.item_ids_[:8])
-        np.testing.assert_allclose(scores, expected["scores"], atol=1e-3)
+    saved, stored = Recommender.load(path, device="cpu"), load_file(path)
+    assert {record["phase"] for record in saved.history_} == {"search"}
+    for name, weight in saved.module_.state_dict().items():
+        assert torch.equal(weight, stored[name])
+
+    data = planted_interactions(48, 40, 8)
+    resumed = Recommender(**options, device="cpu").fit(data, checkpoint=path, resume=True)
+    assert "starting afresh" in caplog.text
+    fresh = Recommender(**options, device="cpu").fit(data)
+    assert resumed.recommend_many().equals(fresh.recommend_many())
 
 
 def test_interactions_keep_their_pairs_weights_and_times():

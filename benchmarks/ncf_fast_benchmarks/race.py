@@ -11,6 +11,7 @@ import torch
 from ncf_fast import Interactions, split
 from ncf_fast.fitted.record import Fitted
 from ncf_fast.training import validation
+from ncf_fast.training.device_lists import on_device
 from ncf_fast_kernels.contract import Batch
 
 from . import measure
@@ -30,7 +31,7 @@ def _epochs(
     )
     stepper, trainer, spent = STEPPERS[name](work, True), work.trainer, 0.0
     fitted = Fitted(work.module, train.user_ids, train.item_ids, work.seen, asdict(work.settings))
-    held = validation.given(held_out, train, work.seen, np.random.default_rng(0))
+    held = validation.given(held_out, train, on_device(work.seen, device), np.random.default_rng(0))
     stepper.run(1)  # compiles
     work.batches = max(1, len(train) // BATCH_SIZE)
     for epoch in range(1000):

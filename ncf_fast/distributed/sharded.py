@@ -21,7 +21,7 @@ from ..nn import NCF, as_model
 from ..ops.head import DEFAULT_MLP_DIM
 from ..options import Options, checked_values
 from ..training.arguments import FitArguments
-from ..training.checkpoints import fingerprint, resumed_settings
+from ..training.checkpoints import check_is_finished, fingerprint, resumed_settings
 from ..training.examples import Examples, examples_of
 from ..training.initial import new_module
 from ..training.loop import Position, Run
@@ -143,11 +143,7 @@ def _resumed(folder: Path, data: Interactions, resume: bool) -> checkpoint.Check
     found = checkpoint.load(folder)
     progress = found.description["progress"]
     if not resume:
-        if progress["epoch"] < progress["epochs"]:
-            raise ValueError(
-                f"{folder} holds an unfinished run; pass --resume to go on with it, "
-                "or remove it to start afresh"
-            )
+        check_is_finished(folder, progress)
         return None
     if progress["data"] != _identity(data):
         raise ValueError("cannot resume: the checkpoint was trained on other data")

@@ -106,6 +106,15 @@ def read(
     return description, tensors
 
 
+def description_of(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Unchecked, with no tensor read. It is empty for a file that is not ours."""
+    try:
+        with safe_open(path, "pt") as file:
+            return json.loads((file.metadata() or {})[_KEY])
+    except (SafetensorError, KeyError, ValueError):
+        return {}
+
+
 def load(
     place: Place,
     newest_version: int,

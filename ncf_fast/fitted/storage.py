@@ -34,7 +34,10 @@ class Saved(NamedTuple):
 
 
 def _prefixed(prefix: str, values: Mapping[str, Any]) -> dict[str, Tensor]:
-    return {f"{prefix}.{name}": torch.as_tensor(value) for name, value in values.items()}
+    return {
+        f"{prefix}.{name}": value if isinstance(value, Tensor) else torch.from_numpy(value)
+        for name, value in values.items()
+    }
 
 
 def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -106,11 +106,15 @@ class Head(nn.Module):
         """The width of a packed row."""
         return self.architecture.width
 
-    def reset_parameters(self) -> None:
-        """Draw new weights from torch's generator."""
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        """Draw new weights.
+
+        Args:
+            generator: What to draw from. None is torch's own.
+        """
         for layer in (*self.layers, self.output):
             if isinstance(layer, nn.Linear):
-                nn.init.xavier_uniform_(layer.weight)
+                nn.init.xavier_uniform_(layer.weight, generator=generator)
                 nn.init.zeros_(layer.bias)
         for norm in self.norms:
             cast(nn.BatchNorm1d, norm).reset_parameters()

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from ..common.messages import logger
+from ..common.messages import counted, logger
 from ..data import Interactions
 from ..data.interactions import rows_of
-from ..fitted import storage
+from ..fitted import container, storage
 from ..fitted.storage import Saved
 from ..options import Options, checked_values
 from .arguments import FitArguments, PathLike
@@ -50,6 +50,22 @@ def checked_inputs(arguments: FitArguments, progress: Mapping[str, Any]) -> dict
     return {"features": features, "validation": validation}
 
 
+def check_is_finished(path: PathLike, progress: Mapping[str, Any] | None) -> None:
+    """A new run may replace only the checkpoint of one that trained to its end."""
+    if progress is None:
+        raise ValueError(f"{path} exists and is no checkpoint; remove it, or name another")
+    if not progress.get("is_finished", progress["epoch"] >= progress["epochs"]):
+        raise ValueError(
+            f"{path} holds an unfinished run, after {counted(progress['epoch'], 'epoch')}; pass "
+            "resume=True (--resume) to go on with it, or remove it to start again"
+        )
+
+
+def check_can_replace(path: PathLike) -> None:
+    if Path(path).is_file() and Path(path).stat().st_size:
+        check_is_finished(path, container.description_of(path).get("progress"))
+
+
 def load_checkpoint(path: PathLike, data: Interactions, device: str) -> Saved | None:
     """The checkpoint of a run on this data, or None if there is no such file yet."""
     if not Path(path).exists():
@@ -62,6 +78,9 @@ def load_checkpoint(path: PathLike, data: Interactions, device: str) -> Saved | 
     same_ids = saved.fitted.user_ids == data.user_ids and saved.fitted.item_ids == data.item_ids
     if not same_ids or saved.snapshot.progress["data"] != fingerprint(data):
         raise ValueError("cannot resume: the checkpoint was trained on other data")
+    if saved.snapshot.progress["phase"] == "search":  # whose weights were to be discarded anyway
+        logger.warning("%s was only searching for its number of epochs; starting afresh", path)
+        return None
     return saved
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ncf_fast_kernels.contract import Pairs
@@ -11,6 +12,7 @@ from ncf_fast_kernels.contract import Pairs
 from ..common.messages import counted, logger
 from ..data.lists import Lists
 from . import shuffle
+from .device_lists import DeviceLists, on_device
 from .settings import Settings
 
 POPULARITY_EXPONENT = 0.75
@@ -30,75 +32,75 @@ class Examples:
     def count(self) -> int:
         return len(self.pairs.users if self.usable is None else self.usable)
 
-    def repeating(self, positions: np.ndarray, times: int) -> "Examples":
+    def repeating(self, positions: Tensor, times: int) -> "Examples":
         """The same pairs, with those at these positions taken this many more times an epoch."""
         device = self.pairs.users.device
         usable = torch.arange(self.count, device=device) if self.usable is None else self.usable
-        again = torch.from_numpy(positions).to(device).repeat(times)
-        return replace(self, usable=torch.cat([usable, again]))
+        return replace(self, usable=torch.cat([usable, positions.repeat(times)]))
 
-    def shuffled(self, seed: int, by_randperm: bool = False) -> Tensor:
-        """An epoch's positions, in a random order, as int32 or int64.
-
-        The first release used torch's `randperm` on a GPU too, and its runs resume with it.
-        """
+    def shuffled(self, seed: int) -> Tensor:
+        """An epoch's positions, in a random order, as int32 or int64."""
         device = self.pairs.users.device
-        if device.type == "cpu" or by_randperm:
+        if device.type == "cpu":
             generator = torch.Generator(device).manual_seed(seed)
-            # On the CPU both types give the same order.
-            is_narrow = device.type == "cpu" and self.count < 1 << 31
-            dtype = torch.int32 if is_narrow else torch.int64
+            dtype = torch.int32 if self.count < 1 << 31 else torch.int64  # in the same order
             order = torch.randperm(self.count, generator=generator, dtype=dtype, device=device)
         else:
             order = shuffle.permutation(self.count, seed, device)
         return order if self.usable is None else self.usable[order]
 
 
-def _usable_positions(seen: Lists, users: np.ndarray, num_items: int) -> np.ndarray | None:
+def _usable_positions(pairs: Pairs) -> Tensor | None:
     """The pairs whose users have an unseen item, or None if that is all of them."""
-    has_seen_all = seen.counts == num_items
+    has_seen_all = pairs.offsets.diff() == pairs.num_items
     if not has_seen_all.any():
         return None
     who = counted(int(has_seen_all.sum()), "user")
     logger.warning("skipped %s who had seen every item, which leaves no negatives", who)
-    usable = np.flatnonzero(~has_seen_all[users])
+    usable = (~has_seen_all)[pairs.users].nonzero()[:, 0]
     if not len(usable):
         raise ValueError("every user has seen every item, so there is nothing to learn from")
     return usable
 
 
-def _popularity_mass(seen: Lists, num_items: int) -> np.ndarray:
-    """A whole number for each item, at least 1, that grows with the item's number of users."""
-    shares = np.bincount(seen.items, minlength=num_items) ** POPULARITY_EXPONENT
-    return 1 + (shares * ((MOST_MASS - num_items - 1) / shares.sum())).astype(np.int64)
+def _popularity(item_counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Each item's mass, a whole number that grows with its users, and the log of its share.
+
+    The powers are taken on the host, of the few distinct counts, so that all devices round alike.
+    """
+    distinct, of_item, repeats = item_counts.unique(return_inverse=True, return_counts=True)
+    counts, items = distinct.cpu().numpy(), repeats.cpu().numpy()
+    shares = counts**POPULARITY_EXPONENT
+    mass = 1 + (shares * ((MOST_MASS - len(of_item) - 1) / (shares * items).sum())).astype(np.int64)
+    # An item without pairs is hardly ever drawn, and would swamp its batch if it were.
+    floored = np.maximum(mass, mass[counts > 0].min())
+    log_share = np.log(floored / (floored * items).sum()).astype(np.float32)
+    device = item_counts.device
+    return (
+        torch.as_tensor(mass, device=device)[of_item],
+        torch.as_tensor(log_share, device=device)[of_item],
+    )
 
 
 def examples_of(
-    seen: Lists,
+    seen: Lists | DeviceLists,
     num_items: int,
     settings: Settings,
-    weights: np.ndarray | None = None,
+    weights: np.ndarray | Tensor | None = None,
 ) -> Examples:
-    def on_device(array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(settings.device)
-
-    users = seen.users
-    usable = _usable_positions(seen, users, num_items)
-    pairs = Pairs(on_device(users), on_device(seen.items), on_device(seen.offsets), num_items)
+    lists = on_device(seen, settings.device)
+    pairs = Pairs(lists.users, lists.items, lists.offsets, num_items)
     log_probability = None
     if settings.negative_sampling == "popularity":
-        mass = _popularity_mass(seen, num_items)
-        pairs = pairs._replace(
-            item_mass=on_device(np.append(0, mass.cumsum())),
-            seen_mass=on_device(np.append(0, mass[seen.items].cumsum())),
-        )
-        if settings.popularity_correction:
-            # An item without pairs is hardly ever drawn, and would swamp its batch if it were.
-            mass = np.maximum(mass, mass[seen.items].min())
-            log_probability = on_device(np.log(mass / mass.sum()).astype(np.float32))
+        mass, log_share = _popularity(lists.item_counts(num_items))
+        seen_mass = mass.new_zeros(len(lists.items) + 1)
+        torch.index_select(mass, 0, lists.items, out=seen_mass[1:])
+        item_mass = F.pad(mass.cumsum(0), (1, 0))
+        pairs = pairs._replace(item_mass=item_mass, seen_mass=seen_mass.cumsum_(0))
+        log_probability = log_share if settings.popularity_correction else None
     return Examples(
         pairs,
-        weights=None if weights is None else on_device(weights),
-        usable=None if usable is None else on_device(usable),
+        weights=None if weights is None else torch.as_tensor(weights, device=settings.device),
+        usable=_usable_positions(pairs),
         log_probability=log_probability,
     )

@@ -2,19 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from ..data.lists import Lists, seen_in
+from ..data.lists import seen_in
 from ..fitted.record import Fitted
 from ..fitted.storage import Saved, Snapshot
 from ..options import Options, checked_values
 from . import pooling, pretraining, seeds, tower, validation
 from .arguments import FitArguments
-from .checkpoints import checked_inputs, fingerprint, resumed_settings
+from .checkpoints import check_can_replace, checked_inputs, fingerprint, resumed_settings
 from .cold import with_cold_ids
 from .defaults import continuing_rate_share
+from .device_lists import DeviceLists, deleted, on_device
 from .examples import examples_of
 from .features import report_unused, with_features
 from .initial import new_module
@@ -54,6 +58,8 @@ class Fit:
         schedule = schedule_for(options, settings, sizes_of(data))
         if arguments.checkpoint is not None:
             processes.check_can_save(arguments.checkpoint)
+            if not arguments.resume:
+                processes.once(partial(check_can_replace, arguments.checkpoint))
         tags = arguments.features.sizes((data.num_users, data.num_items), {})
         processes.check_memory(settings, data, tags)
         resumed = None
@@ -75,21 +81,22 @@ class Fit:
         self.inputs = checked_inputs(arguments, progress or {})
         self.data = data
         self.seen = seen_in(data)
-        self.resumed = resumed  # until a phase has taken it up
+        # The only copies of the pairs that go to the device.
+        self.pairs = on_device(self.seen, settings.device)
+        self.weights = None
+        if data.weights is not None:
+            self.weights = torch.as_tensor(data.weights, device=settings.device)
+        self.resumed = resumed  # until training has taken it up
         self.history = [] if resumed is None else resumed.fitted.history
         self.display = Display(arguments.show_progress)
 
     def run(self) -> Fitted:
         with self.display:
             rng = np.random.default_rng(seeds.seed_for(self.settings.random_state, seeds.HOLD_OUT))
-            carve = validation.carved_for_search if self.schedule.searches else validation.carved
-            carved = carve(self.seen, self.data.num_items, rng) if self.length.holds_out else None
-            if carved is None:
-                fitted = self._fit_to_all_pairs(rng)
-            elif self.schedule.searches:
-                fitted = self._search_and_start_again(carved)
-            else:
-                fitted = self._fit_around(carved)
+            carved, fewest_users = None, self.schedule.fewest_validation_users
+            if self.length.holds_out:
+                carved = validation.carved(self.pairs, self.data.num_items, fewest_users, rng)
+            fitted = self._fit_to_all_pairs(rng) if carved is None else self._fit_around(carved)
             self.display.conclude()
         fitted = with_cold_ids(fitted)
         report_unused(fitted, self.arguments.features, of_all_ids=True)
@@ -101,10 +108,11 @@ class Fit:
             length = Length(length.epochs_if_blind)
             self.display.say(f"too few pairs to validate on; training for {length.epochs} epochs")
         elif self.arguments.validation is not None:
-            given = validation.given(self.arguments.validation, self.data, self.seen, rng)
-        fitted, _ = self._train("train", length, self.seen, self.data.weights, given)
+            fewest = self.schedule.fewest_validation_users
+            given = validation.given(self.arguments.validation, self.data, self.pairs, rng, fewest)
+        fitted, _ = self._train(length, self.pairs, self.weights, given)
         if given is not None:
-            self._run_trials(fitted, given, self.data.weights)
+            self._run_trials(fitted, given, self.weights)
             return fitted
         if self.schedule.trains_gmf_first:
             self.display.say("left the tower out, since there is no validation set to judge it")
@@ -113,11 +121,12 @@ class Fit:
 
     def _fit_around(self, carved: Carved) -> Fitted:
         """Train and choose without the hold-out, and give it to the last epoch."""
-        own, weights = carved.validation, self._weights_without(carved)
+        own = carved.validation
+        weights = None if self.weights is None else deleted(self.weights, carved.entries)
         self.display.say(f"holding out {len(carved.entries):,} pairs until the final epoch")
         length = self.length._replace(epochs=max(1, self.length.epochs - 1))
         stops_early = length.patience is not None
-        fitted, end = self._train("train", length, own.seen, weights, own if stops_early else None)
+        fitted, end = self._train(length, own.seen, weights, own if stops_early else None)
         smoother = self._run_trials(fitted, own, weights)
         chosen = fitted.settings["smoothing"], fitted.settings["popularity_boost"]
         if smoother is not None:
@@ -130,7 +139,7 @@ class Fit:
             learning_rate=share * self.settings.learning_rate,
             head_learning_rate=share * self.settings.head_learning_rate,
         )
-        trainer = self._trainer(fitted, settings, self.seen, self.data.weights)
+        trainer = self._trainer(fitted, settings, self.pairs, self.weights)
         trainer.examples = trainer.examples.repeating(carved.entries, CATCH_UP_VISITS)
         position = Position("final", epoch + 1, epoch)
         Run(fitted, trainer, position, self.display, callback=self.arguments.callback).run()
@@ -138,19 +147,7 @@ class Fit:
         self._smooth(fitted, *chosen)
         return fitted
 
-    def _search_and_start_again(self, carved: Carved) -> Fitted:
-        """Finish a run that the first release began."""
-        own, weights = carved.validation, self._weights_without(carved)
-        epochs = self._train("search", self.length, own.seen, weights, own)[1].best_epoch
-        self.display.say(f"training on all pairs for {epochs} epochs")
-        fitted, _ = self._train("train", Length(epochs), self.seen, self.data.weights, None)
-        self._smooth(fitted, *self._wanted_smoothing())
-        return fitted
-
-    def _weights_without(self, carved: Carved) -> np.ndarray | None:
-        return None if self.data.weights is None else np.delete(self.data.weights, carved.entries)
-
-    def _first_model(self, pairs: Lists) -> Fitted:
+    def _first_model(self, pairs: DeviceLists) -> Fitted:
         data, settings = self.data, self.settings
         if self.resumed is not None:
             return replace(self.resumed.fitted, seen=self.seen, settings=asdict(settings))
@@ -171,7 +168,7 @@ class Fit:
         return fitted
 
     def _trainer(
-        self, fitted: Fitted, settings: Settings, pairs: Lists, weights: np.ndarray | None
+        self, fitted: Fitted, settings: Settings, pairs: DeviceLists, weights: Tensor | None
     ) -> Trainer:
         module, tags = fitted.module, pooling.tag_rows_of(fitted)
         if self.schedule.trains_gmf_first:
@@ -181,17 +178,16 @@ class Fit:
 
     def _train(
         self,
-        phase: str,
         length: Length,
-        pairs: Lists,
-        weights: np.ndarray | None,
+        pairs: DeviceLists,
+        weights: Tensor | None,
         held_out: Validation | None,
     ) -> tuple[Fitted, Position]:
-        """A model trained on `pairs`. The first one goes on from the checkpoint, if any."""
+        """A model trained on `pairs`, which goes on from the checkpoint if there is one."""
         fitted = self._first_model(pairs)
         snapshot = None if self.resumed is None else self.resumed.snapshot
         self.resumed = None
-        position = Position(phase, length.epochs)
+        position = Position("train", length.epochs)
         run = Run(
             fitted,
             self._trainer(fitted, self.settings, pairs, weights),
@@ -219,11 +215,11 @@ class Fit:
     def _smooth(self, fitted: Fitted, smoothing: float, boost: float) -> None:
         if smoothing or boost:
             self.display.stage("smoothing")
-            Smoother(fitted, self.seen).apply(smoothing, boost)
+            Smoother(fitted, self.pairs).apply(smoothing, boost)
             self.display.say(f"smoothed by {smoothing:g}, with a popularity boost of {boost:g}")
 
     def _run_trials(
-        self, fitted: Fitted, held_out: Validation, weights: np.ndarray | None
+        self, fitted: Fitted, held_out: Validation, weights: Tensor | None
     ) -> Smoother | None:
         """Leave the model as it would be served. Return what smoothed it, if anything did."""
         trials = Trials(fitted, held_out, self.processes, self.display)

@@ -54,11 +54,12 @@ class WithReplay(Examples):
     def count(self) -> int:
         return len(self.new) + self.replayed
 
-    def shuffled(self, seed: int, by_randperm: bool = False) -> Tensor:
+    def shuffled(self, seed: int) -> Tensor:
         generator = torch.Generator().manual_seed(seed)  # the CPU's, so the same for every GPU
-        old = torch.randint(super().count, (self.replayed,), generator=generator).to(self.new)
+        old = torch.randint(super().count, (self.replayed,), generator=generator, device="cpu")
+        old = old.to(self.new)
         positions = torch.cat([self.new, old if self.usable is None else self.usable[old]])
-        return positions[torch.randperm(self.count, generator=generator).to(self.new)]
+        return positions[torch.randperm(self.count, generator=generator, device="cpu").to(self.new)]
 
 
 def _settings_now(fitted: Fitted, options: Options) -> Settings:
@@ -88,7 +89,8 @@ def _grown(fitted: Fitted, settings: Settings, num_users: int, num_items: int) -
         known, width = old.shape
         table = allocation.zeros((rows, width), old.dtype, device)
         table[:known] = old
-        table[known:] = INITIAL_STD * torch.randn(rows - known, width, generator=generator)
+        noise = torch.randn(rows - known, width, generator=generator, device="cpu")
+        table[known:] = INITIAL_STD * noise
         state[name] = table
     shape = settings_of(fitted).shape_options
     module = module_holding(

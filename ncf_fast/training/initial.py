@@ -59,18 +59,19 @@ def initialize_rows(rows: Tensor, random_state: int, table: int, first: int = 0)
 
 
 def new_module(settings: Settings, num_users: int, num_items: int) -> NCF:
-    """A module with seeded weights. torch's own generators are left as they were."""
+    """A module with seeded weights. torch's own generators, which threads share, are not used."""
     device = torch.device(settings.device)
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(seed_for(settings.random_state, INITIAL_HEAD))
-        module = NCF(
-            1,
-            1,
-            **settings.shape_options,
-            backend=settings.backend,
-            device="cpu",
-            dtype=settings.dtype,
-        ).to(device)
+    shape = settings.shape_options
+    module = NCF(1, 1, **shape, backend=settings.backend, device="meta", dtype=settings.dtype)
+    generator = torch.Generator().manual_seed(seed_for(settings.random_state, INITIAL_HEAD))
+    # `to_empty` would import sympy, which takes a third of a second.
+    blanks = module.head.state_dict().items()
+    zeros = {
+        name: torch.zeros(blank.shape, dtype=blank.dtype, device="cpu") for name, blank in blanks
+    }
+    module.head.load_state_dict(zeros, assign=True)
+    module.head.reset_parameters(generator)
+    module.head.to(device)
 
     def embedding(table: int, count: int) -> torch.nn.Embedding:
         rows = allocation.zeros((count, module.head.embedding_dim), settings.dtype, device)

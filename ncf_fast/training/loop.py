@@ -28,15 +28,12 @@ DIVERGED_LOSS = 1e4
 class Position:
     """How far one phase of a fit has come. A checkpoint holds these fields under these names."""
 
-    # A fit has "train", and perhaps "tower" and "final"; `partial_fit` has "partial". The first
-    # release found its number of epochs in a "search" before "train".
-    phase: str
+    phase: str  # a fit has "train", and perhaps "tower" and "final"; `partial_fit` has "partial"
     epochs: int  # the most that the phase may take
     epoch: int = 0  # how many are finished
     done: int = 0  # how many positives of the next one are finished
     best_epoch: int = 0
     best_score: float = -1.0
-    shuffles_by_randperm: bool = False  # the first release began this run
 
     def resumed(self, progress: Mapping[str, Any]) -> "Position":
         """The same phase and limit, at the point where a checkpoint stands."""
@@ -46,7 +43,6 @@ class Position:
             done=progress["done"],
             best_epoch=progress["best_epoch"],
             best_score=progress["best_score"],
-            shuffles_by_randperm=progress.get("shuffles_by_randperm", True),
         )
 
 
@@ -55,8 +51,8 @@ class Run:
 
     Args:
         validation: Measured after each epoch.
-        patience: Stop after this many epochs without a better validation score. The "train" phase
-            then ends on its best weights.
+        patience: Stop after this many epochs without a better validation score, and go back to
+            the best weights.
         callback: Gets each epoch's record, and ends the phase by returning True.
         save: Writes a checkpoint. It is called after each epoch, and on Ctrl-C or SIGTERM.
         saved_tensors: The tensors of the snapshot that `position` was resumed from.
@@ -84,8 +80,7 @@ class Run:
         self.callback = callback
         self.save = save
         self.stopped_by_callback = False
-        keeps_best = patience is not None and position.phase == "train"
-        self.best = BestWeights(fitted.weights()) if keeps_best else None
+        self.best = None if patience is None else BestWeights(fitted.weights())
         if saved_tensors is not None:
             self._restore(saved_tensors)
 
@@ -105,7 +100,7 @@ class Run:
         tensors = self.trainer.state_dict()
         if self.best is not None and self.position.best_epoch:
             tensors |= {f"best.{name}": value for name, value in self.best.copy().items()}
-        return Snapshot(asdict(self.position), tensors)
+        return Snapshot(asdict(self.position) | {"is_finished": self._is_over}, tensors)
 
     @property
     def _is_over(self) -> bool:
@@ -135,14 +130,13 @@ class Run:
         position, trainer = self.position, self.trainer
         started = working_time()
         resumed_at = position.done
-        by_randperm = position.shuffles_by_randperm
         self.display.stage(position.phase)
 
         def rate() -> float:
             triples = (position.done - resumed_at) * trainer.settings.negatives
             return triples / (working_time() - started)
 
-        for done in trainer.epoch(position.epoch, resumed_at, by_randperm=by_randperm):
+        for done in trainer.epoch(position.epoch, resumed_at):
             position.done = done
             self.display.advance(trainer, position.epoch + 1, done, rate())
             if self.save is None or interruption is None:

@@ -7,13 +7,12 @@ fp32 blocks, so they take any table: strided, bf16, on any device.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.sparse import csr_array
 from torch import Tensor
 
 from ..data.lists import Lists
+from .device_lists import DeviceLists, on_device
 
 CPU_BLOCK_FLOATS = 1 << 19  # which stay in the cache
 GPU_BLOCK_FLOATS = 1 << 24  # which outweigh a launch
@@ -53,46 +52,46 @@ def _bag_sums(part: Tensor, ids: Tensor, starts: Tensor, weights: Tensor) -> Ten
 
 def gram(table: Tensor, *, of_unit_rows: bool = False) -> Tensor:
     """The table's transpose times the table, in fp64 on the CPU, where every solver has it."""
-    total = torch.zeros(table.shape[1], table.shape[1], dtype=torch.float64, device="cpu")
+    dtype = torch.float32 if table.is_mps else torch.float64  # MPS has no fp64
+    total = table.new_zeros(table.shape[1], table.shape[1], dtype=dtype)
     for rows in blocks_of(table):
         block = table[rows].float()
         block = F.normalize(block) if of_unit_rows else block
-        total += (block.T @ block).cpu()
-    return total
+        total += block.T @ block
+    return total.cpu().double()
 
 
 class Side(NamedTuple):
     """The users or the items: their GMF parts, and whom each one is paired with."""
 
     table: Tensor
-    lists: Lists  # for each row, rows of the other side
+    lists: DeviceLists  # for each row, rows of the other side
 
     def degree_to(self, power: float) -> Tensor:
         """Each row's number of pairs, counted as at least one, to this power."""
-        degrees = np.maximum(self.lists.counts, 1).astype(np.float32)
-        return torch.from_numpy(degrees ** np.float32(power)).to(self.table.device)
+        return self.lists.counts.clamp(min=1).float() ** power
 
     def sums(self, other: Tensor, weights: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Blocks of this side's rows, each with the weighted sums of their rows in `other`."""
-        device = other.device
         size = _block_floats(other) // 4 if _is_summed_in_place(other) else _block_rows(other)
         for rows in blocks_of(self.table):
             offsets = self.lists.offsets[rows.start : rows.stop + 1]
             sums = other.new_zeros(len(offsets) - 1, other.shape[1], dtype=torch.float32)
             # A list may be longer than a block, so the entries are cut wherever a block is full.
-            for start in range(offsets[0], offsets[-1], size):
-                stop = min(start + size, offsets[-1])
-                first = np.searchsorted(offsets, start, "right") - 1
-                last = np.searchsorted(offsets, stop)
-                starts = torch.from_numpy(np.maximum(offsets[first:last] - start, 0)).to(device)
-                ids = torch.from_numpy(self.lists.items[start:stop]).to(device, torch.int64)
+            end = int(offsets[-1])
+            for start in range(int(offsets[0]), end, size):
+                stop = min(start + size, end)
+                first = int(torch.searchsorted(offsets, start, right=True)) - 1
+                last = int(torch.searchsorted(offsets, stop))
+                starts = (offsets[first:last] - start).clamp(min=0)
+                ids = self.lists.items[start:stop].long()
                 sums[first:last] += _bag_sums(other, ids, starts, weights.index_select(0, ids))
             yield rows, sums
 
 
-def sides_of(user_table: Tensor, item_table: Tensor, seen: Lists) -> tuple[Side, Side]:
+def sides_of(
+    user_table: Tensor, item_table: Tensor, seen: Lists | DeviceLists
+) -> tuple[Side, Side]:
     """The users and the items of the graph that has an edge for each pair in `seen`."""
-    edges = np.ones(len(seen.items), bool), seen.items, seen.offsets
-    by_item = csr_array(edges, (len(user_table), len(item_table))).tocsc()
-    users_of_items = Lists(by_item.indptr.astype(np.int64), by_item.indices.astype(np.int32))
-    return Side(user_table, seen), Side(item_table, users_of_items)
+    by_user = on_device(seen, user_table.device)
+    return Side(user_table, by_user), Side(item_table, by_user.transposed(len(item_table)))

@@ -16,6 +16,7 @@ from ncf_fast_kernels.pooling import Bags
 from ..data.lists import Lists
 from ..fitted.record import Fitted
 from ..ops import allocation
+from .device_lists import on_device
 from .neighbours import Side, sides_of
 
 DROPOUT_PER_TAG = 0.001
@@ -30,7 +31,8 @@ class TagRows(NamedTuple):
 
     def means(self, table: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Blocks of the table's rows, each with the means of their tags' rows."""
-        side, weights = Side(table, self.lists), self.weights.to(table.device)
+        side = Side(table, on_device(self.lists, table.device))
+        weights = self.weights.to(table.device)
         shares = side.degree_to(-1)
         for rows, sums in side.sums(weights, shares.new_ones(len(weights))):
             yield rows, sums.mul_(shares[rows, None])
@@ -89,9 +91,9 @@ def start_tags(fitted: Fitted) -> None:
         lists = tags.lists_of(ids)
         of_new_tags = lists.without(np.flatnonzero(tags.is_learned[lists.items]))
         by_tag = sides_of(table, tags.weights, of_new_tags)[1]
-        shares = torch.from_numpy(1 / (1 + by_tag.lists.counts)).float()
+        shares = 1 / (1 + by_tag.lists.counts).float()
         for rows, sums in by_tag.sums(table, table.new_ones(len(table), dtype=torch.float32)):
-            tags.weights[rows] += sums.cpu() * shares[rows, None]
+            tags.weights[rows] += (sums * shares[rows, None]).cpu()
 
 
 def start_new_rows(fitted: Fitted, earlier: Fitted) -> None:

@@ -8,6 +8,7 @@ from . import recipe
 from .arguments import FitArguments
 from .recipe import Sizes
 from .settings import Settings
+from .validation import FEWEST_USERS
 
 PATIENCE = 5
 MOST_EPOCHS = 200  # when validation decides
@@ -15,12 +16,12 @@ EPOCHS_WITHOUT_VALIDATION = 30
 
 
 class Schedule(NamedTuple):
-    """A checkpoint holds these fields. The defaults describe a run of the first release."""
+    """A checkpoint holds these fields. The defaults are for an older one that lacks them."""
 
     epochs: int | None = None  # what the recipe needs; with None, validation says when to stop
     trains_gmf_first: bool = False
     smoothing: float = 0.0  # if the options leave it to the library
-    searches: bool = True  # it finds its number of epochs on a hold-out, then starts again
+    fewest_validation_users: int = 100  # a run must be resumed on the sample that it began with
 
 
 def schedule_for(options: Options, settings: Settings, sizes: Sizes) -> Schedule:
@@ -32,12 +33,13 @@ def schedule_for(options: Options, settings: Settings, sizes: Sizes) -> Schedule
         epochs=recipe.epochs(settings.factors, sizes) if has_recipe and is_calibrated else None,
         trains_gmf_first=recipe.trains_gmf_first(values),
         smoothing=recipe.regime_of(settings.factors, sizes).smoothing if smooths else 0.0,
-        searches=False,
+        fewest_validation_users=FEWEST_USERS,
     )
 
 
 def saved_schedule(progress: Mapping[str, Any]) -> Schedule:
-    return Schedule(**progress.get("schedule", {}))
+    saved = progress.get("schedule", {})
+    return Schedule(**{name: saved[name] for name in Schedule._fields if name in saved})
 
 
 class Length(NamedTuple):
@@ -67,7 +69,7 @@ def length_of(
             patience = patience or PATIENCE
 
     if progress is not None:
-        held_out = progress.get("holds_out", progress["phase"] == "search")
+        held_out = progress.get("holds_out", False)
         if held_out and not holds_out:
             raise ValueError(
                 "cannot resume with epochs or validation given: "

@@ -10,7 +10,7 @@ from ncf_fast_kernels.contract import Precision
 
 from ..fitted.record import Fitted
 from ..ops.head import architecture_of
-from ..options import shape_options_of
+from ..options import checked_value, shape_options_of
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def device_of(wanted: Any) -> torch.device:
     if wanted is None:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        return torch.empty(0, device=wanted).device
+        return torch.empty(0, device=checked_value("device", wanted)).device
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).partition("\n")[0][:200]
         raise ValueError(f"the device {str(wanted)!r} cannot be used: {reason}") from None

@@ -23,6 +23,7 @@ from ..data.lists import Lists
 from ..fitted.record import Fitted
 from ..nn import NCF, as_model
 from ..options import shape_options_of
+from .device_lists import DeviceLists
 from .neighbours import Side, blocks_of, gram, sides_of
 
 
@@ -36,7 +37,9 @@ USER_MOVE = Move(share=1.0, power=-0.25, ridge=0.2)
 ITEM_MOVE = Move(share=0.15, power=-0.5, ridge=1.0)
 
 
-def gmf_sides(module: NCF, seen: Lists, num_items: int | None = None) -> tuple[Side, Side]:
+def gmf_sides(
+    module: NCF, seen: Lists | DeviceLists, num_items: int | None = None
+) -> tuple[Side, Side]:
     """The GMF parts of the users in `seen`, and of all items or the first `num_items`."""
     model = as_model(module)
     assert model.user.gmf is not None
@@ -92,7 +95,9 @@ class Smoother:
     the plain product, even if it was trained by cosine.
     """
 
-    def __init__(self, fitted: Fitted, seen: Lists, num_items: int | None = None) -> None:
+    def __init__(
+        self, fitted: Fitted, seen: Lists | DeviceLists, num_items: int | None = None
+    ) -> None:
         self.fitted = fitted
         self.users, self.items = gmf_sides(fitted.module, seen, num_items)
 

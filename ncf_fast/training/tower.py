@@ -121,8 +121,8 @@ class TowerTrainer(Trainer):
         self.update(HEAD, None, torch.cat([head[: shape.gmf_output], head[-1:]]))
         self.count_step(loss, len(positions))
 
-    def epoch(self, number: int, done: int = 0, *, by_randperm: bool = False) -> Iterator[int]:
-        yield from super().epoch(number, done, by_randperm=by_randperm)
+    def epoch(self, number: int, done: int = 0) -> Iterator[int]:
+        yield from super().epoch(number, done)
         self.publish()  # `joined` reads the finished rows
 
     def weights(self) -> list[Tensor]:

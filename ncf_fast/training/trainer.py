@@ -177,13 +177,10 @@ class Trainer:
         self.learner.rule.lr.fill_(self.settings.learning_rate * share)
         self.learner.head_rule.lr.fill_(self.settings.head_learning_rate * share)
 
-    def epoch(self, number: int, done: int = 0, *, by_randperm: bool = False) -> Iterator[int]:
-        """Train on all but the first `done` positives, yielding the running count as it goes.
-
-        `by_randperm` is for a run that the first release began: see `Examples.shuffled`.
-        """
+    def epoch(self, number: int, done: int = 0) -> Iterator[int]:
+        """Train on all but the first `done` positives, yielding the running count as it goes."""
         settings = self.settings
-        order = self.examples.shuffled(seed_for(settings.random_state, number, 0), by_randperm)
+        order = self.examples.shuffled(seed_for(settings.random_state, number, 0))
         self.seed.fill_(seed_for(settings.random_state, number, 1))
         self.scale_learning_rates((1 - settings.learning_rate_decay) ** number)
         if not done:

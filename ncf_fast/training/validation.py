@@ -1,28 +1,40 @@
-"""The held-out pairs that steer a fit, on a sample of users whose cost is bounded."""
+"""The held-out pairs that steer a fit, on a sample of users whose cost is bounded.
+
+They are cut out, ranked and matched on the fit's device. The host draws the sample, so that it is
+the same on every device, and gets back which of each user's first K items were hits.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ncf_fast_kernels.contract import Batch, Seen
 
 from ..data import Interactions
 from ..data.lists import Lists
 from ..data.split import hold_out
-from ..fitted.evaluation import HeldOut, held_out
-from ..fitted.metrics import hits_of, per_user, ranked_lists
-from ..fitted.scorer import Scorer
+from ..fitted.evaluation import held_out
+from ..fitted.metrics import per_user
+from ..fitted.scorer import NAN_SCORES, Scorer
+from ..ops import ranking
+from ..ops.door import Door
+from .device_lists import DeviceLists, on_device
 
 K = 20
 METRIC = f"ndcg@{K}"
 SCORE = f"validation_{METRIC}"  # its key in an epoch's record
 SHORTLIST = 100
-SHARE = 0.03  # of the pairs, at most
-SEARCH_SHARE = 0.15  # of a sampled user's pairs, in a run that the first release began
-FEWEST_USERS = 100
+SHARE = 0.03  # of the pairs
+FEWEST_USERS = 2000
 MOST_USERS = 10_000
 MOST_OWN_USERS = 3000
 RANKED_PAIRS = 2e8  # sampled users times items, within those bounds
 RANKED_PER_TRAINED = 100  # for the fit's own hold-out: ranked pairs for each training pair
 FEWEST_PAIRS = 50  # with fewer, the metric is noise
+SCORED_USERS = 2048  # whose shortlists are scored at a time
 
 
 class Scores(NamedTuple):
@@ -40,6 +52,9 @@ class Scores(NamedTuple):
     def merit(self) -> np.ndarray:
         return self.ndcg + self.recall
 
+    def of_every(self, step: int) -> "Scores":
+        return Scores(self.ndcg[::step], self.recall[::step])
+
     def beat(self, other: "Scores", standard_errors: float) -> bool:
         """Whether the same users' merit is higher here, by this many standard errors."""
         rises = self.merit - other.merit
@@ -49,89 +64,138 @@ class Scores(NamedTuple):
 class Shortlist(NamedTuple):
     """Each validation user's best items under one model, which another model may reorder."""
 
-    held: HeldOut
-    items: np.ndarray  # [users, at most SHORTLIST], padded with -1
-    scores: np.ndarray
-    hits: np.ndarray  # which of the items are held out
+    users: Tensor
+    items: Tensor  # [users, at most SHORTLIST], padded with -1
+    scores: Tensor
+    hits: Tensor  # which of the items are held out
+    totals: np.ndarray
 
-    def scored_by(self, scorer: Scorer) -> np.ndarray:
-        users = np.repeat(self.held.users, self.items.shape[1])
-        scores = scorer.scores(users, np.maximum(self.items, 0).ravel()).reshape(self.items.shape)
-        return np.where(self.items < 0, -np.inf, scores)
+    def scored_by(self, scorer: Scorer) -> Tensor:
+        users, items = self.users.split(SCORED_USERS), self.items.clamp(min=0).split(SCORED_USERS)
+        door = Door(scorer.backend)
+        scores = torch.cat([door.score(scorer.model, b).value for b in map(Batch, users, items)])
+        return scores.masked_fill(self.items < 0, -torch.inf)
 
-    def judge(self, scores: np.ndarray) -> Scores:
-        """As if the items had these scores."""
-        hits = np.take_along_axis(self.hits, np.argsort(-scores, 1, kind="stable")[:, :K], 1)
-        values = per_user(hits, self.held.totals, K)
+    def judge(self, scores: Tensor) -> Scores:
+        """As if the items had these scores. A tie counts against the held-out item."""
+        if scores.isnan().any():
+            raise ValueError(NAN_SCORES)
+        # Only the places of the few hits matter, so nothing is sorted.
+        users, columns = self.hits.nonzero(as_tuple=True)
+        own, rivals = scores[users, columns, None], scores[users]
+        is_earlier = torch.arange(scores.shape[1], device=scores.device) < columns[:, None]
+        is_ahead = (rivals > own) | (rivals == own) & (is_earlier | ~self.hits[users])
+        first = self.hits.new_zeros(len(scores), K + 1)
+        first[users, is_ahead.sum(1).clamp(max=K)] = True
+        values = per_user(first[:, :K].cpu().numpy(), self.totals, K)
         return Scores(values["ndcg"], values["recall"])
+
+
+def _keys(users: Tensor, items: Tensor) -> Tensor:
+    return (users << 32) + items
 
 
 class Validation(NamedTuple):
-    held: HeldOut
-    seen: Lists  # the pairs that training has, which a ranking leaves out
+    users: Tensor  # rows, ascending
+    relevant: Tensor  # the `_keys` of their held-out pairs, ascending
+    totals: np.ndarray  # each user's number of those, with items that the model lacks
+    seen: DeviceLists  # the pairs that training has, which a ranking leaves out
+
+    def of_every(self, step: int) -> "Validation":
+        """With one user in `step`."""
+        return self._replace(users=self.users[::step].contiguous(), totals=self.totals[::step])
 
     def judge(self, scorer: Scorer) -> Scores:
-        """Over the whole catalog."""
-        held = self.held
-        _, hits = ranked_lists(scorer, held.users, self.seen.of_users(held.users), held.relevant, K)
-        values = per_user(hits, held.totals, K)
-        return Scores(values["ndcg"], values["recall"])
+        """Over the whole catalog. The items beyond K are the rivals in a tie."""
+        shortlist = self.shortlist(scorer, 2 * K)
+        return shortlist.judge(shortlist.scores)
 
-    def shortlist(self, scorer: Scorer) -> Shortlist:
-        users = self.held.users
-        scores, items = scorer.top_k(users, SHORTLIST, self.seen.of_users(users))
-        return Shortlist(self.held, items, scores, hits_of(self.held.relevant, items))
+    def shortlist(self, scorer: Scorer, length: int = SHORTLIST) -> Shortlist:
+        users, offsets = self.users, self.seen.offsets
+        seen = Seen(offsets[users], offsets[users + 1], self.seen.items)
+        scores, items = ranking.top_k(scorer.model, users, length, scorer.backend, seen)
+        keys = _keys(users[:, None], items)
+        found = F.pad(self.relevant, (0, 1), value=-2)[torch.searchsorted(self.relevant, keys)]
+        return Shortlist(users, items, scores, found == keys, self.totals)
 
 
 class Carved(NamedTuple):
     """A validation set that was cut out of the training pairs."""
 
     validation: Validation
-    entries: np.ndarray  # the places that its pairs had among them
+    entries: Tensor  # the places that its pairs had among them
 
 
-def _sample(count: int, wanted: float, most: int, rng: np.random.Generator) -> np.ndarray:
-    size = min(count, int(np.clip(wanted, FEWEST_USERS, most)))
-    return np.sort(rng.choice(count, size, replace=False))
+def affordable_users(pairs: DeviceLists, num_items: int) -> float:
+    """For how many a ranking is a small part of the cost of training."""
+    return min(RANKED_PAIRS, RANKED_PER_TRAINED * len(pairs.items)) / num_items
+
+
+def _sample(count: int, size: float, rng: np.random.Generator) -> np.ndarray:
+    return np.sort(rng.choice(count, min(count, int(size)), replace=False))
 
 
 def given(
-    validation: Interactions, data: Interactions, seen: Lists, rng: np.random.Generator
+    validation: Interactions,
+    data: Interactions,
+    pairs: DeviceLists,
+    rng: np.random.Generator,
+    fewest_users: int = FEWEST_USERS,
 ) -> Validation:
-    """The user's own validation set, for a model that trains on `data`, whose lists are `seen`."""
+    """The user's own validation set, for a model that trains on `data`, whose lists are `pairs`."""
+    seen = Lists.of_sorted(data.user_rows, data.item_rows, data.num_users)
     held = held_out(validation, data.user_ids, data.item_ids, seen)
-    sample = _sample(len(held.users), RANKED_PAIRS / data.num_items, MOST_USERS, rng)
-    return Validation(held.subset(sample), seen)
+    if (new := len(held.relevant.items)) < min(FEWEST_PAIRS, len(validation) / 10):
+        raise ValueError(
+            f"the validation set cannot judge a model: of its {len(validation):,} pairs, only "
+            f"{new} are new pairs of a user and an item that the training data has"
+        )
+    size = np.clip(RANKED_PAIRS / data.num_items, fewest_users, MOST_USERS)
+    held = held.subset(_sample(len(held.users), size, rng))
+    users = torch.as_tensor(held.users, dtype=torch.int64, device=pairs.items.device)
+    relevant = on_device(held.relevant, users.device)
+    return Validation(users, _keys(users[relevant.users], relevant.items), held.totals, pairs)
 
 
-def _eligible(seen: Lists, num_items: int) -> np.ndarray:
-    return np.flatnonzero((seen.counts > 1) & (seen.counts < num_items))
+def _sampled_users(
+    pairs: DeviceLists, num_items: int, size: float, rng: np.random.Generator
+) -> tuple[Tensor, np.ndarray]:
+    """Users who can spare a pair and have a negative, and their numbers of pairs."""
+    counts = pairs.counts
+    eligible = ((counts > 1) & (counts < num_items)).nonzero()[:, 0]
+    users = eligible[torch.as_tensor(_sample(len(eligible), size, rng), device=counts.device)]
+    return users, counts[users].cpu().numpy()
 
 
-def _carve(seen: Lists, users: np.ndarray, share: float, rng: np.random.Generator) -> Carved | None:
-    theirs = seen.of_users(users)
-    if len(theirs.items) * share < FEWEST_PAIRS:
-        return None
-    chosen = np.flatnonzero(hold_out(theirs.users, share, rng))
-    owners = theirs.users[chosen]
-    relevant = Lists.of_sorted(owners, theirs.items[chosen], len(users))
-    held = HeldOut(users, relevant, relevant.counts).subset(np.flatnonzero(relevant.counts))
-    entries = chosen + (seen.offsets[users] - theirs.offsets[:-1])[owners]
-    return Carved(Validation(held, seen.without(entries)), entries)
+def _carve(pairs: DeviceLists, users: Tensor, counts: np.ndarray, chosen: np.ndarray) -> Carved:
+    """`chosen` are places in these users' lists, laid end to end."""
+    ends = counts.cumsum()
+    owners = np.searchsorted(ends, chosen, "right")
+    rows = users[torch.as_tensor(owners, device=users.device)]
+    places = torch.as_tensor(chosen - (ends - counts)[owners], device=users.device)
+    entries = pairs.offsets[rows] + places
+    totals = np.unique(owners, return_counts=True)[1]
+    relevant = _keys(rows, pairs.items[entries])
+    validation = Validation(rows.unique_consecutive(), relevant, totals, pairs.without(entries))
+    return Carved(validation, entries)
 
 
-def carved(seen: Lists, num_items: int, rng: np.random.Generator) -> Carved | None:
+def carved(
+    pairs: DeviceLists, num_items: int, fewest_users: int, rng: np.random.Generator
+) -> Carved | None:
     """The fit's own hold-out, or None if there are too few pairs for one."""
-    eligible = _eligible(seen, num_items)
-    wanted = min(RANKED_PAIRS, RANKED_PER_TRAINED * len(seen.items)) / num_items
-    users = eligible[_sample(len(eligible), wanted, MOST_OWN_USERS, rng)]
+    spare = SHARE * len(pairs.items)  # which more users than this could not share
+    size = np.clip(affordable_users(pairs, num_items), min(fewest_users, spare), MOST_OWN_USERS)
+    users, counts = _sampled_users(pairs, num_items, size, rng)
     # The fewer the users, the more each one can spare, up to a fifth.
-    share = min(0.2, SHARE * len(seen.items) / max(1, seen.counts[users].sum()))
-    return _carve(seen, users, float(share), rng)
-
-
-def carved_for_search(seen: Lists, num_items: int, rng: np.random.Generator) -> Carved | None:
-    """The hold-out on which a run of the first release was finding its number of epochs."""
-    eligible = _eligible(seen, num_items)
-    users = eligible[_sample(len(eligible), RANKED_PAIRS / num_items, MOST_USERS, rng)]
-    return _carve(seen, users, SEARCH_SHARE, rng)
+    share = float(min(0.2, spare / max(1, counts.sum())))
+    if counts.sum() * share < FEWEST_PAIRS:
+        return None
+    owners = np.repeat(np.arange(len(counts)), counts)
+    chosen = np.flatnonzero(hold_out(owners, share, rng))
+    if min(len(counts), spare) >= fewest_users:
+        # A short list's share may round to nothing. Such users give a pair until there are enough.
+        lacking = rng.permutation(np.setdiff1d(np.arange(len(counts)), owners[chosen]))
+        lacking = lacking[: max(0, fewest_users - len(counts) + len(lacking))]
+        chosen = np.union1d(chosen, counts.cumsum()[lacking] - 1 - rng.integers(counts[lacking]))
+    return _carve(pairs, users, counts, chosen)

@@ -122,6 +122,33 @@ def test_resuming_something_else_is_refused(halves, tmp_path):
         model.fit(halves[0], checkpoint=tmp_path / "missing" / "run", callback=pytest.fail)
 
 
+@pytest.mark.parametrize("epochs", [20, None])
+def test_a_new_run_replaces_only_a_finished_checkpoint(halves, tmp_path, epochs):
+    path, model = tmp_path / "run", Recommender(**OPTIONS, epochs=epochs)
+    path.touch()
+
+    def crash(record):
+        if record["epoch"] == 2:
+            raise CrashError
+
+    with pytest.raises(CrashError):
+        model.fit(halves[0], checkpoint=path, callback=crash)
+    unfinished = path.read_bytes()
+    with pytest.raises(ValueError, match="unfinished run, after 2 epochs; pass resume=True"):
+        model.fit(halves[0], checkpoint=path)
+    assert path.read_bytes() == unfinished
+
+    model.fit(halves[0], checkpoint=path, resume=True)
+    model.set_params(epochs=1).fit(halves[0], checkpoint=path)
+    assert len(Recommender.load(path).history_) == 1
+
+    model.save(path)
+    (tmp_path / "pairs.csv").write_text("user,item")
+    for other in (path, tmp_path / "pairs.csv"):
+        with pytest.raises(ValueError, match="is no checkpoint"):
+            model.fit(halves[0], checkpoint=other)
+
+
 def test_a_run_resumes_only_with_the_validation_set_that_it_had(halves, tmp_path):
     train, validation = halves
     other = validation.select(validation.user_rows > 0)

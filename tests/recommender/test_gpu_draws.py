@@ -8,7 +8,6 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ncf_fast import Interactions, Recommender
 from ncf_fast.options import Options
 from ncf_fast.training import initial, memory, shuffle
 from ncf_fast.training.defaults import resolve
@@ -104,20 +103,3 @@ def test_a_gpus_shuffle_uses_no_generator_and_stays_within_the_estimate(monkeypa
     monkeypatch.setattr(shuffle, "permutation", lambda *arguments: arguments)
     examples = Examples(Pairs(users, users, users, 10), None, None, None)
     assert examples.shuffled(7) == (count, 7, users.device)
-
-
-def test_only_a_run_that_the_first_release_began_keeps_randperm(tmp_path, monkeypatch):
-    asked, shuffled = [], Examples.shuffled
-
-    def recording(examples, seed, by_randperm):
-        asked.append(by_randperm)
-        return shuffled(examples, seed, by_randperm)
-
-    monkeypatch.setattr(Examples, "shuffled", recording)
-    data = Interactions.read(FIXTURES / "format-1-release.csv")
-    old, new = tmp_path / "old", tmp_path / "new"
-    old.write_bytes((FIXTURES / "format-1-release-checkpoint.safetensors").read_bytes())
-    model = Recommender.load(old)
-    for path, epochs in ((old, 3), (old, 4), (new, 1), (new, 2)):
-        model.set_params(epochs=epochs).fit(data, checkpoint=path, resume=True)
-    assert asked == [True, True, False, False]

@@ -15,7 +15,7 @@ from ncf_fast.fitted.record import fitted_of
 from ncf_fast.training import neighbours, smoothing
 from ncf_fast.training.spectral import start_spectrally
 
-pytestmark = pytest.mark.usefixtures("repeatable")
+pytestmark = [pytest.mark.usefixtures("repeatable"), pytest.mark.any_device]
 
 
 def matrix_of(data):

@@ -47,6 +47,7 @@ def assert_same_weights(first, second, **tolerance):
     ],
     ids=str,
 )
+@pytest.mark.any_device
 def test_every_variant_beats_popularity(halves, options):
     model = Recommender(**SMALL | {"epochs": 10, "learning_rate": 0.01} | options).fit(halves[0])
     metrics = evaluate(model, halves[1], baseline=True)

@@ -1,0 +1,63 @@
+"""The training pairs on the fit's device, where everything that derives from them is made."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..data.lists import Lists
+
+# Entries that are sorted at a time, each with about 60 bytes of scratch.
+CPU_SORTED_ENTRIES = 1 << 17
+GPU_SORTED_ENTRIES = 1 << 22
+
+
+class DeviceLists(NamedTuple):
+    """`Lists` as tensors."""
+
+    offsets: Tensor  # [lists + 1] int64
+    items: Tensor  # int32
+
+    @property
+    def counts(self) -> Tensor:
+        return self.offsets.diff()
+
+    @property
+    def users(self) -> Tensor:
+        """The list of each entry, as int32."""
+        return torch.repeat_interleave(self.counts.int(), output_size=len(self.items))
+
+    def item_counts(self, num_items: int) -> Tensor:
+        return torch.bincount(self.items, minlength=num_items)
+
+    def without(self, entries: Tensor) -> "DeviceLists":
+        """The same lists, less the entries at these ascending places."""
+        offsets = self.offsets - torch.searchsorted(entries, self.offsets)
+        return DeviceLists(offsets, deleted(self.items, entries))
+
+    def transposed(self, num_items: int) -> "DeviceLists":
+        """Each item's users. A counting sort by pieces needs little memory beside its result."""
+        offsets = F.pad(self.item_counts(num_items).cumsum(0), (1, 0))
+        next_places = offsets[:-1].clone()
+        users, by_item = self.users, torch.empty_like(self.items)
+        size = CPU_SORTED_ENTRIES if users.is_cpu else GPU_SORTED_ENTRIES
+        for their_users, piece in zip(users.split(size), self.items.split(size), strict=True):
+            items, order = piece.sort(stable=True)
+            distinct, counts = items.unique_consecutive(return_counts=True)
+            shifts = next_places[distinct] - (counts.cumsum(0) - counts)
+            places = shifts.repeat_interleave(counts, output_size=len(piece))
+            places += torch.arange(len(piece), device=places.device)
+            by_item[places] = their_users[order]
+            next_places[distinct] += counts
+        return DeviceLists(offsets, by_item)
+
+
+def on_device(lists: Lists | DeviceLists, device: torch.device | str) -> DeviceLists:
+    """Lists that are there already are not copied."""
+    return DeviceLists(*(torch.as_tensor(part, device=device) for part in lists))
+
+
+def deleted(values: Tensor, entries: Tensor) -> Tensor:
+    """A copy without the values at these places."""
+    return values[torch.ones_like(values, dtype=torch.bool).index_fill_(0, entries, False)]
