@@ -3,6 +3,7 @@
 import math
 import uuid
 from contextlib import suppress
+from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
@@ -11,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..common.messages import first_line
+from ..common.messages import counted, first_line, logger
 
 TEXT = pa.large_string()
 
@@ -21,7 +22,7 @@ _MOST_SHORT_TEXT = 2**31 - 2
 _UUID = pa.binary(16)
 _NUMBER_KINDS = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
 _LISTS = list | tuple | set | np.ndarray
-_ONE_TYPE = {"string", "integer", "floating", "datetime", "date", "empty"}
+_ONE_TYPE = {"string", "integer", "floating", "bytes", "datetime", "date", "empty"}
 
 
 def to_arrow(values: Any, what: str, *, lists: bool = False) -> pa.ChunkedArray:
@@ -57,10 +58,10 @@ def _from_python(values: Any, what: str, lists: bool) -> pa.Array:
     if not hasattr(values, "__array__"):
         values = np.fromiter(values, dtype=object)
     elif not isinstance(values, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
-        values = np.asarray(values)
+        values = values if np.ma.isMaskedArray(values) else np.asarray(values)
     if values.ndim != 1:
         raise ValueError(f"{what} must be one-dimensional, not of shape {values.shape}")
-    if values.dtype != object or pd.api.types.infer_dtype(values) in _ONE_TYPE:
+    if values.dtype != object or _has_one_type(values):
         try:
             return pa.array(values, from_pandas=True)
         except (OverflowError, pa.ArrowException):
@@ -71,7 +72,26 @@ def _from_python(values: Any, what: str, lists: bool) -> pa.Array:
     return pa.array([_text_of(value, what) for value in values], TEXT)
 
 
+def _has_one_type(values: Any) -> bool:
+    kind = pd.api.types.infer_dtype(values)
+    if kind == "date":  # pandas counts a datetime as a date, and Arrow would cut off its time.
+        return not any(isinstance(value, datetime) for value in values)
+    return kind in _ONE_TYPE
+
+
+def without_masked_rows(*columns: Any) -> tuple[Any, ...]:
+    """Drop the rows that a NumPy mask hides in any of the columns. A column may be None."""
+    masks = [np.ma.getmaskarray(column) for column in columns if np.ma.is_masked(column)]
+    if not masks or len({len(column) for column in columns if column is not None}) > 1:
+        return columns
+    hidden = np.logical_or.reduce(masks)
+    logger.warning("dropped %s", counted(int(hidden.sum()), "masked row"))
+    return tuple(None if x is None else to_arrow(x, "values").filter(~hidden) for x in columns)
+
+
 def _text_of(value: Any, what: str) -> str | None:
+    if value is np.ma.masked:
+        return None
     if getattr(value, "ndim", None) == 0:
         value = value.item()
     if isinstance(value, _LISTS | dict):
@@ -109,14 +129,22 @@ def as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
             column = column.cast(pa.decimal256(76, 0))
     if not pa.types.is_floating(column.type):
         return column.cast(TEXT)
+    column = _widened(column)
     whole = pc.and_(pc.equal(pc.floor(column), column), pc.less(pc.abs(column), 2.0**53))
     digits = column.cast(pa.int64(), safe=False).cast(TEXT)
     return pc.if_else(pc.is_nan(column), None, pc.if_else(whole, digits, column.cast(TEXT)))
 
 
+def _widened(floats: pa.ChunkedArray) -> pa.ChunkedArray:
+    # Few Arrow functions take float16.
+    return floats.cast(pa.float32()) if floats.type == pa.float16() else floats
+
+
 def _holds_uuids(column: pa.ChunkedArray) -> bool:
-    if column.type == _UUID:  # Older versions of Arrow leave them unmarked.
-        return bool(pc.any(pc.match_substring_regex(column.cast(pa.binary()), "[^ -~]")).as_py())
+    if column.type in (_UUID, pa.binary(), pa.large_binary(), pa.binary_view()):
+        column = column.cast(pa.large_binary())
+        has_size = pc.all(pc.equal(pc.binary_length(column), _UUID.byte_width)).as_py()
+        return bool(has_size and pc.any(pc.match_substring_regex(column, "[^ -~]")).as_py())
     return getattr(column.type, "extension_name", "") == "arrow.uuid"
 
 
@@ -134,7 +162,8 @@ def id_column(values: Any, what: str) -> pa.ChunkedArray:
     if is_text(column):
         return column.cast(pa.int64()) if _is_counting_numbers(column) else column
     if pa.types.is_floating(column.type):
-        _refuse_rounded(pc.max(pc.abs(column)).as_py() or 0.0, column.type.to_pandas_dtype(), what)
+        dtype, column = column.type.to_pandas_dtype(), _widened(column)
+        _refuse_rounded(pc.max(pc.abs(column)).as_py() or 0.0, dtype, what)
     if any(is_kind(column.type) for is_kind in _NUMBER_KINDS):
         try:
             return column.cast(pa.int64())

@@ -12,6 +12,7 @@ import pandas as pd
 import pyarrow as pa
 
 from ..common.messages import counted
+from .arrays import without_masked_rows
 from .ids import Ids, number_ids
 from .pairs import Pairs
 from .readers.columns import Column, Columns, header_words
@@ -42,6 +43,7 @@ class Interactions:
     def __init__(
         self, users: Any, items: Any, *, weights: Any = None, timestamps: Any = None
     ) -> None:
+        users, items, weights, timestamps = without_masked_rows(users, items, weights, timestamps)
         user_ids, user_rows = number_ids(users, "user ids")
         item_ids, item_rows = number_ids(items, "item ids")
         weights = None if weights is None else parse_numbers(weights, "weights")

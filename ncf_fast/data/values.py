@@ -17,6 +17,7 @@ _NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
 _DECIMAL_COMMA = r"^(-?[0-9]+),([0-9]{1,2}|[0-9]{4,})$"
 # pandas 2 guesses a pattern that holds "EST" as mere text, and so reads the time as UTC.
 _IGNORED_ZONE = re.compile(r"\b(?!GMT|UTC)[A-Z]{2,5}\b")
+_HALF_DAY = re.compile(r"\d\d?((:[\d:.]+)?\s?)[ap]m\b", re.IGNORECASE)
 _MOMENT = pa.timestamp("us")
 
 
@@ -114,8 +115,10 @@ def _parse_dates(column: pa.ChunkedArray, date_format: str | None) -> np.ndarray
 def _likely_formats(example: str) -> list[str]:
     # Nobody writes year, day, month.
     orders = [False] if example[:4].isdigit() else [False, True]
+    # pandas finds the pattern of a 12-hour clock only where it agrees with a 24-hour one.
+    example = _HALF_DAY.sub(r"1\1AM", example[:100])
     with warnings.catch_warnings(action="ignore"):
-        guesses = [guess_datetime_format(example[:100], dayfirst=first) for first in orders]
+        guesses = [guess_datetime_format(example, dayfirst=first) for first in orders]
     guesses = [guess for guess in guesses if guess and not _IGNORED_ZONE.search(guess)]
     # "May" is both a month's name and its abbreviation.
     guesses += [guess.replace("%B", "%b") for guess in guesses]

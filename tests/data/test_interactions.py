@@ -1,4 +1,5 @@
 import tracemalloc
+from datetime import date, datetime
 
 import numpy as np
 import pandas as pd
@@ -72,6 +73,30 @@ def test_memory_follows_rows_not_users_times_items():
 def test_bad_arguments_name_the_cause(users, options, cause):
     with pytest.raises(ValueError, match=cause):
         Interactions(users, [1, 1], **options)
+
+
+def test_masked_rows_are_left_out(caplog):
+    users = np.ma.masked_equal([1, -9, 2, 3], -9)
+    items = np.ma.masked_equal(["a", "b", "?", "c"], "?")
+    times = np.ma.masked_equal([5, 6, 7, 0], 0)
+    assert rows(Interactions(users, items, weights=[1, 2, 3, 4])) == [[1, "a", 1], [3, "c", 4]]
+    assert "dropped 2 masked rows" in caplog.text
+    assert rows(Interactions(users, items, timestamps=times)) == [[1, "a", 5]]
+    assert Interactions([1, -9], [1, 1]).user_ids.find(users[:2]).tolist() == [1, -1]
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_dates_among_datetimes_cost_no_time_of_day(step):
+    times = [date(2024, 1, 1), datetime(2024, 1, 2, 13, 30)][::step]
+    data = Interactions([1, 1], [1, 2], timestamps=times)
+    assert np.array_equal(data.timestamps, np.array(times, "datetime64[us]"))
+
+
+def test_float16_ids_are_read_unless_rounded():
+    halves = np.array([1, 2047], np.float16)
+    assert rows(Interactions(halves, halves + 0, weights=halves)) == [[1, 1, 1], [2047] * 3]
+    with pytest.raises(ValueError, match="float16, which has rounded"):
+        Interactions(halves + 2, [1, 2])
 
 
 def test_there_must_be_an_interaction():

@@ -76,6 +76,8 @@ def _parse_as_text(schema: pa.Schema, line_number: int, block: str) -> list[pa.C
 
 
 def _parse(block: str, line_number: int, schema: pa.Schema) -> list[pa.ChunkedArray]:
+    if re.match(r"\s*null", block):  # Up to version 25, Arrow crashes on this.
+        next(_records(block, line_number))
     utf8 = block.encode()
     with suppress(pa.ArrowInvalid):
         columns = pyarrow.json.read_json(

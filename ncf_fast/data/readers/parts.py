@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 from urllib.parse import unquote
@@ -93,18 +94,32 @@ def _parts_at(name: str) -> list[Part]:
     if os.path.isdir(name):
         folder = os.path.abspath(name)
         files = pyarrow.dataset.dataset(Path(folder), pa.schema([])).files
-        return [_part_in(folder, Path(file)) for file in sorted(files)]
+        inner = [Path(file).relative_to(folder) for file in sorted(files)]
+        return [Part(str(path), folder / path, _folder_columns(path.parts[:-1])) for path in inner]
     if not os.path.lexists(name):
         if name == "-":
             return [Part("stdin", getattr(sys.stdin, "buffer", sys.stdin))]
         if matches := sorted(glob.glob(name, recursive=True)):
-            files = [match for match in matches if not os.path.isdir(match)]
-            return find_parts(files or matches)  # ``**`` matches a folder as well as its files.
+            return _parts_matching(Path(name).parts, matches)
     return [Part(name, Path(name))]
 
 
-def _part_in(folder: str, path: Path) -> Part:
-    inner = path.relative_to(folder)
-    pairs = (unquote(name).split("=", 1) for name in inner.parts[:-1] if "=" in name)
-    columns = {key: None if text == "__HIVE_DEFAULT_PARTITION__" else text for key, text in pairs}
-    return Part(str(inner), path, columns)
+def _parts_matching(pattern: tuple[str, ...], matches: list[str]) -> list[Part]:
+    """As in a folder, pass over names such as Spark's ``_temporary``, unless they are asked for."""
+    asked = [piece for piece in pattern if piece.startswith("_")]
+
+    def is_hidden(name: str) -> bool:
+        return name.startswith("_") and not any(fnmatch(name, piece) for piece in asked)
+
+    matches = [match for match in matches if not any(map(is_hidden, Path(match).parts))]
+    files = [match for match in matches if not os.path.isdir(match)]
+    parts = find_parts(files or matches)  # ``**`` matches a folder as well as its files.
+    for part in parts:
+        folders = Path(os.path.relpath(str(part.content))).parts[:-1]
+        part.folder_columns.update(_folder_columns([x for x in folders if x not in pattern]))
+    return parts
+
+
+def _folder_columns(folders: Sequence[str]) -> dict[str, str | None]:
+    pairs = (unquote(name).split("=", 1) for name in folders if "=" in name)
+    return {key: None if text == "__HIVE_DEFAULT_PARTITION__" else text for key, text in pairs}
