@@ -113,8 +113,8 @@ def test_pretraining_resuming_and_updating(run):
 def test_ids_that_look_like_formulas_or_markup_stay_text(run):
     Path("odd.csv").write_text("user,item\n[bold],a\n[/red],=1+1\n")
     run("fit odd.csv -o m --epochs 1")
-    assert "[bold],=1+1,1," in run("recommend m --user [bold]").out
-    assert "[bold],'=1+1,1," in run("recommend m --user [bold] --escape-formulas").out
+    assert "[bold],=1+1,1," in run("recommend m --user [bold] --no-escape-formulas").out
+    assert "[bold],'=1+1,1," in run("recommend m --user [bold]").out
     assert "[/blue]" in run("recommend m --user [/blue]", 1).err
 
 

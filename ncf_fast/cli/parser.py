@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import __version__
 from ..options import Options
-from .serving_flags import add_serving_commands
+from .serving_flags import add_escape_flag, add_serving_commands
 
 
 def weights_by_event(text: str) -> dict[str, float]:
@@ -128,6 +128,7 @@ def _add_split(parser: ArgumentParser) -> None:
     add("--method", choices=("random", "last", "time"), help="default: last with times, or random")
     add("--test-size", type=share_or_count, default=0.2, metavar="X", help="default: 0.2")
     add("--random-state", type=int, metavar="N")
+    add_escape_flag(parser)
     add_read_flags(parser)
 
 

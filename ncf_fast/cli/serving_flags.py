@@ -5,6 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 
+def add_escape_flag(parser: ArgumentParser) -> None:
+    summary = "put ' before text like =1+1 in CSV and TSV; default: yes"
+    parser.add_argument(
+        "--escape-formulas", action=BooleanOptionalAction, default=True, help=summary
+    )
+
+
 def _add_recommend(parser: ArgumentParser) -> None:
     add = parser.add_argument
     ids: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "ID"}
@@ -32,7 +39,7 @@ def _add_recommend(parser: ArgumentParser) -> None:
     add("--exclude-seen", action=BooleanOptionalAction, default=True, help="default: yes")
     add("--titles", metavar="FILE", help="add a title column, from a table of ids and titles")
     add("--encoding", help="of the titles; default: UTF-8")
-    add("--escape-formulas", action="store_true", help="put ' before text like =1+1 in CSV")
+    add_escape_flag(parser)
     add("--device")
 
 

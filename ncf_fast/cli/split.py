@@ -20,5 +20,5 @@ def run(arguments: Namespace) -> None:
         random_state=arguments.random_state,
     )
     for side, path in zip(sides, paths, strict=True):
-        side.write(path)
+        side.write(path, escape_formulas=arguments.escape_formulas)
         print(f"wrote {len(side):,} pairs to {path}", file=sys.stderr)

@@ -222,11 +222,12 @@ class Interactions:
         """Return the columns user and item, then weight and timestamp where present."""
         return self._table(slice(None), self.weights, self.timestamps).to_pandas()
 
-    def write(self, path: str | os.PathLike[str]) -> None:
+    def write(self, path: str | os.PathLike[str], *, escape_formulas: bool = True) -> None:
         """Write a file that `read` restores: a row for each pair or, with timestamps, each event.
 
         Args:
             path: A name that ends in .csv, .tsv or .parquet, and optionally then in .gz.
+            escape_formulas: Whether to put ' before text that a spreadsheet would run.
         """
         if self.timestamps is None:
             table = self._table(slice(None), self.weights, None)
@@ -235,7 +236,7 @@ class Interactions:
             table = self._table(events.pair_rows, events.additive_weights(), events.timestamps)
             table = table.take(np.argsort(events.input_order))  # Ties in time keep their order.
         with naming_file(path):
-            write_table(table, Path(path))
+            write_table(table, Path(path), escape_formulas)
 
     def _table(
         self, pairs: np.ndarray | slice, weights: np.ndarray | None, timestamps: np.ndarray | None

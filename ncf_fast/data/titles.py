@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from ..common.messages import counted, logger
 from .arrays import as_text, to_arrow
+from .escaping import without_padding
 from .ids import Ids
 from .readers.columns import (
     Column,
@@ -19,7 +20,7 @@ from .readers.columns import (
     usual_columns,
 )
 from .readers.formats import open_source
-from .readers.id_columns import check_ids, read_ids, without_padding
+from .readers.id_columns import check_ids, read_ids
 from .readers.parts import Places
 from .readers.source import Source
 from .readers.text import TextOptions

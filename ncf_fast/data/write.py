@@ -10,7 +10,8 @@ import pyarrow.parquet
 
 from ..common.files import check_writable, format_suffix, replacing_maybe_gzipped
 from ..common.messages import shown
-from .arrays import is_text
+from .arrays import distinct_values, is_text
+from .escaping import escape, ids_of_cells
 
 _DELIMITER_BY_SUFFIX = {".csv": ",", ".tsv": "\t"}
 _SUFFIXES = (*_DELIMITER_BY_SUFFIX, ".parquet")
@@ -24,12 +25,13 @@ def check_table_output(path: str | os.PathLike[str]) -> None:
         raise ValueError(f"cannot write {path}: {_BAD_SUFFIX}")
 
 
-def write_table(table: pa.Table, path: Path) -> None:
+def write_table(table: pa.Table, path: Path, escape_formulas: bool) -> None:
     suffix = format_suffix(path)
     if suffix not in _SUFFIXES:
         raise ValueError(_BAD_SUFFIX)
     if suffix in _DELIMITER_BY_SUFFIX:
-        _check_text_survives(table)
+        columns = [_as_cells(column, escape_formulas) for column in table.columns]
+        table = pa.table(columns, table.column_names)
     with replacing_maybe_gzipped(path) as sink:
         if suffix == ".parquet":
             pyarrow.parquet.write_table(table, sink)
@@ -40,12 +42,17 @@ def write_table(table: pa.Table, path: Path) -> None:
             pyarrow.csv.write_csv(table, sink, options)
 
 
-def _check_text_survives(table: pa.Table) -> None:
-    for column in filter(is_text, table.columns):
-        is_padded = pc.not_equal(pc.utf8_trim_whitespace(column), column)
-        fragile = column.filter(pc.or_(is_padded, pc.match_substring_regex(column, r"[\r\x00]")))
-        if len(fragile):
-            raise ValueError(
-                f"the id {shown(fragile[0].as_py())} would not read back from text as it is; "
-                "write a .parquet file"
-            )
+def _as_cells(column: pa.ChunkedArray, escape_formulas: bool) -> pa.ChunkedArray:
+    """The column as it is written, provided that it reads back as it was."""
+    if not is_text(column):
+        return column
+    ids, places = distinct_values(column)
+    cells = escape(pa.chunked_array([ids])) if escape_formulas else ids
+    is_changed = pc.not_equal(ids_of_cells(cells), ids).fill_null(True)
+    fragile = ids.filter(pc.or_(is_changed, pc.match_substring_regex(ids, r"[\r\x00]")))
+    if len(fragile):
+        raise ValueError(
+            f"the id {shown(fragile[0].as_py())} would not read back from text as it is; "
+            "write a .parquet file"
+        )
+    return cells.take(places)

@@ -12,8 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from ..common.files import check_writable, format_suffix, replacing_maybe_gzipped
+from ..data.arrays import TEXT, to_arrow
+from ..data.escaping import escape
 
-FORMULA_START = r"^([=+\-@\t\r])"
 # Any name that promises no format, such as "top.txt", gets CSV. These promise another.
 OTHER_FORMATS = {".xlsx", ".xlsm", ".xls", ".ods", ".json", ".xml", ".html", ".yaml", ".pdf"}
 OTHER_FORMATS |= {".feather", ".arrow", ".ipc", ".orc", ".avro", ".h5", ".hdf5", ".db", ".sqlite"}
@@ -38,7 +39,7 @@ def write_csv(
         texts = list(frame.select_dtypes(exclude="number"))
         if escape_formulas:
             for name in texts:
-                frame[name] = frame[name].str.replace(FORMULA_START, r"'\1", regex=True)
+                frame[name] = escape(to_arrow(frame[name], name)).to_pandas()
         # Readers end a row at a bare carriage return, which Python before 3.13 leaves unquoted.
         has_return = any(frame[name].str.contains("\r", regex=False).any() for name in texts)
         frame.to_csv(
@@ -54,9 +55,11 @@ def write_csv(
 def _write_parquet(frames: Iterable[pd.DataFrame], file: IO[bytes]) -> None:
     tables = (pa.Table.from_pandas(frame, preserve_index=False) for frame in frames)
     first = next(tables)
-    with pyarrow.parquet.ParquetWriter(file, first.schema) as writer:
+    # pandas 2 gives text no type where there are no rows.
+    fields = [x.with_type(TEXT) if pa.types.is_null(x.type) else x for x in first.schema]
+    with pyarrow.parquet.ParquetWriter(file, pa.schema(fields)) as writer:
         for table in chain([first], tables):
-            writer.write_table(table.cast(first.schema))
+            writer.write_table(table.cast(writer.schema))
 
 
 def _write_json_lines(frames: Iterable[pd.DataFrame], file: IO[bytes]) -> None:

@@ -72,7 +72,7 @@ class Serves(HoldsFitted):
         items: Iterable[Any] | Mapping[Any, Iterable[Any]] | None = None,
         exclude: Iterable[Any] | Mapping[Any, Iterable[Any]] | None = None,
         output: str | os.PathLike[str] | None = None,
-        escape_formulas: bool = False,
+        escape_formulas: bool = True,
         unknown: str = "raise",
         shortlist: int | None = None,
     ) -> pd.DataFrame | None:

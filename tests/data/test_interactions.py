@@ -156,7 +156,7 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     path = tmp_path / "data.csv"
     path.write_text("old")
     with pytest.raises(ValueError, match=r"write a \.parquet"):
-        Interactions([" a"], [1]).write(path)
+        Interactions(["a\rb"], [1]).write(path)
     with pytest.raises(ValueError, match="must end in"):
         Interactions([1], [1]).write(tmp_path / "data.xlsx")
     with pytest.raises(FileNotFoundError, match=r"data\.csv"):

@@ -8,24 +8,15 @@ import pyarrow.compute as pc
 
 from ...common.messages import counted, listed, logger, shown
 from ..arrays import distinct_values, id_column, is_text, plain_integers
+from ..escaping import MISSING_WORDS, ids_of_cells
 from ..ids import Ids, number_distinct, number_ids
 from . import looks
 
 _ROUNDED_NUMBER = r"^[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"
 _THOUSANDS = r"^[1-9][0-9]{0,2}([,.'\p{Zs}][0-9]{3})+$"
-_PLACEHOLDERS = ["NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null", "None", "\\N", "-", "?"]
-_PLACEHOLDERS += ["undefined", "#N/A", "#DIV/0!", "#REF!", "#VALUE!", "#NAME?", "#NUM!", "#NULL!"]
 _SAMPLE = 200
 _LONGEST_JUDGED = 10_000  # The start of a cell shows whether it is a list.
 _MOST_BYTES_BY_HAND = 10**6  # More ids than this come from a program, which spells them one way.
-
-
-def without_padding(texts: pa.Array) -> pa.Array:
-    """Strip the space around values, and the quotes that the parser missed behind a space."""
-    stripped = pc.utf8_trim_whitespace(texts)
-    if stripped.equals(texts):
-        return texts
-    return pc.utf8_trim_whitespace(pc.replace_substring_regex(texts, r'^ +"(.*)" *$', r"\1"))
 
 
 def read_ids(values: Any, kind: str, is_padded: bool) -> tuple[Ids, np.ndarray]:
@@ -37,11 +28,11 @@ def read_ids(values: Any, kind: str, is_padded: bool) -> tuple[Ids, np.ndarray]:
         pa.default_memory_pool().release_unused()
         return number_ids(column, f"{kind} ids")
     spellings, places = distinct_values(column)
-    if is_padded and not (stripped := without_padding(spellings)).equals(spellings):
-        if merged := len(spellings) - len(stripped.unique()):
+    if is_padded and not (meant := ids_of_cells(spellings)).equals(spellings):
+        if merged := len(meant) - meant.null_count - pc.count_distinct(meant).as_py():
             twins = counted(merged, f"{kind} id")
             logger.warning("merged %s that differed from another only by spaces around it", twins)
-        spellings = stripped
+        spellings = meant
     return number_distinct(spellings, places)
 
 
@@ -52,7 +43,7 @@ def check_ids(ids: Ids, kind: str) -> None:
     texts = ids.to_arrow()
     sample = texts.take(np.arange(0, len(texts), len(texts) // _SAMPLE + 1))
     _refuse_lists(sample.to_pylist(), kind)
-    odd = texts.filter(pc.is_in(texts, pa.array(_PLACEHOLDERS)))
+    odd = texts.filter(pc.is_in(texts, pa.array(MISSING_WORDS)))
     if pc.mean(pc.match_substring_regex(sample, r"^-?[0-9]")).as_py() >= 0.5 or len(texts) < 10:
         others = texts.filter(plain_integers(texts).is_null())
         rounded = others.filter(pc.match_substring_regex(others, _ROUNDED_NUMBER))
