@@ -8,7 +8,7 @@ from pathlib import Path
 from ..common.files import check_writable
 from ..data import Features, Interactions, load_movielens
 from ..data.readers.parts import find_parts
-from .parser import COLUMNS, READ_OPTIONS
+from .parser import COLUMNS, OPTIONAL_COLUMNS, READ_OPTIONS
 
 MOVIELENS = "movielens:"
 # These describe the training data, and would empty or refuse a validation file.
@@ -20,10 +20,11 @@ def read_data(
 ) -> Interactions:
     options = {column: getattr(arguments, f"{column}_column") for column in COLUMNS}
     options |= {option: getattr(arguments, option) for option in READ_OPTIONS}
-    if arguments.no_weight:
-        if arguments.weight_column is not None:
-            raise ValueError("--no-weight cannot be combined with --weight-column")
-        options["weight"] = False
+    for column in OPTIONAL_COLUMNS:
+        if getattr(arguments, f"no_{column}"):
+            if options[column] is not None:
+                raise ValueError(f"--no-{column} cannot be combined with --{column}-column")
+            options[column] = False
     if held_out:
         options |= dict.fromkeys(_TRAINING_ONLY)
     given = {option: value for option, value in options.items() if value is not None}

@@ -14,13 +14,15 @@ def weights_by_event(text: str) -> dict[str, float]:
     return {event: float(weight) for event, weight in pairs}
 
 
-COLUMNS = ("user", "item", "rating", "weight", "timestamp", "event")
+COLUMNS = ("user", "item", "rating", "weight", "timestamp", "label", "event")
+OPTIONAL_COLUMNS = ("weight", "timestamp", "label")
 READ_OPTIONS: dict[str, dict[str, Any]] = {
     "format": {"help": "csv, tsv, jsonl, parquet, adjacency, counted or negatives"},
     "delimiter": {"help": "default: that of the first lines"},
     "header": {"action": BooleanOptionalAction, "help": "whether the first row names the columns"},
     "skip_rows": {"type": int, "metavar": "N", "help": "lines above the table"},
     "encoding": {"help": "default: UTF-8"},
+    "quoting": {"action": BooleanOptionalAction, "help": "whether quotes enclose values"},
     "timestamp_format": {"metavar": "PATTERN", "help": "such as %%d/%%m/%%Y"},
     "min_rating": {"type": float, "metavar": "X", "help": "drop rows rated lower"},
     "min_user_count": {"type": int, "metavar": "N", "help": "drop users with fewer items"},
@@ -57,7 +59,10 @@ def add_read_flags(parser: ArgumentParser) -> None:
         group.add_argument(f"--{name}-column", metavar="C", help="a name or a 0-based position")
     for name, options in READ_OPTIONS.items():
         group.add_argument(_flag(name), **options)
-    group.add_argument("--no-weight", action="store_true", help="give the pairs no weights")
+    for name in OPTIONAL_COLUMNS:
+        group.add_argument(
+            f"--no-{name}", action="store_true", help=f"take no column as the {name}"
+        )
 
 
 def _add_feature_flags(parser: ArgumentParser) -> None:

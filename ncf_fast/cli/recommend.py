@@ -29,7 +29,8 @@ def _ids_in(path: str) -> list[str]:
 
 
 def _lists_in(path: str) -> dict[Any, np.ndarray]:
-    pairs = Interactions.read(path, weight=False)  # every row counts, whatever else it says
+    # Every row counts, whatever else it says.
+    pairs = Interactions.read(path, weight=False, timestamp=False, label=False)
     lists = seen_in(pairs)
     items = np.split(pairs.item_ids.take(lists.items), lists.offsets[1:-1])
     return dict(zip(pairs.user_ids.values.tolist(), items, strict=True))

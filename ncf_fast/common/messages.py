@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 logger = logging.getLogger("ncf_fast")
 
-_COLUMN_OPTIONS = {"user", "item", "rating", "weight", "timestamp", "event", "title"}
+_COLUMN_OPTIONS = {"user", "item", "rating", "weight", "timestamp", "event", "label", "title"}
 _MOST_LISTED = 20
 
 

@@ -88,6 +88,7 @@ class Interactions:
         min_item_count: int | None = None,
         since: Any = None,
         until: Any = None,
+        label: Column = None,
         event: Column = None,
         event_weights: Mapping[Any, float] | None = None,
         weight_transform: str | None = None,
@@ -95,6 +96,7 @@ class Interactions:
         header: bool | None = None,
         skip_rows: int | None = None,
         encoding: str | None = None,
+        quoting: bool | None = None,
     ) -> Interactions:
         """Read delimited text, JSON Lines, Parquet, or lines that list items.
 
@@ -109,13 +111,14 @@ class Interactions:
             item: The column of item ids.
             rating: The column that `min_rating` reads.
             weight: The column of weights for the loss. False gives no weights.
-            timestamp: The column of times, which splits use.
+            timestamp: The column of times. False gives no times.
             timestamp_format: A `strptime` pattern, such as "%d/%m/%Y".
             min_rating: Drop rows that are rated lower, or not rated.
             min_user_count: Drop users with fewer distinct items.
             min_item_count: Drop items with fewer distinct users.
             since: Drop rows before this date or number.
             until: Drop rows from this date or number on.
+            label: The column whose "no", such as 0 or "dislike", drops a row. False drops none.
             event: The column that `event_weights` reads.
             event_weights: Each event's weight, such as {"view": 1, "buy": 5}. Others are dropped.
             weight_transform: "log" turns each merged weight w into log(1 + w).
@@ -123,8 +126,9 @@ class Interactions:
             header: Whether the first row holds names. None finds out.
             skip_rows: How many lines lie above the table.
             encoding: That of a text file. None is UTF-8.
+            quoting: Whether quotes enclose values. None is True, but refuses a file in doubt.
         """
-        columns = Columns(user, item, rating, weight, timestamp, event)
+        columns = Columns(user, item, rating, event, weight, timestamp, label)
         filters = Filters(
             min_rating,
             min_user_count,
@@ -134,7 +138,7 @@ class Interactions:
             event_weights,
             weight_transform,
         )
-        text = TextOptions(delimiter, header, skip_rows or 0, encoding)
+        text = TextOptions(delimiter, header, skip_rows or 0, encoding, quoting)
         with open_source(path, format, text, header_words(*columns.named().values())) as source:
             return cls._of(read_pairs(source, columns, filters, timestamp_format))
 
@@ -154,6 +158,7 @@ class Interactions:
         min_item_count: int | None = None,
         since: Any = None,
         until: Any = None,
+        label: Column = None,
         event: Column = None,
         event_weights: Mapping[Any, float] | None = None,
         weight_transform: str | None = None,
@@ -167,18 +172,19 @@ class Interactions:
             item: The column of item ids.
             rating: The column that `min_rating` reads.
             weight: The column of weights for the loss. False gives no weights.
-            timestamp: The column of times, which splits use.
+            timestamp: The column of times. False gives no times.
             timestamp_format: A `strptime` pattern, such as "%d/%m/%Y".
             min_rating: Drop rows that are rated lower, or not rated.
             min_user_count: Drop users with fewer distinct items.
             min_item_count: Drop items with fewer distinct users.
             since: Drop rows before this date or number.
             until: Drop rows from this date or number on.
+            label: The column whose "no", such as 0 or "dislike", drops a row. False drops none.
             event: The column that `event_weights` reads.
             event_weights: Each event's weight, such as {"view": 1, "buy": 5}. Others are dropped.
             weight_transform: "log" turns each merged weight w into log(1 + w).
         """
-        columns = Columns(user, item, rating, weight, timestamp, event)
+        columns = Columns(user, item, rating, event, weight, timestamp, label)
         filters = Filters(
             min_rating,
             min_user_count,

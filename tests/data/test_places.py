@@ -9,6 +9,7 @@ import threading
 import uuid
 from decimal import Decimal
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -27,9 +28,9 @@ def pairs(data):
     return data.to_frame()[["user", "item"]].to_numpy(object).tolist()
 
 
-def parquet(table):
+def parquet(table, **options):
     sink = io.BytesIO()
-    pq.write_table(table, sink)
+    pq.write_table(table, sink, **options)
     return sink.getvalue()
 
 
@@ -151,10 +152,48 @@ def test_reading_after_the_main_thread_has_returned(tmp_path):
 
 def test_uuids_are_their_canonical_text(read):
     ids = [uuid.UUID(int=1), uuid.UUID(int=2**128 - 1)]
-    for kind in (pa.binary(16), *([pa.uuid()] if hasattr(pa, "uuid") else [])):
+    for kind in (pa.binary(16), pa.binary(), *([pa.uuid()] if hasattr(pa, "uuid") else [])):
         users = pa.array([*(id.bytes for id in ids), None], kind)
         data = read(parquet(pa.table({"user": users, "item": [1, 2, 3]})), "a.parquet")
         assert data.user_ids.values.tolist() == list(map(str, ids))
+
+
+def test_uuids_as_python_bytes_are_found_again():
+    ids = [uuid.UUID(int=2**127 + n) for n in range(2)]
+    data = Interactions([id.bytes for id in ids], [b"a", b"b"])
+    assert pairs(data) == [[str(ids[0]), "a"], [str(ids[1]), "b"]]
+    assert data.user_ids.rows([ids[1].bytes]).tolist() == [1]
+    with pytest.raises(ValueError, match="user ids must be integers or text"):
+        Interactions([b"\xff"], [1])
+
+
+def test_a_far_date_in_sparks_int96_keeps_its_year(read):
+    times = np.array(["2024-01-01", "9999-12-31"], "datetime64[us]")
+    content = parquet(TABLE.append_column("date", [times]), use_deprecated_int96_timestamps=True)
+    assert np.array_equal(read(content, "a.parquet").timestamps, times)
+
+
+def test_a_damaged_page_fails_its_checksum(read):
+    table = pa.table({"user": [1, 2, 3], "item": ["aaaa", "mmmm", "zzzz"]})
+    content = parquet(table, write_page_checksum=True, compression="none")
+    with pytest.raises(ValueError, match="not a whole Parquet"):
+        read(content.replace(b"mmmm", b"mmmn"), "a.parquet")
+
+
+def test_an_index_that_pandas_saved_as_a_range_is_a_column(read):
+    frame = pd.DataFrame({"item": ["a", "b"]}, pd.RangeIndex(1, 3, name="user"))
+    assert pairs(read(frame.to_parquet(), "a.parquet")) == PAIRS
+
+
+def test_a_glob_reads_what_its_folder_would(tmp_path):
+    files = {"label=1/a.csv": CSV, "label=0/a.csv": "user,item\n3,c\n"}
+    files["_temporary/0/a.csv"] = "user,item\n4,d\n"
+    for name in files:
+        (tmp_path / "_logs" / name).parent.mkdir(parents=True)
+    folder = fill(tmp_path / "_logs", files)
+    for places in (folder, folder / "**", folder / "**" / "*.csv", folder / "*"):
+        assert pairs(Interactions.read(places)) == PAIRS
+    assert pairs(Interactions.read(folder / "_t*" / "**")) == [[4, "d"]]
 
 
 def test_whole_decimals_are_integers(read):

@@ -1,11 +1,12 @@
 import csv
 import gzip
+import io
 import json
 
 import numpy as np
 import pytest
 
-from ncf_fast.data import read_titles, split
+from ncf_fast.data import Features, read_titles
 
 CLEAN = "user,item,rating,date\n10,007,4,2024-01-13\n10,Café,5,2024-02-01\n7,NA,3,2024-05-04\n"
 HEADER, _, BODY = CLEAN.partition("\n")
@@ -41,6 +42,9 @@ RESAVED = {
     "separator line": "sep=;\n" + CLEAN.replace(",", ";"),
     "trailing delimiter": CLEAN.replace("\n", ",\n"),
     "trailing delimiter, no header": BODY.replace("\n", ",\n"),
+    "trailing delimiter below the header": HEADER + "\n" + BODY.replace("\n", ",\n"),
+    "two trailing tabs": (HEADER + "\n" + BODY.replace("\n", ",,\n")).replace(",", "\t"),
+    "trailing delimiter in the header": HEADER + ",\n" + BODY,
     "index column": "".join(f"{n or ''},{line}\n" for n, line in enumerate(CLEAN.splitlines())),
     "total row": CLEAN + "Total,,12,\n",
     "joined files": CLEAN + "\ufeff" + CLEAN,
@@ -118,6 +122,9 @@ def test_a_first_row_of_data_is_kept(read, content, expected):
         ('user,item,note\n1,2,"a\n3,4,b\n5,6,c\n', {}, "line 2 opens a quote"),
         ('user,item,note\n1,2,"a\n3,4,b\n5,6,"c\n', {}, "line 2 opens a quote"),
         ('user,item\n1,2\n3,"a', {}, "line 3 opens a quote"),
+        ("user,item,weight,colour\n1,2,3,red\n", {}, "--weight-column weight.*--no-weight"),
+        ('user,item,time\n1,2,"964,982,703"\n', {}, "--no-timestamp"),
+        ("user,item,date,time\n1,2,2024-01-01,12:00\n", {}, "several columns could be the time"),
         ("user,item\n1.23457E+11,2\n5,3\n", {}, "rounded"),
         ("1 2 3\n4 5 6\n", {}, "--format adjacency"),
         ("1 2\n" * 400 + "4 5 6\n", {}, "--format adjacency"),
@@ -180,7 +187,8 @@ def test_a_zone_that_pandas_2_would_ignore_is_refused(read, monkeypatch):
     guess = "%Y-%m-%d %H:%M:%S EST"
     monkeypatch.setattr("ncf_fast.data.values.guess_datetime_format", lambda *_, **__: guess)
     content = dated("2024-01-05 12:00:00 EST")
-    assert read(content).timestamps is None
+    with pytest.raises(ValueError, match="--timestamp-format"):
+        read(content)
     data = read(content, timestamp_format="%Y-%m-%d %H:%M:%S %Z")
     assert data.timestamps[0] == np.datetime64("2024-01-05T17:00")
 
@@ -235,13 +243,48 @@ def test_dates_are_read_where_they_have_one_reading(read, dates, options):
         (["2024-01-01", ""], "missing in 1 row"),
     ],
 )
-def test_unreadable_dates_stop_only_what_needs_them(read, dates, cause):
-    data = read(dated(*dates))
+def test_unreadable_dates_are_refused_unless_times_are_turned_off(read, dates, cause):
+    with pytest.raises(ValueError, match=cause + ".*--no-timestamp"):
+        read(dated(*dates))
+    data = read(dated(*dates), timestamp=False)
     assert (len(data), data.timestamps) == (2, None)
-    with pytest.raises(ValueError, match=cause):
-        split(data, method="last")
-    with pytest.raises(ValueError, match=cause):
-        read(dated(*dates), timestamp="date")
+
+
+@pytest.mark.parametrize("noon", [" PM", "PM", " pm"])
+def test_a_12_hour_clock_is_read_whatever_comes_first(read, noon):
+    times = read(dated(f"12/13/2024 1:00{noon}", f"12/14/2024 12:30{noon}")).timestamps
+    assert np.array_equal(times, np.array(["2024-12-13T13:00", "2024-12-14T12:30"], "M8[us]"))
+
+
+@pytest.mark.parametrize("delimiter", ["\t", ","])
+@pytest.mark.parametrize(("opening", "closing"), [(1000, 4000), (2, 3)])
+def test_two_stray_quotes_swallow_no_rows(read, delimiter, opening, closing):
+    names = [f"Track {k % 700}" for k in range(5000)]
+    names[opening], names[closing] = '"Heroes (live', 'Blue Monday 12"'
+    content = "user,item\n" + "".join(f"{k // 5},{name}\n" for k, name in enumerate(names))
+    content = content.replace(",", delimiter)
+    with pytest.raises(ValueError, match=f"line {opening + 2:,} opens a quote.*--no-quoting"):
+        read(content)
+    data = read(content, quoting=False)
+    assert (len(data), set(data.item_ids.values)) == (5000, set(names))
+    assert len(read(content, quoting=True)) == 5000 - (closing - opening)
+
+
+def test_an_address_on_two_lines_is_one_cell(read):
+    assert pairs(read('user,item\n1,"High St\nHull, UK"\n')) == [[1, "High St\nHull, UK"]]
+
+
+def test_tags_whose_rows_end_with_a_tab():
+    content = "user_id\tregion\tplan\n1\tnorth\tfree\t\n2\tsouth\tpaid\t\n3\tnorth\tpaid\t\n"
+    features = Features.read(io.StringIO(content))
+    assert (len(features.ids), len(features.tags), len(features)) == (3, 4, 6)
+
+
+@pytest.mark.parametrize("start", ["", " \n"])
+def test_a_json_null_at_the_start_of_a_block_is_an_error(read, monkeypatch, start):
+    monkeypatch.setattr("ncf_fast.data.readers.text.BLOCK_CHARACTERS", 10)
+    with pytest.raises(ValueError, match="is not a whole JSON object"):
+        read(f'{{"user": 1, "item": 2}}\n{start}null\n', "a.jsonl")
 
 
 @pytest.mark.parametrize(

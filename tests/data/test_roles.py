@@ -2,10 +2,9 @@
 
 import logging
 
-import pandas as pd
 import pytest
 
-from ncf_fast.data import Interactions, split
+from ncf_fast.data import split
 
 TIME_SECOND = (
     "1,2020-03-01T09:00:00.100Z,501,7\n"
@@ -42,6 +41,10 @@ def test_what_was_read_is_said(read, caplog):
         ("1\tTue Apr 03 18:00:09 +0000 2012\t5\n", {}, "column 1 looks like dates"),
         ("1,4.5,10\n1,3.0,11\n", {}, "column 1 looks like measurements"),
         ("1,10,1700000000\n", {"min_rating": 3}, "column 2 looks like times"),
+        ("1,1700000000,501\n1,1700000300,502\n", {}, "column 1 looks like times"),
+        ("1,10,40\n2,11,33\n3,12,151\n", {}, "column 0 looks like row numbers"),
+        ("1,ann,tea\n2,bob,jam\n3,cy,rye\n", {}, "column 0 looks like row numbers"),
+        (ONE_MOVIE, {"skip_rows": 1}, "column 1 looks like ratings"),
         (BEHAVIORS, {}, "column 0 looks like row numbers"),
         ("0,196,242,3\n1,186,302,3\n2,196,377,1\n", {}, "column 0 looks like row numbers"),
         (BEHAVIORS, {"user": 1, "item": 3}, "item column holds lists"),
@@ -73,19 +76,16 @@ def test_ids_that_only_resemble_those_are_read_in_silence(read, caplog, content)
     assert not caplog.messages
 
 
-@pytest.mark.parametrize(
-    ("content", "options", "warning"),
-    [
-        (TIME_SECOND, {"user": 0, "item": 1}, "looks like dates"),
-        ("1,1700000000,501\n1,1700000300,502\n", {}, "looks like times"),
-        ("1,10,40\n2,11,33\n3,12,151\n", {}, "looks like row numbers"),
-        (ONE_MOVIE, {"skip_rows": 1}, "looks like ratings"),
-        ("1,10,5,7\n1,11,4,0\n", {}, "column 3 is taken for the time"),
-    ],
-)
-def test_a_doubtful_column_is_said_aloud(read, caplog, content, options, warning):
-    read(content, **options)
-    assert warning in caplog.text
+def test_a_named_column_is_taken_with_a_warning(read, caplog):
+    assert len(read(TIME_SECOND, user=0, item=1)) == 3
+    assert "looks like dates" in caplog.text
+
+
+def test_row_numbers_are_no_users(read):
+    content = "".join(f"{n},u{n * 37 % 101},i{n * 3 % 11}\n" for n in range(1, 61))
+    with pytest.raises(ValueError, match="row numbers"):
+        read(content)
+    assert counts(read(content, user=1, item=2)) == (60, 11, 60)
 
 
 def test_the_time_is_the_column_that_holds_times(read):
@@ -93,31 +93,9 @@ def test_the_time_is_the_column_that_holds_times(read):
     assert counts(data) == (2, 2, 3)
     assert split(data, method="last", test_size=1)[1].item_ids.values.tolist() == [502]
     assert read("1,a,501,7\n1,b,502,0\n", user=0, item=2).timestamps is None
-
-
-@pytest.mark.parametrize(
-    ("header", "rows", "column"),
-    [
-        ("user_id:token\titem_id:token\tlabel:float\n", "1\t10\t1\n1\t11\t0\n", "label:float"),
-        (",userId,itemId,showPos,click\n", "0,1,10,4,1\n1,1,11,5,0\n", "click"),
-        ("user,item,is_purchased\n", "1,10,True\n1,11,False\n", "is_purchased"),
-        ("user,item,rating\n", "1,10,1\n1,11,-1\n", "rating"),
-        ("", "1,10,1\n1,11,0\n", 2),
-    ],
-)
-def test_an_unused_label_names_the_options_that_use_it(read, caplog, header, rows, column):
-    assert len(read(header + rows)) == 2
-    assert f"(--rating-column {column}) and min_rating=1" in caplog.text
-    caplog.clear()
-    assert read(header + rows, rating=column, min_rating=1).item_ids.values.tolist() == [10]
-    assert "unused" not in caplog.text
-
-
-def test_an_unused_event_column_names_event_weights(read, caplog):
-    for header in ("user,item,event\n", "user,item,kind\n", ""):
-        read(header + "1,10,impression\n1,11,remove_from_cart\n")
-    Interactions.from_frame(pd.DataFrame({"user": [1], "item": [1], "behavior_type": [4]}))
-    assert caplog.text.count("event_weights=") == 4
+    assert read("1,10,5,7\n1,11,4,0\n").timestamps is None
+    assert read("1,10,1700000000\n").timestamps.tolist() == [1700000000]
+    assert read("user,item,date,timestamp\n1,10,2023-11-14,5\n").timestamps.tolist() == [5]
 
 
 def test_advice_for_lists_brings_their_delimiter(read):

@@ -45,9 +45,11 @@ class Columns:
     user: Column = None
     item: Column = None
     rating: Column = None
-    weight: Column = None  # False is none, even if one has the usual name.
-    timestamp: Column = None
     event: Column = None
+    # For these, False is none, even if one has a usual name.
+    weight: Column = None
+    timestamp: Column = None
+    label: Column = None
 
     def named(self) -> dict[str, str | int]:
         given = vars(self).items()

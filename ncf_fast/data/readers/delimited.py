@@ -16,6 +16,7 @@ from .text import Text, occurrences
 
 # Split at commas or tabs, these would pass for tables with strange ids.
 _LOOKALIKES = {"jsonl": r'\s*(\[\s*)?\{\s*"', "negatives": r"\s*\(\d+, ?\d+\)\s"}
+_NO_QUOTING = "if quotes are part of the values, pass quoting=False (--no-quoting)"
 
 
 def delimited_source(text: Text, header_words: set[str]) -> Source:
@@ -25,18 +26,19 @@ def delimited_source(text: Text, header_words: set[str]) -> Source:
     layout = find_layout(text.start, text.options, header_words)
     has_header = layout.header_line is not None
     jobs = partial(_jobs, text, layout)
+    sample = layout.sample
     return Source(
         layout.first_row,
         jobs,
+        lambda at: [row[at] for row in sample],
         has_header,
         is_padded=True,
-        sample=layout.sample,
         delimiter=layout.dialect.delimiter,
     )
 
 
 def _jobs(text: Text, layout: Layout, positions: list[int]) -> Iterator[Job]:
-    blocks = text.blocks(layout.lines_before_data, quoted=True)
+    blocks = text.blocks(layout.lines_before_data, quoted=layout.dialect.quoting is not False)
     if layout.header_line is not None:
         blocks = _without_repeats(layout.header_line, blocks)
     return (partial(_parse, layout, positions, *block) for block in blocks)
@@ -90,7 +92,7 @@ def _check_records(block: str, first_line_number: int, layout: Layout) -> None:
     """Name the first line that has the wrong width, or a quote that is not properly closed."""
     layout.dialect.check_widths(block)
     reader = csv.reader(io.StringIO(block), delimiter=layout.dialect.separator, strict=True)
-    width = len(layout.first_row)
+    width, lines = len(layout.first_row), block.split("\n")
     while True:
         start = reader.line_num
         line = f"line {first_line_number + start:,}"
@@ -101,9 +103,25 @@ def _check_records(block: str, first_line_number: int, layout: Layout) -> None:
         except csv.Error as error:
             if reader.line_num == start + 1 and "end of data" not in str(error):
                 continue  # Within one line, a stray quote swallows no rows.
-            raise ValueError(f"{line} opens a quote that is not closed") from None
+            raise ValueError(f"{line} opens a quote that is not closed; {_NO_QUOTING}") from None
+        spanned = lines[start : reader.line_num]
+        if len(spanned) > 1 and layout.dialect.quoting is None and _are_rows(spanned, layout):
+            raise ValueError(
+                f"{line} opens a quote that takes in {counted(len(spanned) - 1, 'more line')} "
+                f"like rows; {_NO_QUOTING}, and if they are one cell, quoting=True (--quoting)"
+            )
         if cells and len(cells) != width:
             raise ValueError(
                 f"{line} has {counted(len(cells), 'column')}, but the first row has {width}"
                 f"{layout.advice_on_widths()}"
             )
+
+
+def _are_rows(lines: list[str], layout: Layout) -> bool:
+    separator = layout.dialect.separator
+    rows = [line for line in lines if line.count(separator) == len(layout.first_row) - 1]
+    if len(rows) <= max(1, len(lines) / 2):
+        return False
+    # A few lines of prose may have as many commas by chance, but do not start with ids too.
+    starts = {any(map(str.isdigit, row.partition(separator)[0])) for row in rows}
+    return separator != "," or len(rows) > 3 or len(starts) == 1

@@ -9,9 +9,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .source import check_width
-
-SAMPLE_ROWS = 300
+from .source import SAMPLE_ROWS, check_width
 
 _UNIT_SEPARATOR = "\x1f"
 
@@ -28,6 +26,10 @@ def _own_csv_module() -> Any:
 csv = _own_csv_module()
 
 
+def _quoted(cell: re.Match[str]) -> str:
+    return '{}"{}"'.format(cell[1], cell[2].replace('"', '""'))
+
+
 class Row(NamedTuple):
     start: int  # Lines before it.
     end: int
@@ -37,6 +39,7 @@ class Row(NamedTuple):
 @dataclass(frozen=True)
 class Dialect:
     delimiter: str
+    quoting: bool | None = None
 
     @property
     def separator(self) -> str:
@@ -50,6 +53,9 @@ class Dialect:
             text = re.sub(r'("[^"\n]*")|^ +| +$|( ) +', r"\1\2", text, flags=re.MULTILINE)
         elif self.separator != self.delimiter:
             text = text.replace(self.delimiter, self.separator)
+        if self.quoting is False:
+            ends = rf"{re.escape(self.separator)}\n"
+            return re.sub(rf'(?<![^{ends}])()([^"{ends}]*+"[^{ends}]*)', _quoted, text)
         if "\\" in text and '\\"' in text:  # One character is far quicker to rule out.
             # MySQL writes a quote as \". In standard CSV that pair can only end a value.
             escape = re.compile(rf'\\"[^"{re.escape(self.separator)}]')
@@ -64,7 +70,7 @@ class Dialect:
         # Arrow's search is many times faster than Python's, and nearly always finds nothing.
         if not pc.match_substring_regex(pa.scalar(text), pattern).as_py():
             return text
-        return re.sub(pattern, lambda m: '{}"{}"'.format(m[1], m[2].replace('"', '""')), text)
+        return re.sub(pattern, _quoted, text)
 
     def rows(self, text: str) -> list[Row]:
         """Parse a sample, leaving out its empty rows."""

@@ -1,13 +1,14 @@
 """Open files, streams or a data frame as one table."""
 
 import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
@@ -19,7 +20,7 @@ from .item_lists import LIST_FORMATS, lists_source
 from .joining import joined, with_folder_columns
 from .json_lines import json_lines_source
 from .parts import Part, Places, expecting_whole, find_parts
-from .source import NoRowsError, Source, naming_file
+from .source import SAMPLE_ROWS, NoRowsError, Source, naming_file
 from .text import TextOptions, open_text
 
 FORMATS = ("csv", "tsv", "jsonl", "parquet", *LIST_FORMATS)
@@ -60,18 +61,22 @@ def open_source(
 
 def frame_source(frame: Any) -> Source:
     if isinstance(frame, pd.DataFrame):
-        return _in_one_job(list(frame.columns), lambda wanted: [frame.iloc[:, at] for at in wanted])
-    if isinstance(frame, pa.Table):
-        return _in_one_job(frame.column_names, lambda wanted: frame.select(wanted).columns)
-    if hasattr(frame, "to_series"):
-        return _in_one_job(frame.columns, lambda wanted: [frame.to_series(at) for at in wanted])
-    raise ValueError(
-        f"expected a pandas or Polars DataFrame or an Arrow table, not {type(frame).__name__}"
-    )
+        names, column = list(frame.columns), lambda at: frame.iloc[:, at]
+    elif isinstance(frame, pa.Table):
+        names, column = frame.column_names, frame.column
+    elif hasattr(frame, "to_series"):
+        names, column = frame.columns, lambda at: frame.to_series(at).to_arrow()
+    else:
+        raise ValueError(
+            f"expected a pandas or Polars DataFrame or an Arrow table, not {type(frame).__name__}"
+        )
 
+    def head(at: int) -> list[Any]:
+        if isinstance(values := column(at), pd.Series):
+            return [str(value) for value in values.iloc[:SAMPLE_ROWS].dropna()]
+        return values[:SAMPLE_ROWS].to_pylist()
 
-def _in_one_job(names: list[Any], load: Callable[[list[int]], list[Any]]) -> Source:
-    return Source(names, lambda positions: [partial(load, positions)])
+    return Source(names, lambda positions: [lambda: [column(at) for at in positions]], head)
 
 
 @contextmanager
@@ -101,13 +106,33 @@ def _parquet_source(part: Part) -> Source:
         # Parquet is read from its end, which only a plain file allows.
         if part.codec or not (isinstance(content, Path) and content.is_file()):
             content = pa.py_buffer(file.read())
-        names = pyarrow.parquet.read_schema(content).names
+        schema = pyarrow.parquet.read_schema(content)
+    # pandas saves an index such as 1, 2, 3 only as its range.
+    indices = (schema.pandas_metadata or {}).get("index_columns", [])
+    ranges = {
+        index["name"]: index for index in indices if isinstance(index, dict) and index["name"]
+    }
+    names = [*schema.names, *(name for name in ranges if name not in schema.names)]
+    opened = partial(
+        pyarrow.parquet.ParquetFile,
+        content,
+        coerce_int96_timestamp_unit="us",
+        page_checksum_verification=True,
+    )
 
-    def load(positions: list[int]) -> list[pa.ChunkedArray]:
-        with expecting_whole("Parquet"), pyarrow.parquet.ParquetFile(content) as file:
-            return file.read([names[position] for position in positions]).columns
+    def column(at: int) -> pa.ChunkedArray:
+        if names[at] not in schema.names:
+            bounds = (ranges[names[at]][key] for key in ("start", "stop", "step"))
+            return pa.chunked_array([np.arange(*bounds)])
+        with expecting_whole("Parquet"), opened() as file:
+            return file.read([names[at]])[0]
 
-    return _in_one_job(names, load)
+    def head(at: int) -> list[Any]:
+        with expecting_whole("Parquet"), opened() as file:
+            batch = next(file.iter_batches(SAMPLE_ROWS, columns=[names[at]]), None)
+        return batch[0].to_pylist() if batch else []
+
+    return Source(names, lambda positions: [lambda: [column(at) for at in positions]], head)
 
 
 def _each_opened(

@@ -22,7 +22,7 @@ _COUNTED_ADVICE = (
 
 
 def lists_source(text: Text, format: str) -> Source:
-    return Source(["user", "item"], partial(_jobs, text, format))
+    return Source(["user", "item"], partial(_jobs, text, format), lambda _: [])
 
 
 def advice_for_lists(rows: Sequence[list[str]], delimiter: str) -> str:

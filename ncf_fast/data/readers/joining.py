@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import pyarrow as pa
 
@@ -32,8 +33,10 @@ def with_folder_columns(source: Source, part: Part) -> Source:
         stored = [at for at in positions if at < width] or [0]
         return (partial(widened, job, stored, positions) for job in source.jobs(stored))
 
-    sample = [[*row, *(text or "" for text in texts)] for row in source.sample]
-    return replace(source, names=[*source.names, *added], jobs=jobs, sample=sample)
+    def head(at: int) -> list[Any]:
+        return source.head(at) if at < width else [texts[at - width]]
+
+    return replace(source, names=[*source.names, *added], jobs=jobs, head=head)
 
 
 def joined(opened: Iterator[tuple[Part, Source]]) -> Source:

@@ -26,7 +26,8 @@ _ALL_BUT_BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++')
 
 def json_lines_source(text: Text) -> Source:
     types: dict[str, pa.DataType] = {}
-    for record in islice(_records(text.start, 1 + text.options.skip_rows), _SAMPLE_RECORDS):
+    sample = list(islice(_records(text.start, 1 + text.options.skip_rows), _SAMPLE_RECORDS))
+    for record in sample:
         check_width(len(record))
         for name, value in record.items():
             # A float column also holds 4, but not the reverse.
@@ -34,7 +35,8 @@ def json_lines_source(text: Text) -> Source:
                 types[name] = _ARROW_TYPES.get(type(value), pa.string())
     if not types:
         raise NoRowsError
-    return Source(list(types), partial(_jobs, text, list(types.items())))
+    names, jobs = list(types), partial(_jobs, text, list(types.items()))
+    return Source(names, jobs, lambda at: [record.get(names[at]) for record in sample])
 
 
 def _records(block: str, first_line_number: int) -> Iterator[dict[str, Any]]:

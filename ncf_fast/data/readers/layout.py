@@ -54,12 +54,14 @@ def find_layout(text: str, options: TextOptions, header_words: set[str]) -> Layo
     sample = _first_lines(text, options.sample_lines)
     if not sample.strip():
         raise NoRowsError
-    dialect = Dialect(options.delimiter or _find_delimiter(sample[:_SAMPLE_CHARACTERS]))
+    delimiter = options.delimiter or _find_delimiter(sample[:_SAMPLE_CHARACTERS], options.quoting)
+    dialect = Dialect(delimiter, options.quoting)
     dialect.check_widths(sample)
     rows = dialect.rows(sample)
     if not rows:
         raise NoRowsError
-    width = _usual_width(rows)[0]
+    width = _usual_width(rows[1:] or rows)[0]
+    rows = _with_even_ends(rows, width)
     if options.header is not False and (titles := _count_title_rows(rows, width, header_words)):
         logger.warning("skipped %s above the header", counted(titles, "line"))
         rows = rows[titles:]
@@ -118,9 +120,9 @@ def _usual_width(rows: list[Row]) -> tuple[int, float]:
     return width, count / len(rows)
 
 
-def _find_delimiter(sample: str) -> str:
+def _find_delimiter(sample: str, quoting: bool | None) -> str:
     shares = {
-        mark: _usual_width(Dialect(mark).rows(sample))[1] if mark in sample else 0.0
+        mark: _usual_width(Dialect(mark, quoting).rows(sample))[1] if mark in sample else 0.0
         for mark in _DELIMITERS
     }
     best = max(shares.values())
@@ -134,6 +136,19 @@ def _find_delimiter(sample: str) -> str:
             f"the delimiter could be any of {listed(tied)}; pass {option('delimiter')}"
         )
     return tied[0]
+
+
+def _with_even_ends(rows: list[Row], width: int) -> list[Row]:
+    """Fit the header to the rows below, where only it or only they end with a delimiter."""
+    first = next((at for at, row in enumerate(rows) if len(row.cells) == width), 0)
+    header, below = rows[first - 1], [row for row in rows if len(row.cells) == width]
+    extra = header.cells[width:] or [
+        cell for row in below for cell in row.cells[len(header.cells) :]
+    ]
+    if not first or any(extra) or len(header.cells) < 2:
+        return rows
+    cells = (header.cells + [""] * width)[:width]
+    return [*rows[: first - 1], header._replace(cells=cells), *rows[first:]]
 
 
 def _count_words(row: Row, header_words: set[str]) -> int:

@@ -57,6 +57,11 @@ def like_ids(values: list[str]) -> bool:
     return _all_match(r".*\d.*", values) and not is_measure and not are_small
 
 
+def like_names(values: list[str]) -> bool:
+    are_words = _all_match(r".*[^\W\d].*", values) and len(set(values)) > 2
+    return are_words and not like_times(values) and not like_events(values)
+
+
 def like_row_numbers(values: list[str]) -> bool:
     if len(values) < 3 or not _all_match(r"[0-9]{1,9}", values):
         return False

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ...common.messages import logger, option
+from ...common.messages import option
 from ..pairs import Pairs
 from ..values import parse_numbers, parse_timestamps
-from .columns import Columns, say_what_was_read
+from .columns import Columns, describe, say_what_was_read
 from .filters import (
     Filters,
     passing,
@@ -20,78 +20,92 @@ from .filters import (
     within_bounds,
 )
 from .id_columns import check_ids, read_ids
-from .roles import choose_columns, usual_timestamp, warn_of_unused
+from .labels import label_columns, label_test
+from .roles import NO_TIMESTAMP, choose_columns, usual_timestamp, usual_weight
 from .source import NoRowsError, Source, started
 
 
 def read_pairs(
     source: Source, columns: Columns, filters: Filters, timestamp_format: str | None
 ) -> Pairs:
-    positions = _positions(source, columns, filters)
-    needs_times = "timestamp" in positions or timestamp_format is not None or bool(filters.bounds())
-    why_no_timestamps = ""
-    if "timestamp" not in positions:
-        try:
-            positions["timestamp"] = usual_timestamp(source, positions, needs_times)
-        except ValueError as error:
-            if needs_times:
-                raise
-            why_no_timestamps = str(error)
-    say_what_was_read(source, list(positions.items()))
+    needs_times = timestamp_format is not None or bool(filters.bounds())
+    positions, labels = _positions(source, columns, filters)
+    why_no_timestamps = (
+        f"no column is taken for the timestamp: {describe(source)}; pass {option('timestamp')}"
+    )
+    if needs_times and "timestamp" not in positions:
+        raise ValueError(why_no_timestamps)
+    say_what_was_read(source, [*positions.items(), *(("label", at) for at in labels)])
     # Columns are popped from here on, so that the text of each is freed once it is parsed.
-    loaded = _load(source, positions)
-    pairs, keep = _usable_rows(loaded, source.is_padded, filters, columns.weight is not False)
+    loaded = _load(source, positions, labels)
+    by_label = label_test(source, loaded.pop("labels"), columns.label is not None)
+    pairs, keep = _usable_rows(loaded, source, filters, by_label, columns.weight is not False)
     pa.default_memory_pool().release_unused()
     if "timestamp" in loaded:
         try:
             timestamps = parse_timestamps(loaded.pop("timestamp"), timestamp_format, keep)
-            pairs = replace(pairs, timestamps=timestamps)
         except ValueError as error:
-            if needs_times:
-                raise
-            why_no_timestamps = str(error)
-            logger.warning("left out the timestamps: %s", error)
+            raise ValueError(f"{error}; to read no times, pass {NO_TIMESTAMP}") from None
+        pairs = replace(pairs, timestamps=timestamps)
     pa.default_memory_pool().release_unused()
     pairs = within_bounds(replace(pairs, why_no_timestamps=why_no_timestamps), filters)
     check_ids(pairs.user_ids, "user")
     check_ids(pairs.item_ids, "item")
-    warn_of_unused(source, positions)
     pairs = with_min_counts(pairs.merged(), filters)
     return with_final_weights(pairs, filters, "weight" in positions and columns.weight is None)
 
 
-def _positions(source: Source, columns: Columns, filters: Filters) -> dict[str, int]:
+def _positions(
+    source: Source, columns: Columns, filters: Filters
+) -> tuple[dict[str, int], list[int]]:
+    """The column of each role, and the columns that may say "no"."""
     options = {"rating": filters.min_rating, "event": filters.event_weights}
     needed = [role for role, given in options.items() if given is not None]
     if columns.event is not None and "event" not in needed:
         raise ValueError(f"{option('event')} needs {option('event_weights')}")
     positions = choose_columns(source, columns, needed)
+    if (
+        columns.timestamp is None
+        and (at := usual_timestamp(source, positions.values())) is not None
+    ):
+        positions["timestamp"] = at
+    labels = [positions.pop("label")] if "label" in positions else []
+    if columns.label is None and not needed:  # Those options say which rows count.
+        labels = label_columns(source, positions)
+    taken = [*positions.values(), *labels]
+    if columns.weight is None and (at := usual_weight(source, taken)) is not None:
+        positions["weight"] = at
     has_weights = columns.weight is not False and positions.keys() & {"weight", "event"}
     if filters.weight_transform is not None and not has_weights:
         raise ValueError(
             f"{option('weight_transform')} needs weights, "
             f"from {option('weight')} or {option('event_weights')}"
         )
-    return positions
+    return positions, labels
 
 
-def _load(source: Source, positions: dict[str, int]) -> dict[str, Any]:
-    distinct = sorted(set(positions.values()))
+def _load(source: Source, positions: dict[str, int], labels: list[int]) -> dict[str, Any]:
+    distinct = sorted({*positions.values(), *labels})
     loaded = dict(zip(distinct, source.load(distinct), strict=True))
-    return {role: loaded[position] for role, position in positions.items()}
+    by_role = {role: loaded[position] for role, position in positions.items()}
+    return by_role | {"labels": {at: loaded[at] for at in labels}}
 
 
 def _usable_rows(
-    loaded: dict[str, Any], is_padded: bool, filters: Filters, is_weighted: bool
+    loaded: dict[str, Any],
+    source: Source,
+    filters: Filters,
+    by_label: dict[str, np.ndarray],
+    is_weighted: bool,
 ) -> tuple[Pairs, np.ndarray]:
     """Return the rows that count, not yet merged, and their mask among all rows."""
     with ThreadPoolExecutor(1) as pool:
-        items = started(pool, lambda: read_ids(loaded.pop("item"), "item", is_padded))
-        user_ids, user_rows = read_ids(loaded.pop("user"), "user", is_padded)
+        items = started(pool, lambda: read_ids(loaded.pop("item"), "item", source.is_padded))
+        user_ids, user_rows = read_ids(loaded.pop("user"), "user", source.is_padded)
     item_ids, item_rows = items.result()
     if len(user_rows) == 0:
         raise NoRowsError
-    tests = {"with no user id": user_rows >= 0, "with no item id": item_rows >= 0}
+    tests = {"with no user id": user_rows >= 0, "with no item id": item_rows >= 0} | by_label
     if filters.min_rating is not None:
         ratings = parse_numbers(loaded.pop("rating"), "ratings")
         tests["with no rating"] = ~np.isnan(ratings)

@@ -15,6 +15,7 @@ from ..arrays import as_text, to_arrow
 
 Job: TypeAlias = Callable[[], list[Any]]  # Gives some rows of each wanted column.
 
+SAMPLE_ROWS = 300
 _MOST_THREADS = 4  # One thread reads and decodes, and cannot feed more.
 
 
@@ -29,9 +30,9 @@ class Source:
 
     names: Sequence[Any]  # Without a header: the first row's values.
     jobs: Callable[[list[int]], Iterable[Job]]  # Takes the distinct positions that are wanted.
+    head: Callable[[int], list[Any]]  # Gives a column's values in the first rows.
     has_header: bool = True
     is_padded: bool = False  # Space around a value is layout, not part of the value.
-    sample: Sequence[list[str]] = ()  # The first rows of data, where they are text.
     delimiter: str = " "
     label: str = "the frame"
 
@@ -39,7 +40,7 @@ class Source:
         check_width(len(self.names))
 
     def first_values(self, position: int) -> list[str]:
-        return [row[position] for row in self.sample if row[position]]
+        return [str(value) for value in self.head(position) if value not in (None, "")]
 
     def load(self, positions: list[int]) -> list[Any]:
         """Run the jobs on threads, holding the input of only a few at once."""

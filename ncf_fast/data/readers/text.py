@@ -10,8 +10,8 @@ import numpy as np
 
 from ...common.limits import MAX_LINE_CHARACTERS
 from ...common.messages import option
-from .dialect import SAMPLE_ROWS
 from .parts import Part, expecting_whole
+from .source import SAMPLE_ROWS
 
 BLOCK_CHARACTERS = 1 << 22
 
@@ -22,6 +22,7 @@ class TextOptions:
     header: bool | None = None
     skip_rows: int = 0
     encoding: str | None = None
+    quoting: bool | None = None
     sample_lines: int = SAMPLE_ROWS  # How many to find the layout from.
 
     def __post_init__(self) -> None:
