@@ -15,7 +15,10 @@ from ncf_fast_benchmarks.cli import build_parser as bench_parser
 PINNED = Path(__file__).parent / "fixtures" / "public-surface.json"
 RELEASED = PINNED.with_name("released-surface.json")
 # Each of these is still taken when it is given, and has its line in CHANGELOG.md. Sorted.
-CHANGED_DEFAULTS = ["ncf_fast.split: *:method='random'"]
+CHANGED_DEFAULTS = [
+    "ncf_fast.Recommender.recommend_many: *:escape_formulas=False",
+    "ncf_fast.split: *:method='random'",
+]
 
 
 def parameters(function):

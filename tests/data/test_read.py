@@ -156,15 +156,18 @@ def test_doubt_is_an_error_that_names_the_cause(read, content, options, cause):
         ("user,item\nann,a\nn/a,b\n", "'n/a' among the user ids"),
         ("user,item\n(id),(sku)\n1,2\n3,4\n", "'(sku)' among the item ids"),
         ("user,item\n1,2\n\uff11,4\n", "'\uff11' among the user ids"),
-        ("user,item\n1,Tea\n2,tea\n", "stay apart"),
-        ("user,item\n1,\u00e9\n2,e\u0301\n", "stay apart"),
-        ('user,item\n1,"5,001"\n', "'5,001' are kept as text"),
         ("a,b\n1,2\n", "took the first row"),
     ],
 )
 def test_surprises_are_said_aloud(read, caplog, content, warning):
     assert read(content, user=0, item=1).weights is None
     assert warning in caplog.text
+
+
+def test_an_id_is_its_exact_text(read):
+    items = ["5,001", "5001", "Tea", "e\u0301", "tea", "\u00e9"]
+    data = read("user,item\n" + "".join(f'1,"{item}"\n' for item in items))
+    assert data.item_ids.values.tolist() == items
 
 
 def test_blocks_join_without_losing_rows_or_line_numbers(read, monkeypatch):

@@ -10,7 +10,7 @@ import pyarrow.csv
 
 from ...common.messages import counted, logger, option
 from .dialect import csv
-from .layout import Layout, find_layout
+from .layout import LAYOUT_ADVICE, Layout, find_layout
 from .source import Job, Source
 from .text import Text, occurrences
 
@@ -28,12 +28,7 @@ def delimited_source(text: Text, header_words: set[str]) -> Source:
     jobs = partial(_jobs, text, layout)
     sample = layout.sample
     return Source(
-        layout.first_row,
-        jobs,
-        lambda at: [row[at] for row in sample],
-        has_header,
-        is_padded=True,
-        delimiter=layout.dialect.delimiter,
+        layout.first_row, jobs, lambda at: [row[at] for row in sample], has_header, is_padded=True
     )
 
 
@@ -112,8 +107,8 @@ def _check_records(block: str, first_line_number: int, layout: Layout) -> None:
             )
         if cells and len(cells) != width:
             raise ValueError(
-                f"{line} has {counted(len(cells), 'column')}, but the first row has {width}"
-                f"{layout.advice_on_widths()}"
+                f"{line} has {counted(len(cells), 'column')}, but the first row has {width}; "
+                f"mend the line, or {LAYOUT_ADVICE}"
             )
 
 

@@ -13,10 +13,8 @@ from ..ids import Ids, number_distinct, number_ids
 from . import looks
 
 _ROUNDED_NUMBER = r"^[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"
-_THOUSANDS = r"^[1-9][0-9]{0,2}([,.'\p{Zs}][0-9]{3})+$"
 _SAMPLE = 200
 _LONGEST_JUDGED = 10_000  # The start of a cell shows whether it is a list.
-_MOST_BYTES_BY_HAND = 10**6  # More ids than this come from a program, which spells them one way.
 
 
 def read_ids(values: Any, kind: str, is_padded: bool) -> tuple[Ids, np.ndarray]:
@@ -60,15 +58,6 @@ def check_ids(ids: Ids, kind: str) -> None:
             listed(odd.to_pylist()),
             kind,
         )
-    marked = sample.filter(pc.match_substring_regex(sample, _THOUSANDS))
-    if len(marked) > len(sample) / 2:
-        logger.warning(
-            "%s ids such as %s are kept as text, and so differ from the same numbers unmarked",
-            kind,
-            shown(marked[0].as_py()),
-        )
-    if texts.nbytes <= _MOST_BYTES_BY_HAND:
-        _warn_of_twins(texts, kind)
 
 
 def _refuse_lists(sample: list[str], kind: str) -> None:
@@ -81,15 +70,3 @@ def _refuse_lists(sample: list[str], kind: str) -> None:
 
 def _shortened(text: str) -> str:
     return text if len(text) <= _LONGEST_JUDGED else text[:_LONGEST_JUDGED] + text[-10:]
-
-
-def _warn_of_twins(texts: pa.Array, kind: str) -> None:
-    plain = pc.utf8_lower(pc.utf8_trim_whitespace(pc.utf8_normalize(texts, "NFKD")))
-    folded, places = distinct_values(pa.chunked_array([plain]))
-    if len(folded) < len(texts):
-        twins = texts.filter(places == np.bincount(places).argmax())
-        logger.warning(
-            "%s ids that differ only in case, padding or Unicode form stay apart, such as %s",
-            kind,
-            listed(twins[:2].to_pylist()),
-        )

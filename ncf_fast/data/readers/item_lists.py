@@ -1,7 +1,6 @@
 """Read files in which each line lists one user's items."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -9,39 +8,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...common.messages import counted, logger, option, shown
-from . import looks
 from .source import Job, Source
 from .text import Text
 
 LIST_FORMATS = ("adjacency", "counted", "negatives")
 
 _USER_AND_TEST_ITEM = r"^\(([^,()]+), ?[^,()]+\)"
-_COUNTED_ADVICE = (
-    f"each line starts with the number of items on it; pass {option('format', 'counted')}"
-)
 
 
 def lists_source(text: Text, format: str) -> Source:
     return Source(["user", "item"], partial(_jobs, text, format), lambda _: [])
-
-
-def advice_for_lists(rows: Sequence[list[str]], delimiter: str) -> str:
-    """Say how to read rows as lists of items, or nothing if they hold other things too."""
-    cells = [cell for row in rows for cell in row[:20]]
-    if any(looks.like_dates([cell]) or looks.like_fractions([cell]) for cell in cells):
-        return ""
-    if any(re.fullmatch(r"\S+:\d+", cell) for cell in cells):  # Such as item:rating.
-        return ""
-    advice = f"if each line is a user and then their items, pass {option('format', 'adjacency')}"
-    if _are_counts([row[0] for row in rows], [len(row) - 1 for row in rows]):
-        advice = _COUNTED_ADVICE
-    return f"; {advice}" + ("" if delimiter.isspace() else f" and {option('delimiter', delimiter)}")
-
-
-def _are_counts(firsts: list[str], lengths: list[int]) -> bool:
-    """Whether lines start with their length, and not by the chance that user 2 has two items."""
-    are_users = max(lengths, default=0) < 2 or lengths == list(range(lengths[0], lengths[-1] + 1))
-    return firsts == list(map(str, lengths)) and not are_users
 
 
 def _jobs(text: Text, format: str, positions: list[int]) -> Iterator[Job]:
@@ -82,8 +58,12 @@ def _columns(owners: pa.Array, items: pa.ListArray, positions: list[int]) -> lis
 
 
 def _refuse_counts(owners: pa.Array, lengths: np.ndarray) -> None:
-    if _are_counts(owners.to_pylist(), lengths.tolist()):
-        raise ValueError(_COUNTED_ADVICE)
+    """Refuse lines that start with their length, but for the chance that user 2 has two items."""
+    are_users = lengths.max(initial=0) < 2 or (np.diff(lengths) == 1).all()
+    if owners.to_pylist() == list(map(str, lengths)) and not are_users:
+        raise ValueError(
+            f"each line starts with the number of items on it; pass {option('format', 'counted')}"
+        )
 
 
 def _check_counts(counts: pa.Array, lengths: np.ndarray) -> None:

@@ -7,17 +7,19 @@ from dataclasses import dataclass
 from ...common.messages import counted, listed, logger, option
 from .columns import plain_name
 from .dialect import Dialect, Row
-from .item_lists import advice_for_lists
 from .source import NoRowsError
 from .text import TextOptions
 
 _DELIMITERS = ("\t", "::", ";", ",", "|")
 _SAMPLE_CHARACTERS = 1 << 20
 _MOST_TITLE_ROWS = 20
-_MOSTLY = 0.7  # With this share of rows of one width, the others are faults in a table.
 _NUMBER = re.compile(r"[-+]?\d[\d.,]*")
 _THROUGH_QUOTE = re.compile(r'(?:[^"]++|"")*+".*\n')
-_GROUP_HEADING = re.compile(r"\S*\d\S*|.*\d:")
+LAYOUT_ADVICE = (
+    f"pass {option('delimiter')} if another mark separates the values, {option('skip_rows')} if a "
+    f"title lies above them, or {option('format', 'adjacency')} if each line is a user and then "
+    "only their items"
+)
 
 
 @dataclass(frozen=True)
@@ -38,15 +40,6 @@ class Layout:
     def sample(self) -> list[list[str]]:
         data = self.rows if self.header_line is None else self.rows[1:]
         return [row.cells for row in data if len(row.cells) == len(self.first_row)]
-
-    def advice_on_widths(self) -> str:
-        """What to do about a row of another width, leaving out what would misread this file."""
-        width, share = _usual_width(self.rows)
-        if self.header_line is None and (share < _MOSTLY or self.dialect.delimiter == " "):
-            return "; mend the line" + _advice_for_lists(self.rows, self.dialect)
-        if width != len(self.first_row):
-            return f"; if the first row is a title, pass {option('skip_rows')}"
-        return f"; mend the line, or pass {option('delimiter')}"
 
 
 def find_layout(text: str, options: TextOptions, header_words: set[str]) -> Layout:
@@ -69,10 +62,14 @@ def find_layout(text: str, options: TextOptions, header_words: set[str]) -> Layo
     may_be_lists = dialect.delimiter == " " and options.delimiter is None
     if len(first.cells) < 2 and not may_be_lists:
         line = f"line {options.skip_rows + first.start + 1} has one column, {listed(first.cells)}"
-        raise ValueError(line + _advice_on_one_column(rows, dialect))
+        raise ValueError(f"{line}; {LAYOUT_ADVICE}")
     has_header = _is_header(rows, header_words) if options.header is None else options.header
     if may_be_lists and not has_header and len(first.cells) != 2:
-        raise ValueError(f"the values are separated by spaces{_advice_on_spaces(rows, dialect)}")
+        raise ValueError(
+            f"the values are separated by spaces; pass {option('delimiter', ' ')} if they are a "
+            f"table, or {option('format', 'adjacency')} if each line is a user and then only their "
+            "items"
+        )
     header_line = "\n".join(sample.split("\n")[first.start : first.end]) if has_header else None
     return Layout(dialect, rows, header_line)
 
@@ -86,29 +83,6 @@ def _first_lines(text: str, count: int) -> str:
     if text.count('"', 0, end) % 2 and (closed := _THROUGH_QUOTE.match(text, end)):
         end = closed.end()
     return text[:end]
-
-
-def _advice_for_lists(rows: list[Row], dialect: Dialect) -> str:
-    return advice_for_lists([row.cells for row in rows], dialect.delimiter)
-
-
-def _advice_on_one_column(rows: list[Row], dialect: Dialect) -> str:
-    if _usual_width(rows)[0] == 1:
-        return f"; if it should have more, pass {option('delimiter')}"
-    if not _GROUP_HEADING.fullmatch(rows[0].cells[0][:100]):
-        return f"; if it is a title, pass {option('skip_rows')}"
-    # The Netflix Prize's "7:" is the item of the rows below it, and skipping it would lose that.
-    advice = "; if it is the id of the rows below, write it into each of them"
-    return advice if rows[0].cells[0].endswith(":") else advice + _advice_for_lists(rows, dialect)
-
-
-def _advice_on_spaces(rows: list[Row], dialect: Dialect) -> str:
-    for_table = f"; if they are a table, pass {option('delimiter', ' ')}"
-    width, share = _usual_width(rows)
-    if share == 1 and width <= 5 and len(rows) >= 10:
-        return for_table
-    advice = _advice_for_lists(rows, dialect) + (for_table if share >= _MOSTLY else "")
-    return advice or "; write a row for each pair of a user and an item"
 
 
 def _usual_width(rows: list[Row]) -> tuple[int, float]:

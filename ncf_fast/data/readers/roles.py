@@ -4,15 +4,7 @@ from collections.abc import Collection
 
 from ...common.messages import logger, option, shown
 from . import looks
-from .columns import (
-    Columns,
-    describe,
-    named_column,
-    plain_name,
-    usual_column,
-    usual_columns,
-)
-from .item_lists import advice_for_lists
+from .columns import Columns, describe, named_column, plain_name, usual_column, usual_columns
 from .source import Source
 
 # Beyond this, a table without a header is more likely lists of items than user, item, extras.
@@ -26,11 +18,10 @@ def choose_columns(source: Source, columns: Columns, needed: Collection[str]) ->
     positions = {role: named_column(source, role, wanted) for role, wanted in named.items()}
     is_narrow = len(source.names) <= _WIDEST_WITHOUT_HEADER
     if not (source.has_header or is_narrow or {"user", "item"} <= positions.keys()):
-        rows = zip(*map(source.head, range(len(source.names))), strict=True)
-        for_lists = advice_for_lists(list(map(list, rows)), source.delimiter)
         raise ValueError(
             f"there are {len(source.names)} columns and no header; for a table, pass "
-            f"{option('user')} and {option('item')}{for_lists}"
+            f"{option('user')} and {option('item')}; if each line is a user and then only their "
+            f"items, {option('format', 'adjacency')}, and {option('delimiter')} unless it is space"
         )
     for role, fallback in (("user", 0), ("item", 1), ("rating", 2), ("event", None)):
         if role not in positions and role in ("user", "item", *needed):

@@ -33,7 +33,6 @@ class Source:
     head: Callable[[int], list[Any]]  # Gives a column's values in the first rows.
     has_header: bool = True
     is_padded: bool = False  # Space around a value is layout, not part of the value.
-    delimiter: str = " "
     label: str = "the frame"
 
     def __post_init__(self) -> None:
