@@ -24,6 +24,7 @@ READ_OPTIONS: dict[str, dict[str, Any]] = {
     "encoding": {"help": "default: UTF-8"},
     "quoting": {"action": BooleanOptionalAction, "help": "whether quotes enclose values"},
     "timestamp_format": {"metavar": "PATTERN", "help": "such as %%d/%%m/%%Y"},
+    "ordered": {"action": "store_true", "help": "each user's rows are in time order"},
     "min_rating": {"type": float, "metavar": "X", "help": "drop rows rated lower"},
     "min_user_count": {"type": int, "metavar": "N", "help": "drop users with fewer items"},
     "min_item_count": {"type": int, "metavar": "N", "help": "drop items with fewer users"},

@@ -38,10 +38,17 @@ class Interactions:
         items: An item id for each pair.
         weights: A factor on each pair's loss, finite and at least 0. A 0 drops the pair.
         timestamps: A number or a date for each pair, which splits use.
+        ordered: Whether each user's rows are in time order, for data with no timestamps.
     """
 
     def __init__(
-        self, users: Any, items: Any, *, weights: Any = None, timestamps: Any = None
+        self,
+        users: Any,
+        items: Any,
+        *,
+        weights: Any = None,
+        timestamps: Any = None,
+        ordered: bool = False,
     ) -> None:
         users, items, weights, timestamps = without_masked_rows(users, items, weights, timestamps)
         user_ids, user_rows = number_ids(users, "user ids")
@@ -63,7 +70,8 @@ class Interactions:
                     f"the {kind} id is missing in {counted(missing, 'row')}; "
                     "Interactions.from_frame drops such rows"
                 )
-        self._pairs = Pairs(user_ids, item_ids, user_rows, item_rows, weights, timestamps).merged()
+        pairs = Pairs(user_ids, item_ids, user_rows, item_rows, weights, timestamps)
+        self._pairs = (pairs.timed_by_row_order() if ordered else pairs).merged()
 
     @classmethod
     def _of(cls, pairs: Pairs) -> Interactions:
@@ -83,6 +91,7 @@ class Interactions:
         weight: Column = None,
         timestamp: Column = None,
         timestamp_format: str | None = None,
+        ordered: bool = False,
         min_rating: float | None = None,
         min_user_count: int | None = None,
         min_item_count: int | None = None,
@@ -113,6 +122,7 @@ class Interactions:
             weight: The column of weights for the loss. False gives no weights.
             timestamp: The column of times. False gives no times.
             timestamp_format: A `strptime` pattern, such as "%d/%m/%Y".
+            ordered: Whether each user's rows are in time order, for data with no timestamps.
             min_rating: Drop rows that are rated lower, or not rated.
             min_user_count: Drop users with fewer distinct items.
             min_item_count: Drop items with fewer distinct users.
@@ -140,7 +150,7 @@ class Interactions:
         )
         text = TextOptions(delimiter, header, skip_rows or 0, encoding, quoting)
         with open_source(path, format, text, header_words(*columns.named().values())) as source:
-            return cls._of(read_pairs(source, columns, filters, timestamp_format))
+            return cls._of(read_pairs(source, columns, filters, timestamp_format, ordered))
 
     @classmethod
     def from_frame(
@@ -153,6 +163,7 @@ class Interactions:
         weight: Column = None,
         timestamp: Column = None,
         timestamp_format: str | None = None,
+        ordered: bool = False,
         min_rating: float | None = None,
         min_user_count: int | None = None,
         min_item_count: int | None = None,
@@ -174,6 +185,7 @@ class Interactions:
             weight: The column of weights for the loss. False gives no weights.
             timestamp: The column of times. False gives no times.
             timestamp_format: A `strptime` pattern, such as "%d/%m/%Y".
+            ordered: Whether each user's rows are in time order, for data with no timestamps.
             min_rating: Drop rows that are rated lower, or not rated.
             min_user_count: Drop users with fewer distinct items.
             min_item_count: Drop items with fewer distinct users.
@@ -194,7 +206,7 @@ class Interactions:
             event_weights,
             weight_transform,
         )
-        return cls._of(read_pairs(frame_source(frame), columns, filters, timestamp_format))
+        return cls._of(read_pairs(frame_source(frame), columns, filters, timestamp_format, ordered))
 
     @classmethod
     def from_sparse(cls, matrix: Any, *, weighted: bool = False) -> Interactions:

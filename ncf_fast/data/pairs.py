@@ -112,6 +112,13 @@ class Pairs:
             item_rows=items[self.item_rows],
         )
 
+    def timed_by_row_order(self) -> Pairs:
+        """Give each user's rows the times 0, 1, 2, ..., unless they have times that differ."""
+        if self.timestamps is not None and (self.timestamps != self.timestamps[:1]).any():
+            return self
+        places = pd.Series(self.user_rows).groupby(self.user_rows, sort=False).cumcount()
+        return replace(self, timestamps=places.to_numpy(np.int64))
+
     def merged(self) -> Pairs:
         """Sort the pairs and merge repeats: weights add up, and the earliest time stands."""
         if len(self) == 0:

@@ -26,7 +26,7 @@ from .source import NoRowsError, Source, started
 
 
 def read_pairs(
-    source: Source, columns: Columns, filters: Filters, timestamp_format: str | None
+    source: Source, columns: Columns, filters: Filters, timestamp_format: str | None, ordered: bool
 ) -> Pairs:
     needs_times = timestamp_format is not None or bool(filters.bounds())
     positions, labels = _positions(source, columns, filters)
@@ -35,6 +35,7 @@ def read_pairs(
     )
     if needs_times and "timestamp" not in positions:
         raise ValueError(why_no_timestamps)
+    why_no_timestamps += ", or ordered=True (--ordered) if each user's rows are in time order"
     say_what_was_read(source, [*positions.items(), *(("label", at) for at in labels)])
     # Columns are popped from here on, so that the text of each is freed once it is parsed.
     loaded = _load(source, positions, labels)
@@ -51,7 +52,8 @@ def read_pairs(
     pairs = within_bounds(replace(pairs, why_no_timestamps=why_no_timestamps), filters)
     check_ids(pairs.user_ids, "user")
     check_ids(pairs.item_ids, "item")
-    pairs = with_min_counts(pairs.merged(), filters)
+    pairs = (pairs.timed_by_row_order() if ordered else pairs).merged()
+    pairs = with_min_counts(pairs, filters)
     return with_final_weights(pairs, filters, "weight" in positions and columns.weight is None)
 
 
