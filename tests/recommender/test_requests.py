@@ -178,12 +178,12 @@ def test_a_carriage_return_in_an_id_starts_no_row(awkward, tmp_path):
 
 def test_an_output_has_the_format_that_its_name_says_or_is_refused(awkward, tmp_path):
     for name, read in (("a.jsonl", lambda p: pd.read_json(p, lines=True)), ("a.txt", pd.read_csv)):
-        awkward.recommend_many(output=tmp_path / name)
+        awkward.recommend_many(output=tmp_path / name, escape_formulas=False)
         expected = awkward.recommend_many()
         pd.testing.assert_frame_equal(read(tmp_path / name), expected, check_dtype=False)
     for name in ("a.xlsx", "a.csv.zst", "a.json.gz"):
         with pytest.raises(ValueError, match="the formats are"):
-            awkward.recommend_many(output=tmp_path / name)
+            awkward.recommend_many(output=tmp_path / name, escape_formulas=False)
         assert not (tmp_path / name).exists()
 
 
