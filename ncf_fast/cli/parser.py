@@ -71,7 +71,7 @@ def _add_feature_flags(parser: ArgumentParser) -> None:
     for kind in ("item", "user"):
         flag = f"--{kind}-features"
         add(flag, metavar="FILE", help=f"a table of {kind} ids and their tags")
-        add(f"{flag}-id", metavar="C", help="its column of ids; default: the first")
+        add(f"{flag}-id", metavar="C", help="its column of ids; default: by its name")
         add(f"{flag}-columns", nargs="+", metavar="C", help="its columns of tags; default: all")
         add(f"{flag}-separator", metavar="S", help="what separates tags within a cell, such as |")
 

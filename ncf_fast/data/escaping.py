@@ -13,10 +13,10 @@ import pyarrow.compute as pc
 from .arrays import distinct_values, plain_integers
 
 # What programs write for a missing value. The words could also be names.
-_MISSING_MARKS = ["\\N", "<NA>", "#N/A", "#DIV/0!", "#REF!", "#VALUE!", "#NAME?", "#NUM!", "#NULL!"]
+MISSING_MARKS = ["\\N", "<NA>", "#N/A", "#DIV/0!", "#REF!", "#VALUE!", "#NAME?", "#NUM!", "#NULL!"]
 MISSING_WORDS = ["NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "undefined", "-", "?"]
 
-_MISSING = "|".join(map(re.escape, _MISSING_MARKS + MISSING_WORDS))
+_MISSING = "|".join(map(re.escape, MISSING_MARKS + MISSING_WORDS))
 _SPACE = r"\s\p{Z}\v\x1c-\x1f\x85"
 _FRAGILE = rf"^'*[=+\-@{_SPACE}]|[{_SPACE}]$"
 _ESCAPED = rf"^'+([=+\-@{_SPACE}]|({_MISSING})$)|(?s:^'.*[{_SPACE}]$)"
@@ -59,7 +59,7 @@ def _is_escaped(cells: pa.Array) -> bool:
 
 
 def _spells_missing(texts: pa.Array, fewest_integers: int) -> pa.Array:
-    is_mark = pc.is_in(texts, pa.array(_MISSING_MARKS))
+    is_mark = pc.is_in(texts, pa.array(MISSING_MARKS))
     is_word = pc.is_in(texts, pa.array(MISSING_WORDS))
     if not pc.any(is_word).as_py():
         return is_mark

@@ -25,7 +25,7 @@ from .readers.columns import (
     say_what_was_read,
 )
 from .readers.formats import frame_source, open_source
-from .readers.id_columns import check_ids, read_ids
+from .readers.id_columns import check_ids, read_ids, warn_of_near_duplicates
 from .readers.parts import Places
 from .readers.source import Source
 from .readers.text import TextOptions
@@ -270,6 +270,7 @@ def _column_tags(
         raise ValueError(f"{what} must hold text or lists of text: {first_line(error)}") from None
     if not allow_distinct:
         check_are_shared(tags, what)
+    warn_of_near_duplicates(tags.texts, "tags")
     return tags
 
 

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from ..common.messages import option, shown
 from .arrays import TEXT, as_text, as_words, distinct_values, to_arrow
+from .escaping import MISSING_MARKS, MISSING_WORDS
 from .ids import Ids
 
 ONES = ("1", "true", "True", "TRUE")
@@ -57,7 +58,7 @@ def text_ids(texts: Iterable[str]) -> Ids:
 
 
 def are_flags(texts: pa.Array) -> bool:
-    values = set(texts[:20].to_pylist()) - {"", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null"}
+    values = set(texts[:20].to_pylist()) - {"", *MISSING_MARKS, *MISSING_WORDS}
     return bool(values) and values <= {*ONES, *ZEROS}
 
 

@@ -156,6 +156,9 @@ def test_doubt_is_an_error_that_names_the_cause(read, content, options, cause):
         ("user,item\nann,a\nn/a,b\n", "'n/a' among the user ids"),
         ("user,item\n(id),(sku)\n1,2\n3,4\n", "'(sku)' among the item ids"),
         ("user,item\n1,2\n\uff11,4\n", "'\uff11' among the user ids"),
+        ("user,item\n1,Tea\n2,tea\n", "stay apart"),
+        ("user,item\n1,\u00e9\n2,e\u0301\n", "stay apart"),
+        ('user,item\n1,"5,001"\n', "'5,001' are kept as text"),
         ("a,b\n1,2\n", "took the first row"),
     ],
 )

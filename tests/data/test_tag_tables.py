@@ -144,8 +144,15 @@ def test_a_column_of_0_and_1_is_one_tag(dtype):
     assert in_every_form(flags.assign(item=IDS, year=1999))[4] == ["Jazz", "year=1999"]
 
 
-def test_a_missing_flag_is_not_set():
-    assert read("item,Folk,Jazz\n1,1,NA\n2,,0\n3,0,1\n") == {1: ["Folk"], 3: ["Jazz"]}
+@pytest.mark.parametrize("missing", ["NA", "#N/A", "\\N", "-"])
+def test_a_missing_flag_is_not_set(missing):
+    assert read(f"item,Folk,Jazz\n1,1,{missing}\n2,,0\n3,0,1\n") == {1: ["Folk"], 3: ["Jazz"]}
+
+
+@pytest.mark.parametrize("other", ["HIP HOP", "Hip\u00a0Hop", "Hip Hop."])
+def test_tags_that_are_spelled_almost_alike_are_named(caplog, other):
+    assert len(Features([1, 2], ["Hip Hop", other]).tags) == 2
+    assert repr(other) in caplog.text
 
 
 @pytest.mark.parametrize(

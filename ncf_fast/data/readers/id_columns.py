@@ -13,8 +13,10 @@ from ..ids import Ids, number_distinct, number_ids
 from . import looks
 
 _ROUNDED_NUMBER = r"^[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"
+_THOUSANDS = r"^[1-9][0-9]{0,2}([,.'\p{Zs}][0-9]{3})+$"
 _SAMPLE = 200
 _LONGEST_JUDGED = 10_000  # The start of a cell shows whether it is a list.
+_MOST_BYTES_BY_HAND = 10**6  # More text than this comes from a program, which spells it one way.
 
 
 def read_ids(values: Any, kind: str, is_padded: bool) -> tuple[Ids, np.ndarray]:
@@ -58,6 +60,21 @@ def check_ids(ids: Ids, kind: str) -> None:
             listed(odd.to_pylist()),
             kind,
         )
+    marked = sample.filter(pc.match_substring_regex(sample, _THOUSANDS))
+    if len(marked) > len(sample) / 2:
+        logger.warning("%s ids such as %s are kept as text", kind, shown(marked[0].as_py()))
+    warn_of_near_duplicates(texts, f"{kind} ids")
+
+
+def warn_of_near_duplicates(texts: pa.Array, what: str) -> None:
+    """Only the user knows whether "Tea" and "tea" are one thing."""
+    if texts.nbytes > _MOST_BYTES_BY_HAND:
+        return
+    plain = pc.utf8_lower(pc.utf8_trim(pc.utf8_normalize(texts, "NFKD"), ". \t"))
+    folded, places = distinct_values(pa.chunked_array([plain]))
+    if len(folded) < len(texts):
+        alike = listed(texts.filter(places == np.bincount(places).argmax())[:2].to_pylist())
+        logger.warning("%s that are spelled almost alike stay apart, such as %s", what, alike)
 
 
 def _refuse_lists(sample: list[str], kind: str) -> None:
