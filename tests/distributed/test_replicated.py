@@ -13,7 +13,7 @@ MATCHING = {
     "shared": f"{SEEDED} --model mf --optimizer sgd --shared-negatives --negatives 9",
     "validated": "--random-state 1 --model gmf --epochs 12 --validation held.csv --patience 1",
     "held-out": "--random-state 1 --model gmf --epochs 4 --patience 1",
-    "staged": "--factors 32 --random-state 1 --shared-negatives --validation held.csv",
+    "staged": "--factors 32 --random-state 2 --shared-negatives --validation held.csv",
     "tags": f"{SEEDED} --loss bpr {TAGS}",
     "staged-tags": f"--factors 32 --random-state 1 --shared-negatives --validation held.csv {TAGS}",
 }
