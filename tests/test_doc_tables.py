@@ -3,13 +3,13 @@
 import json
 from pathlib import Path
 
-from ncf_fast_benchmarks.doc_tables import GENERATED, PAGES, RESULTS, WRITERS, markdown, regenerated
+from doc_tables import GENERATED, PAGES, RESULTS, WRITERS, markdown, regenerated
 
 ROOT = Path(__file__).parents[1]
 
 
 def test_the_tables_are_as_generated():
-    """If not: python -m ncf_fast_benchmarks.doc_tables"""
+    """If not: python benchmarks/doc_tables.py"""
     pages = "".join((ROOT / page).read_text() for page in PAGES)
     assert all(f"<!-- generated: {name} -->" in pages for name in WRITERS)
     assert regenerated(pages, ROOT / RESULTS) == pages

@@ -21,6 +21,7 @@ SUITES = {
     "cost": "count a GPU step's launches, bytes and instructions (needs no GPU)",
     "tune": "time some launch settings on this GPU, and keep the fastest",
 }
+OFFLINE = ("kernels", "cost")
 
 
 def data_folder() -> Path:
@@ -39,7 +40,7 @@ def build_parser() -> ArgumentParser:
         add = suite.add_argument
         add("--quick", action="store_true", help="a small run, of under a minute")
         add("--json", metavar="FILE", help="also write the environment and the results")
-        if name not in ("kernels", "cost"):
+        if name not in OFFLINE:
             if name != "serve":
                 add("--device", help="default: cuda if there is one, else cpu")
             add("--threads", type=int, metavar="N", help="default: torch's")
@@ -108,7 +109,9 @@ def _run_suite(arguments: Namespace) -> None:
         check_can_draw(picture)
     if getattr(arguments, "threads", None) is not None:
         torch.set_num_threads(checked_count("threads", arguments.threads, 4096))
-    suite, environment = import_module(f".{arguments.command}", __package__), describe(arguments)
+    folder = ".offline" if arguments.command in OFFLINE else ""
+    suite = import_module(f"{folder}.{arguments.command}", __package__)
+    environment = describe(arguments)
     rows = suite.run(arguments.quick if arguments.command == "kernels" else arguments)
     saved = {"environment": environment, "results": rows}
     if arguments.json:

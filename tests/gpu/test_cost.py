@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from ncf_fast_benchmarks import cli, cost
-from ncf_fast_benchmarks.cost.counting import Meter
-from ncf_fast_benchmarks.offline_driver import offline
+from ncf_fast_benchmarks import cli
+from ncf_fast_benchmarks.offline import cost
+from ncf_fast_benchmarks.offline.counting import Meter
+from ncf_fast_benchmarks.offline.driver import offline
 from simulator.compiled import compiling
 
 RECORD = Path(__file__).parents[2] / "benchmarks" / "results" / "cost.json"

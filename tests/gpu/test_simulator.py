@@ -7,8 +7,8 @@ from importlib.metadata import version
 import pytest
 import torch
 
-from ncf_fast_benchmarks import offline_driver
-from ncf_fast_benchmarks.ptx import AccessError, UnknownInstructionError
+from ncf_fast_benchmarks.offline import ptx
+from ncf_fast_benchmarks.offline.ptx import AccessError, UnknownInstructionError
 from ncf_fast_kernels.contract import KernelError
 from simulator import simulated
 
@@ -30,8 +30,8 @@ def multiply(planted, left_kind, stages):
 
 def without(monkeypatch, pattern):
     """Take instructions out of the PTX on its way to the simulator."""
-    parse = offline_driver.ptx.parse
-    monkeypatch.setattr(offline_driver.ptx, "parse", lambda ptx: parse(re.sub(pattern, "", ptx)))
+    parse = ptx.parse
+    monkeypatch.setattr(ptx, "parse", lambda text: parse(re.sub(pattern, "", text)))
 
 
 @pytest.mark.parametrize("barrier", [True, False])

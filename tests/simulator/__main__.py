@@ -9,7 +9,7 @@ import numpy as np
 from ncf_fast import Interactions, Recommender, evaluate, split
 from ncf_fast.cli import run_command
 from ncf_fast_benchmarks.cli import data_folder
-from ncf_fast_benchmarks.offline_driver import SHARED_LIMITS
+from ncf_fast_benchmarks.offline.driver import SHARED_LIMITS
 from ncf_fast_benchmarks.shapes import SHAPES, options_of
 
 from . import simulated

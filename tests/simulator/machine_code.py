@@ -6,8 +6,8 @@ The PTX can be clean and the machine code not, since ptxas decides which values 
 import re
 from functools import cache
 
-from ncf_fast_benchmarks.offline_driver import Binary
-from ncf_fast_benchmarks.sass import Operation, disassemble
+from ncf_fast_benchmarks.offline.driver import Binary
+from ncf_fast_benchmarks.offline.sass import Operation, disassemble
 
 from .races import Race
 

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ncf_fast_benchmarks.ptx import Access, GlobalMemory, Instruction, Kernel, Observer
-from ncf_fast_benchmarks.ptx.numbers import TYPES
-from ncf_fast_benchmarks.ptx.parsing import elements
+from ncf_fast_benchmarks.offline.ptx import Access, GlobalMemory, Instruction, Kernel, Observer
+from ncf_fast_benchmarks.offline.ptx.numbers import TYPES
+from ncf_fast_benchmarks.offline.ptx.parsing import elements
 
 OVERWRITES = "global: a write over a different value from another warp or program"
 

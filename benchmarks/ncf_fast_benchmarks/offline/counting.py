@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from .. import ptx
-from ..offline_driver import Binary, Launch
-from ..sass import Operation, disassemble
+from . import ptx
+from .driver import Binary, Launch
+from .sass import Operation, disassemble
 
 SECTOR = 32  # bytes: the least that moves between the L2 cache and memory
 CACHED_BYTES = 25 << 20  # a tensor within half of an H100's L2 is fetched only once by a launch

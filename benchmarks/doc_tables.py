@@ -1,6 +1,6 @@
 """Rewrite the manual's tables from the saved results of `train`, `rank`, `serve` and `cost`.
 
-Run it from the repository's root: python -m ncf_fast_benchmarks.doc_tables
+Run it from the repository's root: python benchmarks/doc_tables.py
 """
 
 import re
@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .report import cell, hardware_of, load
-from .shapes import TABLES
+from ncf_fast_benchmarks.report import cell, hardware_of, load
+from ncf_fast_benchmarks.shapes import TABLES
 
 Row = dict[str, Any]
 Case = dict[str, Row]  # its row for each implementation

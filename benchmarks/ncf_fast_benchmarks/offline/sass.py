@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from .offline_driver import Binary
+from .driver import Binary
 
 OPERATION = re.compile(r"\s*/\*[0-9a-f]{4,}\*/\s+(?:@(\S+)\s+)?([A-Z][\w.]*)\s*(.*?)\s*;")
 LABEL = re.compile(r"\.L_x_\d+")

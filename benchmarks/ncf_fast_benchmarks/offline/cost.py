@@ -14,10 +14,10 @@ from unittest.mock import patch
 import torch
 
 from .. import measure
-from ..offline_driver import offline
 from ..report import table
 from .cases import CASES
 from .counting import Cost, Meter
+from .driver import offline
 
 H100_BYTES_PER_SECOND = 3.35e12
 H100_INSTRUCTIONS_PER_SECOND = 132 * 4 * 1.75e9  # multiprocessors x schedulers x a loaded clock

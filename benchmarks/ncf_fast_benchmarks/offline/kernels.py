@@ -33,8 +33,8 @@ from ncf_fast_kernels.contract import (
     terms_per_user,
 )
 
-from .offline_driver import SHARED_LIMITS, Launch, offline
-from .shapes import SHAPES
+from ..shapes import SHAPES
+from .driver import SHARED_LIMITS, Launch, offline
 
 SIZE = 8  # no kernel is specialised on the size of a batch or a table
 MORE_SHAPES = {
