@@ -13,7 +13,7 @@ import torch
 from scipy.sparse import csr_matrix
 
 from ncf_fast import evaluate
-from ncf_fast_benchmarks import corpora, measure, rivals, steppers, variants, workload
+from ncf_fast_benchmarks import corpora, measure, rivals, steppers, workload
 from ncf_fast_benchmarks.cli import main
 
 TINY = "--quick --tables 300x200"
@@ -100,7 +100,7 @@ def test_the_adagrad_baseline_moves_a_row_that_occurs_once_as_we_do(monkeypatch)
     work = workload.Workload(workload.Case("paper", 300, 200, torch.device("cpu")), 64)
     head, items, changes = work.trainer.model.head.clone(), work.trainer.learner.parameters[1], []
     for name in ("torch_compile_adagrad", "ncf_fast_adagrad"):
-        stepper, batch = variants.VARIANTS[name](work), work.restart(head)
+        stepper, batch = steppers.VARIANTS[name](work), work.restart(head)
         before = items.clone()
         stepper.step(batch)
         changes.append((items - before)[batch.item_ids.bincount(minlength=200) == 1])

@@ -3,24 +3,36 @@
 import statistics
 import time
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
-from ncf_fast import Interactions, Recommender, evaluate
+import numpy as np
+import torch
+
+from ncf_fast import Interactions, Recommender, evaluate, split
 from ncf_fast.common.limits import checked_count
 from ncf_fast.data import planted_interactions
-from ncf_fast.fitted.record import fitted_of
+from ncf_fast.fitted.record import Fitted, fitted_of
+from ncf_fast.training import validation
+from ncf_fast.training.device_lists import on_device
 from ncf_fast.training.settings import device_of
+from ncf_fast_kernels.contract import Batch
 
-from . import corpora, measure, race, report, rivals
+from . import corpora, measure, report, rivals
 from .corpora import Corpus
 from .recipes import RECIPES, Recipe
 from .rivals import YARDSTICK
+from .steppers import STEPPERS
+from .workload import Case, Workload
 
 T = TypeVar("T")
 Row = dict[str, Any]
 RECALL_RATIO = "recall over the best tuned rival's"
 TIME_RATIO = f"CPU seconds over {YARDSTICK}'s"
+RACE_BATCH_SIZE = 1024
+TARGET_SHARE = 0.95  # of the lower of the two baselines' best
 
 
 class Trial(NamedTuple):
@@ -137,6 +149,53 @@ def mean_rows(rows: list[Row]) -> list[Row]:
     return means
 
 
+def _epochs(
+    name: str, train: Interactions, held_out: Interactions, device: torch.device
+) -> Iterator[tuple[float, float]]:
+    """After each epoch: seconds of training so far, drawing batches aside, and the metric."""
+    work = Workload(
+        Case("paper", train.num_users, train.num_items, device, data=train), RACE_BATCH_SIZE
+    )
+    stepper, trainer, spent = STEPPERS[name](work, True), work.trainer, 0.0
+    fitted = Fitted(work.module, train.user_ids, train.item_ids, work.seen, asdict(work.settings))
+    held = validation.given(held_out, train, on_device(work.seen, device), np.random.default_rng(0))
+    stepper.run(1)  # compiles
+    work.batches = max(1, len(train) // RACE_BATCH_SIZE)
+    for epoch in range(1000):
+        trainer.seed.fill_(epoch)
+        order = trainer.examples.shuffled(epoch).long()
+        work.pool = Batch(*trainer.draw(order)[:2])
+        work.cursor = 0
+        spent += measure.seconds(lambda: stepper.run(work.batches), device)
+        if name == "ncf_fast":
+            trainer.publish()
+        yield spent, held.judge(fitted.scorer()).means[validation.SCORE]
+
+
+def _race_rows(corpus: str, data: Interactions, device: torch.device, epochs: int) -> list[Row]:
+    """Time to a target: ours and stock PyTorch, from the same weights on the same batches."""
+    train, held_out = split(data, method="random", test_size=0.1, random_state=0)
+    names = ("torch_dense", "torch_sparse", "ncf_fast")
+    # An epoch of each in turn, so that a drifting machine treats all alike.
+    rounds = list(
+        islice(
+            zip(*(_epochs(name, train, held_out, device) for name in names), strict=True), epochs
+        )
+    )
+    curves = dict(zip(names, zip(*rounds, strict=True), strict=True))
+    target = TARGET_SHARE * min(max(score for _, score in curves[name]) for name in names[:2])
+    return [
+        {
+            "name": f"race/{corpus}/{name}",
+            "metric": f"seconds to validation {validation.METRIC} {target:.3f}",
+            "value": next((spent for spent, score in curve if score >= target), None),
+            "best": max(score for _, score in curve),
+            "better": "lower",
+        }
+        for name, curve in curves.items()
+    ]
+
+
 def _tuned_in(path: str | None) -> dict[str, Any]:
     rows = [] if path is None else report.load(path)["results"]
     return {row["name"]: row["settings"] for row in rows if "settings" in row}
@@ -165,7 +224,7 @@ def run(arguments: Namespace) -> list[Row]:
             measure.note(f"skipped {name}: {folder} is not in {arguments.data_dir}")
         elif recipe is None:
             epochs = 6 if corpus_name == "ml-1m" else 12
-            rows += race.run(corpus_name, corpus.train, device, epochs)
+            rows += _race_rows(corpus_name, corpus.train, device, epochs)
         else:
             ours = our_rows(name, recipe, corpus, device, seeds)
             theirs = rival_rows(name, recipe, corpus, seeds, tuned) if recipe.has_rivals else []

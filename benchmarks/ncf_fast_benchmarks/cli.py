@@ -10,6 +10,8 @@ from pathlib import Path
 from ncf_fast.cli import run_command
 from ncf_fast.cli.parser import add_read_flags
 
+from . import report
+
 SUITES = {
     "train": "the training step, against PyTorch and other libraries",
     "rank": "top-k over the whole catalog, against PyTorch",
@@ -81,14 +83,14 @@ def build_parser() -> ArgumentParser:
     add("--precision", choices=("fp32", "tf32", "bf16"), default="tf32", help="default: tf32")
     add("--batch-size", type=int, metavar="N", help="default: 65,536")
 
-    report = command("report", "tables, and a plot, from saved results")
-    report.add_argument("files", nargs="+", metavar="FILE")
-    report.add_argument("--plot", metavar="FILE", help="draw train or accuracy (needs matplotlib)")
-    compare = command("compare", "what got better or worse between two result files")
-    compare.add_argument("old", metavar="OLD")
-    compare.add_argument("new", metavar="NEW")
-    compare.add_argument("--tolerance", type=float, default=0.1, metavar="X", help="default: 0.1")
-    compare.add_argument("--check", action="store_true", help="exit 1 if anything got worse")
+    add = command("report", "tables, and a plot, from saved results").add_argument
+    add("files", nargs="+", metavar="FILE")
+    add("--plot", metavar="FILE", help="draw train or accuracy (needs matplotlib)")
+    add = command("compare", "what got better or worse between two result files").add_argument
+    add("old", metavar="OLD")
+    add("new", metavar="NEW")
+    add("--tolerance", type=float, default=0.1, metavar="X", help="default: 0.1")
+    add("--check", action="store_true", help="exit 1 if anything got worse")
     return parser
 
 
@@ -100,8 +102,7 @@ def _run_suite(arguments: Namespace) -> None:
     from ncf_fast.common.files import replacing
     from ncf_fast.common.limits import checked_count
 
-    from .environment import describe
-    from .report import plot, render
+    from . import measure
 
     picture = getattr(arguments, "plot", None)
     check_outputs([arguments.json, picture], [getattr(arguments, "data", None)])
@@ -111,15 +112,15 @@ def _run_suite(arguments: Namespace) -> None:
         torch.set_num_threads(checked_count("threads", arguments.threads, 4096))
     folder = ".offline" if arguments.command in OFFLINE else ""
     suite = import_module(f"{folder}.{arguments.command}", __package__)
-    environment = describe(arguments)
+    environment = measure.environment(arguments)
     rows = suite.run(arguments.quick if arguments.command == "kernels" else arguments)
     saved = {"environment": environment, "results": rows}
     if arguments.json:
         with replacing(Path(arguments.json)) as file:
             file.write(json.dumps(saved, indent=1).encode() + b"\n")
-    print(render(saved))
+    print(report.render(saved))
     if picture:
-        plot([saved], picture)
+        report.plot([saved], picture)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -127,4 +128,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments.words = list(argv) if argv is not None else None
     if arguments.command in SUITES:
         return run_command(lambda: _run_suite(arguments))
-    return run_command(lambda: import_module(f".{arguments.command}", __package__).run(arguments))
+    return run_command(lambda: getattr(report, arguments.command)(arguments))

@@ -9,20 +9,32 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from importlib.util import find_spec
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from scipy.sparse import csr_matrix, diags
 
 from ncf_fast import Features, Interactions, Recommender, evaluate, split
 from ncf_fast.common.limits import checked_count
 from ncf_fast.data import planted_interactions
+from ncf_fast.data.lists import Lists
+from ncf_fast.nn import INITIAL_STD
+from ncf_fast.options import Options
+from ncf_fast.training.defaults import resolve
+from ncf_fast.training.examples import examples_of
+from ncf_fast.training.initial import new_module
+from ncf_fast.training.pooling import NO_TAGS, TagRows
+from ncf_fast.training.recipe import Sizes
 from ncf_fast.training.settings import device_of
+from ncf_fast.training.trainer import Trainer
 
-from . import measure, tagged_step
+from . import measure
 from .accuracy import described
 from .rivals import matrix_of
+from .workload import zipf, zipf_lists
 
 Row = dict[str, Any]
 K = 10
@@ -30,6 +42,7 @@ FILES = {  # a folder, and its file of tags
     "amazon-toys": ("amazon-toys", "item-attributes.csv.gz"),
     "citeulike": ("citeulike-a", "item-tags.csv.gz"),
 }
+TAGS_PER_ITEM = 5
 
 
 class Task(NamedTuple):
@@ -150,6 +163,75 @@ def _recall_rows(names: list[str], root: Path, seeds: int, device: Any) -> Itera
         }
 
 
+class StepCase(NamedTuple):
+    sizes: Sizes
+    tags: int
+    factors: int | None = None  # fixed where catalogs are compared, since the default follows them
+
+
+STEP_CASES = {
+    "step/dense-2k-items": StepCase(Sizes(1000, 2000, 100_000), 20),
+    "step/sparse-12k-items": StepCase(Sizes(20_000, 12_000, 150_000), 1000),
+    "step/sparse-12k-items-50k-tags": StepCase(Sizes(20_000, 12_000, 150_000), 50_000),
+    "step/100k-items": StepCase(Sizes(100_000, 100_000, 2_000_000), 10_000, 64),
+    "step/1m-items": StepCase(Sizes(100_000, 1_000_000, 2_000_000), 10_000, 64),
+    "step/4m-items": StepCase(Sizes(100_000, 4_000_000, 2_000_000), 10_000, 64),
+}
+QUICK_STEP_CASES = {"step/2k-items": StepCase(Sizes(2000, 2000, 20_000), 100, 64)}
+
+
+def _random_tags(case: StepCase, width: int) -> TagRows:
+    items = np.arange(case.sizes.items).repeat(TAGS_PER_ITEM)
+    tags = zipf(case.tags, len(items), np.random.default_rng(1))
+    weights = INITIAL_STD * torch.randn(
+        case.tags, width, generator=torch.Generator().manual_seed(0)
+    )
+    return TagRows(Lists.of(items, tags, case.sizes.items), weights)
+
+
+def _steps(trainer: Trainer) -> tuple[measure.Repeatable, int]:
+    """What takes as many steps at a time as a fit does, and their number."""
+    order = trainer.examples.shuffled(0).long()
+    size = trainer.settings.batch_size
+    count = min(trainer.steps_per_call, len(order) // size)
+    calls = cycle(part for part in order.split(count * size) if len(part) == count * size)
+
+    def run(repeats: int) -> None:
+        for positions in islice(calls, repeats):
+            if trainer.graph is None:
+                trainer.step(positions)
+            else:
+                trainer.graph(trainer.step, positions)
+
+    return run, count
+
+
+def _step_rows(name: str, case: StepCase, device: torch.device, quick: bool) -> list[Row]:
+    """The step that a default fit takes on generated pairs, with tags and with none."""
+    users, items, _ = case.sizes
+    options = Options("mf", factors=case.factors, device=device, random_state=0)
+    settings = resolve(options, case.sizes)
+    examples = examples_of(zipf_lists(*case.sizes), items, settings)
+    runs = {}
+    for kind, tags in (
+        ("without", NO_TAGS),
+        ("with", (None, _random_tags(case, settings.factors))),
+    ):
+        trainer = Trainer(new_module(settings, users, items), examples, settings, tags)
+        runs[kind], steps = _steps(trainer)
+        runs[kind](1)  # compiles
+    timings = measure.interleaved(runs, device, quick)
+    negatives = f"{settings.negatives} {'shared' if settings.shared_negatives else 'own'} negatives"
+    note = f"{settings.factors} factors, batches of {settings.batch_size:,}, {negatives}"
+    common = {"name": name, "better": "lower", "note": f"{note}, {case.tags:,} tags"}
+    rows = [
+        {"metric": f"ms {kind} tags", "value": 1e3 * seconds / steps, "spread": spread}
+        for kind, (seconds, spread) in timings.items()
+    ]
+    ratio = timings["with"].seconds / timings["without"].seconds
+    return [common | row for row in (*rows, {"metric": "with over without", "value": ratio})]
+
+
 def run(arguments: Namespace) -> list[Row]:
     quick, device = arguments.quick, device_of(arguments.device)
     seeds = (1 if quick else 3) if arguments.seeds is None else arguments.seeds
@@ -157,7 +239,7 @@ def run(arguments: Namespace) -> list[Row]:
     recalls = [
         f"{corpus}/{model}" for corpus in (["generated"] if quick else FILES) for model in MODELS
     ]
-    steps = tagged_step.QUICK_CASES if quick else tagged_step.CASES
+    steps = QUICK_STEP_CASES if quick else STEP_CASES
     wanted = tuple(arguments.only or [""])
     if not any(name.startswith(wanted) for name in (*recalls, *steps)):
         raise ValueError(f"--only takes the start of one of {', '.join([*recalls, *steps])}")
@@ -165,5 +247,5 @@ def run(arguments: Namespace) -> list[Row]:
     rows = list(_recall_rows(recalls, arguments.data_dir, seeds, device))
     for name, case in steps.items():
         if name.startswith(wanted):
-            rows += tagged_step.rows_of(name, case, device, quick)
+            rows += _step_rows(name, case, device, quick)
     return rows

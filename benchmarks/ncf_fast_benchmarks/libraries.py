@@ -17,10 +17,8 @@ from torch import Tensor
 from ncf_fast_kernels.contract import Batch
 
 from . import plain
-from .steppers import Stepper, looping
+from .steppers import MOST_DENSE_ROWS, Stepper, looping
 from .workload import LEARNING_RATE, Workload
-
-MOST_DENSE_ROWS = 200_000  # beyond this, RecBole and Cornac only measure dense Adam
 
 
 def fbgemm(work: Workload) -> Stepper | None:

@@ -1,9 +1,15 @@
-"""Timing, peak memory, and the roofline that results are held against."""
+"""Timing, peak memory, the roofline that results are held against, and the machine."""
 
+import datetime
 import multiprocessing
+import os
+import platform
+import shlex
 import statistics
+import subprocess
 import sys
 import time
+from argparse import Namespace
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
@@ -12,6 +18,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+
+from ncf_fast.cli.info import gpu_name, versions
 
 Repeatable = Callable[[int], Any]  # does its work that many times
 QUICK, FULL = (5, 0.1), (7, 0.15)  # rounds, and the seconds that each implementation gets in one
@@ -126,3 +134,36 @@ def add_ratios(rows: list[dict[str, Any]], rate: str) -> None:
             row |= {"speedup": row[rate] / best[rate], "best_baseline": best["implementation"]}
             if plain:
                 row["speedup_over_pytorch"] = row[rate] / max(other[rate] for other in plain)
+
+
+def _cpu() -> str:
+    details = Path("/proc/cpuinfo")
+    lines = details.read_text().splitlines() if details.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return f"{next(names, platform.machine())}, {torch.backends.cpu.get_cpu_capability()}"
+
+
+def _commit() -> str | None:
+    checkout = Path(__file__).parents[2]
+    if not (checkout / ".git").exists():
+        return None
+    command = ["git", "describe", "--always", "--dirty"]
+    return (
+        subprocess.run(command, cwd=checkout, capture_output=True, text=True).stdout.strip() or None
+    )
+
+
+def environment(arguments: Namespace) -> dict[str, Any]:
+    """What a result was measured on."""
+    return {
+        "suite": arguments.command,
+        "command": shlex.join(["ncf-bench", *(arguments.words or sys.argv[1:])]),
+        "date": datetime.date.today().isoformat(),
+        "commit": _commit(),
+        "gpu": gpu_name(),
+        "cpu": _cpu(),
+        "cores": os.cpu_count(),
+        "threads": torch.get_num_threads(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "versions": versions("implicit", "recbole", "cornac", "torchrec"),
+    }

@@ -1,11 +1,11 @@
-"""`ncf-bench report`: Markdown tables, and a plot, from saved results."""
+"""`ncf-bench report` and `compare`: tables, plots and changes, from saved results."""
 
 import json
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from . import accuracy_plot
+from . import plots
 
 Saved = dict[str, Any]
 # For each suite: the columns that name a row, and those that were measured.
@@ -75,6 +75,14 @@ COLUMNS = {
     ),
 }
 SHARES = ("spread", "roofline_share")
+FIGURES = {
+    "train": "triples_per_second",
+    "rank": "pairs_per_second",
+    "kernels": "spill_bytes",
+    "cost": "estimated_bound_per_second",
+    "tune": "seconds",
+}
+LEAST_METRIC_CHANGE = 0.005
 
 
 def load(path: str) -> Saved:
@@ -132,60 +140,16 @@ def render(saved: Saved) -> str:
     return "\n".join(lines + [f"({number}) {note}" for number, note in enumerate(notes, 1)])
 
 
-def _plot_train(rows: list[dict[str, Any]], hardware: str, path: str) -> None:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import EngFormatter, LogLocator
-
-    keys = [(row["shape"], row["users"], row["items"], row["batch_size"]) for row in rows]
-    shapes = list(dict.fromkeys(key[0] for key in keys))
-    names = list(dict.fromkeys(row["implementation"] for row in rows))
-    ours = [name for name in names if name.startswith("ncf_fast")]
-    others = [name for name in names if name not in ours]
-    # Ours and the others differ in marker, so each kind has all ten colours to itself.
-    styles: dict[str, dict[str, Any]] = {}
-    for index, name in enumerate(ours):
-        styles[name] = {"color": f"C{index}", "marker": "o", "s": 90}
-    for index, name in enumerate(others):
-        styles[name] = {"color": f"C{index}", "marker": "|", "s": 220, "linewidths": 2.5}
-    figure = Figure(figsize=(1.5 + 3.2 * len(shapes), 4.2), layout="constrained")
-    panels, marks = figure.subplots(1, len(shapes), squeeze=False, sharey=True)[0], {}
-    groups = list(dict.fromkeys(key[1:] for key in keys))
-    for shape, axes in zip(shapes, panels, strict=True):
-        for row, key in zip(rows, keys, strict=True):
-            if key[0] == shape:
-                name = row["implementation"]
-                marks[name] = axes.scatter(
-                    row["triples_per_second"], groups.index(key[1:]), **styles[name]
-                )
-        axes.set(
-            title=shape, xscale="log", xlabel="triples a second", ylim=(len(groups) - 0.5, -0.5)
-        )
-        axes.set_yticks(range(len(groups)), [f"{u:,} x {i:,}\nbatch {b:,}" for u, i, b in groups])
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.tick_params(axis="x", which="minor", labelbottom=False)
-        axes.grid(axis="x", which="both", alpha=0.2)
-    figure.suptitle(f"The training step ({hardware})", fontsize=10)
-    figure.legend(
-        marks.values(),
-        marks.keys(),
-        loc="outside lower center",
-        ncols=min(5, 2 * len(shapes)),
-        frameon=False,
-    )
-    figure.savefig(path, dpi=110)
-
-
 def plot(saved: list[Saved], path: str) -> None:
     """Draw the results of the train suite or, if there are none, those of the accuracy suite."""
-    for suite, draw in (("train", _plot_train), ("accuracy", accuracy_plot.plot)):
+    for suite, draw in (("train", plots.train), ("accuracy", plots.accuracy)):
         files = [one for one in saved if one["environment"]["suite"] == suite]
         if rows := [row for one in files for row in one["results"]]:
             return draw(rows, hardware_of(files[0]), path)
     raise ValueError("--plot draws train or accuracy results, and these files hold none")
 
 
-def run(arguments: Namespace) -> None:
+def report(arguments: Namespace) -> None:
     from ncf_fast.cli.curves import check_can_draw
 
     saved = [load(path) for path in arguments.files]
@@ -193,3 +157,50 @@ def run(arguments: Namespace) -> None:
     if arguments.plot:
         check_can_draw(arguments.plot)
         plot(saved, arguments.plot)
+
+
+def verdict(suite: str, old: dict[str, Any], new: dict[str, Any], tolerance: float) -> str:
+    before, after = (row[FIGURES.get(suite, "value")] for row in (old, new))
+    better = "lower" if suite in ("kernels", "tune") else new.get("better", "higher")
+    if before is None or after is None:
+        return "same"
+    noise = abs(before) * max(tolerance, (old.get("spread", 0) + new.get("spread", 0)) / 2)
+    if suite == "accuracy" and better == "higher":  # a tenth of a metric is far more than noise
+        noise = max(LEAST_METRIC_CHANGE, (old.get("deviation") or 0) + (new.get("deviation") or 0))
+    if abs(after - before) <= noise:
+        return "same"
+    return "improvement" if (after > before) == (better == "higher") else "REGRESSION"
+
+
+def compare(arguments: Namespace) -> int:
+    """List the rows that changed by more than their noise."""
+    old, new = load(arguments.old), load(arguments.new)
+    suite = new["environment"]["suite"]
+    if old["environment"]["suite"] != suite:
+        raise ValueError(f"the files are of two suites: {old['environment']['suite']} and {suite}")
+    names, figure = COLUMNS[suite][0], FIGURES.get(suite, "value")
+    before, after = (
+        {tuple(row.get(n) for n in names): row for row in saved["results"]} for saved in (old, new)
+    )
+    if not before.keys() & after.keys():
+        raise ValueError("the files have no case in common")
+    for fact in ("gpu", "cpu", "threads"):
+        if old["environment"][fact] != new["environment"][fact]:
+            print(f"{fact} differs: {old['environment'][fact]}, then {new['environment'][fact]}")
+    rows = [
+        row
+        | {
+            "old": before[key][figure],
+            "new": row[figure],
+            "change": verdict(suite, before[key], row, arguments.tolerance),
+        }
+        for key, row in after.items()
+        if key in before
+    ]
+    if changed := [row for row in rows if row["change"] != "same"]:
+        print(table(changed, [*names, "old", "new", "change"]))
+    worse = sum(row["change"] == "REGRESSION" for row in rows)
+    unmatched = len(before.keys() ^ after.keys())
+    counts = f"{len(rows)} compared, {worse} worse, {len(changed) - worse} better"
+    print(f"{figure}: {counts}, {unmatched} in one file only")
+    return int(arguments.check and worse > 0)

@@ -1,5 +1,7 @@
 """`ncf-bench serve`: single requests against implicit, the memory of workers, and shortlists."""
 
+import multiprocessing
+import os
 import tempfile
 import time
 from argparse import Namespace
@@ -17,7 +19,7 @@ from ncf_fast.common.limits import checked_count
 from ncf_fast.fitted.record import fitted_of
 from ncf_fast.training.tower import silence_tower
 
-from . import corpora, measure, serve_workers
+from . import corpora, measure
 
 Row = dict[str, Any]
 Answer = Callable[[int], Any]  # for a user's or an item's number: the items, and their scores
@@ -30,6 +32,7 @@ TOWERS: dict[str, dict[str, Any]] = {
     "neumf, slow head": {"hidden": (32, 16)},
     "neumf, head at the rows' rate": {"learning_rate": 0.003, "head_learning_rate": 0.003},
 }
+WORKERS, REQUESTS = 4, 100
 
 
 class Case(NamedTuple):
@@ -150,6 +153,61 @@ def latency(paths: dict[str, Path], items: int, quick: bool) -> list[Row]:
     return rows
 
 
+def _anonymous_bytes(processes: list[Any]) -> int:
+    """Their PSS, in which a shared page counts once in all, less what files back.
+
+    The share of the libraries' pages would change with whatever else the machine runs.
+    """
+    texts = (Path(f"/proc/{process}/smaps_rollup").read_text() for process in processes)
+    return sum(1024 * int(text.partition("\nPss_Anon:")[2].split()[0]) for text in texts)
+
+
+def _serve(model: Recommender) -> None:
+    for number in range(REQUESTS):
+        model.recommend(model.user_ids_[number % len(model.user_ids_)], exclude=[number])
+        model.similar_items(number)
+
+
+def copies_held(path: Path, each_loads: bool) -> float:
+    """The whole file once, and all that a parent and its workers gain beside it."""
+    tiny = Interactions(range(REQUESTS), range(REQUESTS))
+    _serve(Recommender("mf", epochs=0, device="cpu").fit(tiny))  # loads the kernels
+    before = _anonymous_bytes([os.getpid()])
+    preloaded = None if each_loads else Recommender.load(path, device="cpu")
+    context = multiprocessing.get_context("fork")
+    meeting = context.Barrier(WORKERS + 1, timeout=600)
+
+    def work() -> None:
+        model = preloaded or Recommender.load(path, device="cpu")
+        _serve(model)
+        meeting.wait()
+        meeting.wait()
+
+    workers = [context.Process(target=work) for _ in range(WORKERS)]
+    for worker in workers:
+        worker.start()
+    meeting.wait()
+    after = _anonymous_bytes([os.getpid(), *(worker.pid for worker in workers)])
+    meeting.wait()
+    for worker in workers:
+        worker.join()
+    return 1 + (after - before) / path.stat().st_size
+
+
+def workers_memory(path: Path, items: int) -> list[Row]:
+    """How many copies of a model some forked workers hold between them. Linux only."""
+    if not Path("/proc/self/smaps_rollup").exists():
+        return []
+    found = []
+    for each_loads, how in ((False, "forked after load"), (True, "that each load")):
+        with measure.fresh_process() as process:
+            copies = process.submit(copies_held, path, each_loads).result()
+        model = f"default, {path.stat().st_size / 1e6:.0f} MB"
+        row = {"model": model, "request": f"{WORKERS} workers {how}", "implementation": "ncf_fast"}
+        found.append(row | {"items": items, "copies": copies, "value": copies, "better": "lower"})
+    return found
+
+
 def shortlists(data_dir: Path, quick: bool) -> list[Row]:
     """The share of the exact top K that a shortlist keeps, on towers that were really trained."""
     name = "generated" if quick or not (data_dir / "gowalla").is_dir() else "gowalla"
@@ -183,7 +241,7 @@ def run(arguments: Namespace) -> list[Row]:
             paths = {kind: saved_model(kind, items, Path(folder)) for kind in kinds}
             rows += latency(paths, items, quick)
         if "workers" in parts:
-            rows += serve_workers.rows(saved_model("default", items, Path(folder)), items)
+            rows += workers_memory(saved_model("default", items, Path(folder)), items)
     if "shortlist" in parts:
         rows += shortlists(arguments.data_dir, quick)
     return rows

@@ -18,8 +18,7 @@ from ncf_fast.training.settings import device_of
 from . import measure, plain
 from .libraries import LIBRARIES
 from .shapes import TABLES
-from .steppers import STEPPERS, Stepper
-from .variants import VARIANTS, usual_variants
+from .steppers import STEPPERS, VARIANTS, Stepper, usual_variants
 from .workload import DEFAULT, Case, Workload, cases
 
 QUICK = ("ncf_fast", "torch_dense", "torch_sparse", "torch_compile_dense", "torch_compile_adagrad")

@@ -6,8 +6,8 @@ races, and `ncf-bench cost` counts instructions and bytes.
 
 from .execution import execute
 from .memory import AccessError, GlobalMemory, Memory
-from .observer import Access, Observer
 from .parsing import Instruction, Kernel, UnknownInstructionError, parse
+from .threads import Access, Observer
 
 __all__ = [
     "Access",

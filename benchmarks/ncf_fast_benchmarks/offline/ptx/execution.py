@@ -7,9 +7,8 @@ import numpy as np
 
 from . import arithmetic, movement, tensor_cores  # noqa: F401 (they register their handlers)
 from .memory import AccessError, GlobalMemory
-from .observer import Observer
 from .parsing import Kernel
-from .threads import HANDLERS, Handler, Threads
+from .threads import HANDLERS, Handler, Observer, Threads
 
 LANES = 1 << 14  # run at once: enough to hide Python's overhead, and few enough to stay in cache
 

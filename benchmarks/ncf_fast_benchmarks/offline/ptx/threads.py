@@ -3,16 +3,18 @@
 from collections.abc import Callable, Iterable
 from functools import cache
 from string import digits
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from .memory import GlobalMemory, Memory, SharedMemory
 from .numbers import TYPES, UNSIGNED
-from .observer import Access, AccessKind, Observer
 from .parsing import Instruction
 
 REGISTER_BYTES = {"%rs": 2, "%r": 4, "%f": 4, "%rd": 8, "%fd": 8}
 UNDEFINED = 0x7FF7F7F7  # NaN as a float, and far out of bounds as an offset
+# "copy" is cp.async's write to shared memory, and "operand" is wgmma's read from it.
+AccessKind = Literal["read", "write", "atomic", "copy", "operand"]
 
 
 @cache
@@ -28,6 +30,25 @@ def constant(text: str, kind: str) -> np.ndarray:
         return np.array([value != 0])
     size = TYPES[kind].itemsize
     return np.array([value % 256**size], UNSIGNED[size]).view(TYPES[kind])
+
+
+class Access(NamedTuple):
+    kind: AccessKind
+    memory: Memory
+    addresses: np.ndarray
+    width: int  # bytes at each address
+    lanes: np.ndarray  # the lane behind each address
+    data: np.ndarray | None = None  # [addresses, width]: what a write or a copy is about to store
+
+
+class Observer:
+    """Sees nothing. A subclass overrides what it wants to see."""
+
+    def instruction(self, instruction: Instruction, active: np.ndarray | None) -> None:
+        """The lanes that are `active`, or all for None, have reached this instruction."""
+
+    def access(self, access: Access) -> None:
+        """The instruction that was last reached is about to touch memory."""
 
 
 class Threads:
