@@ -13,8 +13,8 @@ from ncf_fast_benchmarks.report import cell, hardware_of, load
 from ncf_fast_benchmarks.shapes import TABLES
 
 Row = dict[str, Any]
-Case = dict[str, Row]  # its row for each implementation
-Cell = Callable[[Case], str]  # raises KeyError for what was not measured
+CaseRows = dict[str, Row]  # its row for each implementation
+Cell = Callable[[CaseRows], str]  # raises KeyError for what was not measured
 
 PAGES = Path("docs/benchmarks.md"), Path("docs/serving.md")
 RESULTS = Path("benchmarks/results")
@@ -28,7 +28,7 @@ def _rate(row: Row) -> float:
 
 
 def rate(name: str, unit: float) -> Cell:
-    def formatted(case: Case) -> str:
+    def formatted(case: CaseRows) -> str:
         value = _rate(case[name]) / unit
         return f"{value:,.0f}" if value >= 10 else f"{value:.2f}"
 
@@ -47,20 +47,20 @@ def named(field: str, form: str = "{:,}") -> Cell:
     return lambda case: form.format(case["ncf_fast"][field])
 
 
-def _tables(case: Case) -> str:
+def _tables(case: CaseRows) -> str:
     sizes = case["ncf_fast"]["users"], case["ncf_fast"]["items"]
     return _TABLE_NAMES.get(sizes, "{:,} x {:,}".format(*sizes))
 
 
-def _over_the_best(case: Case) -> str:
+def _over_the_best(case: CaseRows) -> str:
     return "{speedup:.1f}x (`{best_baseline}`)".format(**case["ncf_fast"])
 
 
-def _share_of_sgemm(case: Case) -> str:
+def _share_of_sgemm(case: CaseRows) -> str:
     return f"{case['ncf_fast']['gflops'] / case['ncf_fast']['roofline_gflops']:.0%}"
 
 
-class Table(NamedTuple):
+class DocTable(NamedTuple):
     files: tuple[str, ...]
     columns: dict[str, Cell]
     needs: str = "ncf_fast"  # a case without this implementation is left out
@@ -77,7 +77,7 @@ _THREAD_FILES = (
     "train-threads-fit-citeulike",
 )
 GENERATED = {
-    "step": Table(
+    "step": DocTable(
         _BPR_FILES,
         _CPU
         | _STEP
@@ -90,7 +90,7 @@ GENERATED = {
             "autograd over the best PyTorch": over_pytorch("ncf_fast_autograd"),
         },
     ),
-    "implicit": Table(
+    "implicit": DocTable(
         _BPR_FILES,
         _CPU
         | _CASE
@@ -103,10 +103,10 @@ GENERATED = {
         },
         needs="implicit",
     ),
-    "epochs": Table(
+    "epochs": DocTable(
         ("train-fit",), _STEP | {"whole epochs over the step": ratio("ncf_fast_fit", "ncf_fast")}
     ),
-    "losses": Table(
+    "losses": DocTable(
         ("train-defaults", "train-shared", "train-batch-norm"),
         _CASE
         | {
@@ -120,7 +120,7 @@ GENERATED = {
             "whole epochs over the step": ratio("ncf_fast_fit", "ncf_fast"),
         },
     ),
-    "threads": Table(
+    "threads": DocTable(
         _THREAD_FILES,
         _CASE
         | {
@@ -132,7 +132,7 @@ GENERATED = {
             ),
         },
     ),
-    "rank": Table(
+    "rank": DocTable(
         ("rank",),
         {
             "shape": _CASE["shape"],
@@ -145,18 +145,18 @@ GENERATED = {
 }
 
 
-def _cell(column: Cell, case: Case) -> str:
+def _cell(column: Cell, case: CaseRows) -> str:
     try:
         return column(case)
     except KeyError:
         return ""
 
 
-def markdown(table: Table, results: Path) -> str:
+def markdown(table: DocTable, results: Path) -> str:
     """The table, less any column that nothing was measured for, and where it came from."""
     paths = [path for name in table.files if (path := results / f"{name}.json").exists()]
     files = [load(str(path)) for path in paths]
-    cases: dict[tuple[Any, ...], Case] = {}
+    cases: dict[tuple[Any, ...], CaseRows] = {}
     rows = [
         row | {"cpu": saved["environment"]["cpu"]} for saved in files for row in saved["results"]
     ]

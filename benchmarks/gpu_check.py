@@ -89,26 +89,26 @@ class Machine(NamedTuple):
         return "10m" if rows == 10**7 else f"{rows}x{rows}"
 
 
-class Stage(NamedTuple):
+class CheckStage(NamedTuple):
     name: str
     command: list[str]
     variables: tuple[tuple[str, str], ...] = ()
     is_optional: bool = False  # so that it may run out of time
 
 
-def recall_stage(name: str, corpus: str, model: str, folder: Path, machine: Machine) -> Stage:
+def recall_stage(name: str, corpus: str, model: str, folder: Path, machine: Machine) -> CheckStage:
     flags = ["--corpus", corpus, "--model", model, "--data-dir", str(folder)]
     threads = (("OMP_NUM_THREADS", str(max(1, machine.cores // 4))),)  # four fits run at once
-    return Stage(name, [*FITS, "recall", *flags], threads)
+    return CheckStage(name, [*FITS, "recall", *flags], threads)
 
 
-def test_stages(machine: Machine) -> list[Stage]:
+def test_stages(machine: Machine) -> list[CheckStage]:
     one_thread = (("OMP_NUM_THREADS", "1"),)
 
-    def shared_out(name: str, parts: int, *selection: str) -> list[Stage]:
+    def shared_out(name: str, parts: int, *selection: str) -> list[CheckStage]:
         command = [*PYTEST, "--first-use", "-m", "not exhaustive", *selection, "--share"]
         return [
-            Stage(f"{name} {part + 1}/{parts}", [*command, f"{part}/{parts}"], one_thread)
+            CheckStage(f"{name} {part + 1}/{parts}", [*command, f"{part}/{parts}"], one_thread)
             for part in range(parts)
         ]
 
@@ -124,11 +124,11 @@ def test_stages(machine: Machine) -> list[Stage]:
         *shared_out("graphs", 1, GRAPH_TESTS),
         *shared_out("training", few, *training, "-k", "not full_batch"),
         *shared_out("kernels", many, "tests", *others, *sample),
-        Stage("compute-sanitizer", [*sanitizer, *PYTEST, SMALL_TEST], uncached),
+        CheckStage("compute-sanitizer", [*sanitizer, *PYTEST, SMALL_TEST], uncached),
     ]
 
 
-def benchmark_stages(machine: Machine) -> list[Stage]:
+def benchmark_stages(machine: Machine) -> list[CheckStage]:
     def train(shapes: str, others: str) -> list[str]:
         tables, batch_size = machine.tables(*shapes.split()), 65_536 if machine.gpu else 256
         flags = f"--shape {shapes} --tables {tables} --batch-size {batch_size}"
@@ -140,24 +140,26 @@ def benchmark_stages(machine: Machine) -> list[Stage]:
     no_update = "ncf_fast_autograd torch_sparse torch_compile_sparse --no-update"
     interpreted = () if machine.gpu else (("TRITON_INTERPRET", "1"),)
     optional = [
-        Stage("other shapes", train("default mf mid", GRAPHED)),
-        Stage("top-k", [*BENCH, *rank.split()]),
-        Stage("forward and backward", train("paper", no_update)),
-        Stage("scale", [*BENCH, *scale.split()]),
+        CheckStage("other shapes", train("default mf mid", GRAPHED)),
+        CheckStage("top-k", [*BENCH, *rank.split()]),
+        CheckStage("forward and backward", train("paper", no_update)),
+        CheckStage("scale", [*BENCH, *scale.split()]),
         # It comes last, so that every other figure is of the fixed launch settings.
-        Stage("tune", [*BENCH, "tune", "--quick"], interpreted),
+        CheckStage("tune", [*BENCH, "tune", "--quick"], interpreted),
     ]
     return [
-        Stage("paper step", train("paper", f"ncf_fast_adagrad {GRAPHED} torch_dense torch_sparse")),
-        Stage("mlperf step", train("mlperf", f"{GRAPHED} torch_sparse --precision bf16")),
-        Stage("each kernel", [*FITS, "kernels"]),
-        Stage("default fit", [*FITS, "default_fit"]),
-        Stage("serving", [*FITS, "serving"]),
+        CheckStage(
+            "paper step", train("paper", f"ncf_fast_adagrad {GRAPHED} torch_dense torch_sparse")
+        ),
+        CheckStage("mlperf step", train("mlperf", f"{GRAPHED} torch_sparse --precision bf16")),
+        CheckStage("each kernel", [*FITS, "kernels"]),
+        CheckStage("default fit", [*FITS, "default_fit"]),
+        CheckStage("serving", [*FITS, "serving"]),
         *(stage._replace(is_optional=True) for stage in optional),
     ]
 
 
-def finish(stage: Stage, limit: float) -> tuple[str, str]:
+def finish(stage: CheckStage, limit: float) -> tuple[str, str]:
     """Give the stage's status and its output."""
     if shutil.which(stage.command[0]) is None:
         return "skipped", f"there is no {stage.command[0]}"
@@ -179,7 +181,7 @@ def finish(stage: Stage, limit: float) -> tuple[str, str]:
     return "failed" if child.returncode or FALLBACK in output else "passed", output
 
 
-def run(stage: Stage, limit: float) -> Record:
+def run(stage: CheckStage, limit: float) -> Record:
     started, is_test = time.monotonic(), "pytest" in stage.command
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch) / "stage.json"
@@ -247,7 +249,7 @@ def main() -> int:
     def left_of(seconds: float) -> float:
         return started + arguments.slowdown * seconds - time.monotonic()
 
-    def side_by_side(stages: list[Stage], until: float) -> None:
+    def side_by_side(stages: list[CheckStage], until: float) -> None:
         with ThreadPoolExecutor(machine.workers) as pool:
             runs = [pool.submit(lambda stage: run(stage, left_of(until)), each) for each in stages]
             for finished in as_completed(runs):

@@ -35,7 +35,7 @@ RACE_BATCH_SIZE = 1024
 TARGET_SHARE = 0.95  # of the lower of the two baselines' best
 
 
-class Trial(NamedTuple):
+class SeedResult(NamedTuple):
     """One seed of one model."""
 
     metrics: dict[str, float]
@@ -50,10 +50,10 @@ def _timed(fit: Callable[..., T], *arguments: Any, **options: Any) -> tuple[T, f
     return result, time.perf_counter() - started, time.process_time() - cpu_started
 
 
-def _rows(name: str, model: str, recipe: Recipe, trials: list[Trial]) -> list[Row]:
+def _rows(name: str, model: str, recipe: Recipe, results: list[SeedResult]) -> list[Row]:
     rows = []
     for index, metric in enumerate(recipe.metrics):
-        values = [trial.metrics[metric] for trial in trials]
+        values = [result.metrics[metric] for result in results]
         measure.note(f"{name}: {metric} {', '.join(f'{value:.4f}' for value in values)}")
         row = {
             "name": name,
@@ -62,9 +62,9 @@ def _rows(name: str, model: str, recipe: Recipe, trials: list[Trial]) -> list[Ro
             "deviation": statistics.stdev(values) if len(values) > 1 else None,
             "lowest": min(values),
             "published": recipe.published[index] if recipe.published else None,
-            "train_seconds": statistics.median(trial.seconds for trial in trials),
-            "cpu_seconds": statistics.median(trial.cpu_seconds for trial in trials),
-            "seeds": len(trials),
+            "train_seconds": statistics.median(result.seconds for result in results),
+            "cpu_seconds": statistics.median(result.cpu_seconds for result in results),
+            "seeds": len(results),
             "note": model,
         }
         rows.append(row)
@@ -92,15 +92,15 @@ def described(model: Recommender) -> str:
 
 def our_rows(name: str, recipe: Recipe, corpus: Corpus, device: Any, seeds: int) -> list[Row]:
     negatives = corpus.negatives if recipe.metrics[0].startswith("sampled") else None
-    trials, descriptions = [], []
+    results, descriptions = [], []
     for seed in range(seeds):
         model, *seconds = _timed(trained, recipe, device, corpus.train, seed)
-        trials.append(
-            Trial(evaluate(model, corpus.test, k=recipe.k, negatives=negatives), *seconds)
+        results.append(
+            SeedResult(evaluate(model, corpus.test, k=recipe.k, negatives=negatives), *seconds)
         )
         descriptions.append(described(model))
     description = "; or ".join(dict.fromkeys(descriptions))
-    return _rows(name, "; ".join(filter(None, [description, recipe.remark])), recipe, trials)
+    return _rows(name, "; ".join(filter(None, [description, recipe.remark])), recipe, results)
 
 
 def rival_rows(
@@ -114,12 +114,12 @@ def rival_rows(
             measure.note(f"skipped {row_name}: {reason}")
             continue
         settings = tuned.get(row_name) or rivals.tuned(key, corpus.train, recipe.k)
-        trials = []
+        results = []
         for seed in range(seeds if rival.is_random else 1):
             scores, *seconds = _timed(rival.fit, matrix, seed, **settings)
             metrics = rivals.metrics_of(scores, corpus.train, corpus.test, recipe.k)
-            trials.append(Trial(metrics, *seconds))
-        of_rival = _rows(row_name, rival.description, recipe, trials)
+            results.append(SeedResult(metrics, *seconds))
+        of_rival = _rows(row_name, rival.description, recipe, results)
         rows += [row | {"settings": settings} for row in of_rival]
     return rows
 

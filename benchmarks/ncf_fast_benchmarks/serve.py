@@ -35,14 +35,14 @@ TOWERS: dict[str, dict[str, Any]] = {
 WORKERS, REQUESTS = 4, 100
 
 
-class Case(NamedTuple):
+class RequestCase(NamedTuple):
     model: str
     request: str
     implementation: str
 
 
 def saved_model(kind: str, items: int, folder: Path) -> Path:
-    """Random weights, and ids that are the rows. A "default" model has a silent tower."""
+    """Random weights, and ids that are the rows. A "default" model's tower is unused."""
     torch.manual_seed(0)
     rows = np.random.default_rng(0).permutation(items)
     data = Interactions(np.arange(items) // SEEN_PER_USER, rows)
@@ -88,9 +88,9 @@ def _as_a_batch(model: Recommender, user: int) -> tuple[np.ndarray, np.ndarray]:
     return items[0], scores[0]
 
 
-def _cases(paths: dict[str, Path], items: int, users: int) -> dict[Case, Answer]:
+def _cases(paths: dict[str, Path], items: int, users: int) -> dict[RequestCase, Answer]:
     denied = np.random.default_rng(1).choice(items, min(DENIED, items // 2), replace=False)
-    cases: dict[Case, Answer] = {}
+    cases: dict[RequestCase, Answer] = {}
     for kind in ("mf", "default"):
         model, unscreened = (Recommender.load(paths[kind], device="cpu") for _ in range(2))
         unscreened.module_.eval()  # a model whose module has been handed out keeps no screen
@@ -98,22 +98,24 @@ def _cases(paths: dict[str, Path], items: int, users: int) -> dict[Case, Answer]
         rival = _implicit(model, denied, users)
         ways |= {"implicit": rival, "implicit, 1 BLAS thread": rival}
         for request in ways["ncf_fast"]:
-            cases |= {Case(kind, request, name): way[request] for name, way in ways.items()}
+            cases |= {RequestCase(kind, request, name): way[request] for name, way in ways.items()}
     tower = Recommender.load(paths["tower"], device="cpu")
     shortlisted = partial(tower.recommend, k=K, shortlist=SHORTLIST)
     return cases | {
-        Case("tower", "recommend", "ncf_fast"): partial(tower.recommend, k=K),
-        Case("tower", "recommend", "as a batch of one"): partial(_as_a_batch, tower),
-        Case("tower", f"shortlist={SHORTLIST}", "ncf_fast"): shortlisted,
+        RequestCase("tower", "recommend", "ncf_fast"): partial(tower.recommend, k=K),
+        RequestCase("tower", "recommend", "as a batch of one"): partial(_as_a_batch, tower),
+        RequestCase("tower", f"shortlist={SHORTLIST}", "ncf_fast"): shortlisted,
     }
 
 
-def _samples(cases: dict[Case, Answer], users: int, quick: bool) -> dict[Case, list[float]]:
+def _samples(
+    cases: dict[RequestCase, Answer], users: int, quick: bool
+) -> dict[RequestCase, list[float]]:
     """The milliseconds of single requests. The cases take turns, so that drift treats all alike."""
     from threadpoolctl import threadpool_limits
 
     rounds, seconds = QUICK if quick else FULL
-    samples: dict[Case, list[float]] = {case: [] for case in cases}
+    samples: dict[RequestCase, list[float]] = {case: [] for case in cases}
     for _ in range(rounds):
         for case, answer in cases.items():
             blas_threads = 1 if "1 BLAS thread" in case.implementation else torch.get_num_threads()
@@ -127,9 +129,9 @@ def _samples(cases: dict[Case, Answer], users: int, quick: bool) -> dict[Case, l
     return samples
 
 
-def _baselines(case: Case, cases: dict[Case, Any]) -> list[Case]:
+def _baselines(case: RequestCase, cases: dict[RequestCase, Any]) -> list[RequestCase]:
     if case.request.startswith("shortlist"):
-        return [Case("mf", "recommend", "ncf_fast")]
+        return [RequestCase("mf", "recommend", "ncf_fast")]
     alike = (other for other in cases if other[:2] == case[:2])
     return [other for other in alike if not measure.is_ours(other.implementation)]
 
@@ -223,7 +225,7 @@ def shortlists(data_dir: Path, quick: bool) -> list[Row]:
         for length in (100, SHORTLIST):
             found = [model.recommend(user, K, shortlist=length)[0] for user in users]
             kept = float(np.mean(list(map(np.isin, exact, found))))
-            case = Case(f"{label}, on {name}", f"shortlist={length}", "ncf_fast")
+            case = RequestCase(f"{label}, on {name}", f"shortlist={length}", "ncf_fast")
             rows.append(case._asdict() | {"items": corpus.train.num_items, "kept": kept})
     return [row | {"value": row["kept"]} for row in rows]
 

@@ -154,7 +154,7 @@ class Workload:
         return self.settings.loss == "bpr" and not self.settings.batch_norm
 
     def describe(self) -> dict[str, Any]:
-        """BPR goes unnamed, as in results from before there was a choice."""
+        """A row that names no loss is of BPR."""
         settings = self.settings
         row = self.case.describe() | {"factors": settings.factors}
         row |= {"batch_size": self.batch_size, "negatives": self.negatives}

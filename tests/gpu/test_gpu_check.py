@@ -44,13 +44,13 @@ def test_every_test_that_a_stage_names_exists():
 
 
 def test_an_absent_tool_is_skipped_and_a_failure_is_not():
-    assert gpu_check.finish(gpu_check.Stage("", ["no-such-sanitizer"]), 60)[0] == "skipped"
-    assert gpu_check.finish(gpu_check.Stage("", ["false"]), 60)[0] == "failed"
+    assert gpu_check.finish(gpu_check.CheckStage("", ["no-such-sanitizer"]), 60)[0] == "skipped"
+    assert gpu_check.finish(gpu_check.CheckStage("", ["false"]), 60)[0] == "failed"
 
 
 def test_a_fallback_fails_a_stage_that_ends_well():
     code = "import torch, ncf_fast.nn as nn; nn.NCF(2, 2).double()(*torch.zeros(2, 1).long())"
-    status, output = gpu_check.finish(gpu_check.Stage("", [sys.executable, "-c", code]), 600)
+    status, output = gpu_check.finish(gpu_check.CheckStage("", [sys.executable, "-c", code]), 600)
     assert status == "failed"
     assert "Traceback" not in output
 

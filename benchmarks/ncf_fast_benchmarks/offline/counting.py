@@ -34,7 +34,7 @@ class Cost(NamedTuple):
     occupancy: float | None = None
 
 
-class Tally(ptx.Observer):
+class AccessCounter(ptx.Observer):
     """Counts how many warps reach each line of PTX, and the sectors moved for each tensor."""
 
     def __init__(self, memory: ptx.GlobalMemory) -> None:
@@ -131,21 +131,23 @@ class Meter(TorchDispatchMode):
 
     def launch(self, launch: Launch) -> None:
         binary, memory = launch.binary, ptx.GlobalMemory(launch.tensors)
-        tally, runs = Tally(memory), sampled_runs(launch)
+        counter, runs = AccessCounter(memory), sampled_runs(launch)
         for programs in runs:
-            tally.warps = len(programs) * binary.warps
-            launch.execute(memory, tally, programs)
-            tally.end_run()
+            counter.warps = len(programs) * binary.warps
+            launch.execute(memory, counter, programs)
+            counter.end_run()
         sampled = sum(map(len, runs))
         scale, total, spills = launch.programs / sampled, 0.0, 0.0
-        for block, count in executions(binary, tally.reached):
+        for block, count in executions(binary, counter.reached):
             total += scale * count * len(block)
             if count > sampled * binary.warps:
                 spills += scale * count * sum(each.opcode.startswith(SPILLS) for each in block)
             for each in block:
                 self.opcodes[binary.name][each.opcode.partition(".")[0]] += round(scale * count)
         self.costs.append(
-            Cost(binary.name, tally.bytes(scale), total, spills, binary.usage[0], occupancy(binary))
+            Cost(
+                binary.name, counter.bytes(scale), total, spills, binary.usage[0], occupancy(binary)
+            )
         )
 
     def __torch_dispatch__(

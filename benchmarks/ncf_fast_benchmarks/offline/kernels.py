@@ -44,7 +44,7 @@ MORE_SHAPES = {
 }
 
 
-class Job(NamedTuple):
+class Compilation(NamedTuple):
     case: str
     shape: str
     precision: Precision
@@ -120,10 +120,10 @@ CASES: dict[str, Callable[[Backend, Model], None]] = {
 }
 
 
-def jobs(cases: str, shapes: str, precisions: str, targets: str) -> list[Job]:
+def jobs(cases: str, shapes: str, precisions: str, targets: str) -> list[Compilation]:
     """Every combination of the words in each argument."""
     words = cases.split(), shapes.split(), precisions.split(), targets.split()
-    return list(map(Job._make, product(*words)))
+    return list(map(Compilation._make, product(*words)))
 
 
 QUICK = [*jobs("bpr", "mf paper mid", "tf32", "sm_90"), *jobs("bpr", "mf paper", "tf32", "sm_80")]
@@ -152,7 +152,7 @@ def with_architecture(shape: Architecture, precision: Precision) -> Model:
     return Model(shape, table, table, floats(shape.head_size), precision)
 
 
-def compile_here(work: Iterable[Job]) -> Iterator[dict[str, Any]]:
+def compile_here(work: Iterable[Compilation]) -> Iterator[dict[str, Any]]:
     """A row for each kernel of each job. Launched for several layers, a kernel shows its worst."""
     from ncf_fast_kernels import gpu
 
@@ -173,7 +173,7 @@ def compile_here(work: Iterable[Job]) -> Iterator[dict[str, Any]]:
             }
 
 
-def compile_jobs(work: list[Job]) -> list[dict[str, Any]]:
+def compile_jobs(work: list[Compilation]) -> list[dict[str, Any]]:
     """In a child process, since Triton fixes at import whether it interprets or compiles."""
     environment = os.environ | {
         "TRITON_INTERPRET": "0",
@@ -192,4 +192,4 @@ def run(quick: bool) -> list[dict[str, Any]]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(list(compile_here(map(Job._make, json.loads(sys.argv[1]))))))
+    print(json.dumps(list(compile_here(map(Compilation._make, json.loads(sys.argv[1]))))))
