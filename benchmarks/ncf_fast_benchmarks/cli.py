@@ -112,9 +112,7 @@ def _run_suite(arguments: Namespace) -> None:
         torch.set_num_threads(checked_count("threads", arguments.threads, 4096))
     folder = ".offline" if arguments.command in OFFLINE else ""
     suite = import_module(f"{folder}.{arguments.command}", __package__)
-    environment = measure.environment(arguments)
-    rows = suite.run(arguments.quick if arguments.command == "kernels" else arguments)
-    saved = {"environment": environment, "results": rows}
+    saved = {"environment": measure.environment(arguments), "results": suite.run(arguments)}
     if arguments.json:
         with replacing(Path(arguments.json)) as file:
             file.write(json.dumps(saved, indent=1).encode() + b"\n")

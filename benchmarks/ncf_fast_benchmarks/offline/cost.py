@@ -4,20 +4,17 @@ The real launchers compile for sm_90, and the PTX runs on the CPU. Nothing is ti
 """
 
 import json
-import os
 from argparse import Namespace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
-from .. import measure
 from ..report import table
 from .cases import CASES
 from .counting import Cost, Meter
-from .driver import offline
+from .driver import compiling_process, offline
 
 H100_BYTES_PER_SECOND = 3.35e12
 H100_INSTRUCTIONS_PER_SECOND = 132 * 4 * 1.75e9  # multiprocessors x schedulers x a loaded clock
@@ -91,19 +88,12 @@ def run(arguments: Namespace) -> list[dict[str, Any]]:
     if unknown := set(cases) - set(CASES):
         raise ValueError(f"--only takes {', '.join(CASES)}, not {', '.join(sorted(unknown))}")
     recorded = json.loads(Path(arguments.check).read_text())["results"] if arguments.check else None
-    # Triton decides at import whether it compiles. No tuned settings count, and no GPU is touched.
-    variables = {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
     rows = []
-    with patch.dict(os.environ, variables), measure.fresh_process() as pool:
+    with compiling_process() as process:
         for case in cases:
-            rows.append(pool.submit(count, case, arguments.optimizer).result())
+            rows.append(process.submit(count, case, arguments.optimizer).result())
             kernels = rows[-1]["kernels"]
-            print(
-                f"{case}, per triple or pair:",
-                table(kernels, list(kernels[0])),
-                sep="\n",
-                end="\n\n",
-            )
+            print(f"{case}, per triple or pair:\n{table(kernels, list(kernels[0]))}\n")
     if recorded is not None and (found := growths(rows, recorded)):
         raise ValueError("; ".join(found))
     return rows

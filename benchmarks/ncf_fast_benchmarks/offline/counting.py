@@ -1,7 +1,7 @@
 """Counts a launch's instructions and bytes, by running a sample of its programs' PTX."""
 
 import statistics
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -127,7 +127,6 @@ class Meter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.costs: list[Cost] = []
-        self.opcodes: dict[str, Counter[str]] = defaultdict(Counter)  # for whoever tunes a kernel
 
     def launch(self, launch: Launch) -> None:
         binary, memory = launch.binary, ptx.GlobalMemory(launch.tensors)
@@ -142,8 +141,6 @@ class Meter(TorchDispatchMode):
             total += scale * count * len(block)
             if count > sampled * binary.warps:
                 spills += scale * count * sum(each.opcode.startswith(SPILLS) for each in block)
-            for each in block:
-                self.opcodes[binary.name][each.opcode.partition(".")[0]] += round(scale * count)
         self.costs.append(
             Cost(
                 binary.name, counter.bytes(scale), total, spills, binary.usage[0], occupancy(binary)

@@ -3,9 +3,11 @@
 It leans on Triton's private interfaces, which is why it is not part of the library.
 """
 
+import os
 import re
 import subprocess
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +19,7 @@ from unittest.mock import patch
 import numpy as np
 from torch import Tensor
 
+from ..measure import fresh_process
 from . import ptx
 
 # The most shared memory that one program may opt in to.
@@ -123,6 +126,14 @@ class OfflineDriver:
             self.triton.runtime.driver.active.on_launch(Launch(binary, (x, y, z), words, tensors))
 
         return launch
+
+
+@contextmanager
+def compiling_process() -> Iterator[ProcessPoolExecutor]:
+    """Triton decides at import whether it compiles. With no GPU in sight, no tuning counts."""
+    variables = {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    with patch.dict(os.environ, variables), fresh_process() as process:
+        yield process
 
 
 @contextmanager

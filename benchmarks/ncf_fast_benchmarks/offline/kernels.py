@@ -3,11 +3,9 @@
 Each case calls the library's own launcher on CPU tensors, under a stand-in for the CUDA driver.
 """
 
-import json
-import os
-import subprocess
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -34,7 +32,7 @@ from ncf_fast_kernels.contract import (
 )
 
 from ..shapes import SHAPES
-from .driver import SHARED_LIMITS, Launch, offline
+from .driver import SHARED_LIMITS, Launch, compiling_process, offline
 
 SIZE = 8  # no kernel is specialised on the size of a batch or a table
 MORE_SHAPES = {
@@ -152,44 +150,31 @@ def with_architecture(shape: Architecture, precision: Precision) -> Model:
     return Model(shape, table, table, floats(shape.head_size), precision)
 
 
-def compile_here(work: Iterable[Compilation]) -> Iterator[dict[str, Any]]:
-    """A row for each kernel of each job. Launched for several layers, a kernel shows its worst."""
+def rows_of(job: Compilation) -> list[dict[str, Any]]:
+    """A row for each of its kernels. Launched for several layers, a kernel shows its worst."""
     from ncf_fast_kernels import gpu
 
-    for job in work:
-        launches: list[Launch] = []
-        model = with_architecture((SHAPES | MORE_SHAPES)[job.shape], job.precision)
-        with offline(job.target, launches.append):
-            CASES[job.case](gpu, model)
-        for kernel in dict.fromkeys(launch.binary.name for launch in launches):
-            binaries = [launch.binary for launch in launches if launch.binary.name == kernel]
-            yield {
-                "kernel": kernel,
-                **job._asdict(),
-                "registers": max(binary.usage[0] for binary in binaries),
-                "spill_bytes": max(binary.usage[1] for binary in binaries),
-                "shared_bytes": max(binary.shared_bytes for binary in binaries),
-                "shared_limit": SHARED_LIMITS[job.target],
-            }
+    launches: list[Launch] = []
+    model = with_architecture((SHAPES | MORE_SHAPES)[job.shape], job.precision)
+    with offline(job.target, launches.append):
+        CASES[job.case](gpu, model)
+    variants = defaultdict(list)
+    for launch in launches:
+        variants[launch.binary.name].append(launch.binary)
+    return [
+        {
+            "kernel": kernel,
+            **job._asdict(),
+            "registers": max(binary.usage[0] for binary in binaries),
+            "spill_bytes": max(binary.usage[1] for binary in binaries),
+            "shared_bytes": max(binary.shared_bytes for binary in binaries),
+            "shared_limit": SHARED_LIMITS[job.target],
+        }
+        for kernel, binaries in variants.items()
+    ]
 
 
-def compile_jobs(work: list[Compilation]) -> list[dict[str, Any]]:
-    """In a child process, since Triton fixes at import whether it interprets or compiles."""
-    environment = os.environ | {
-        "TRITON_INTERPRET": "0",
-        "CUDA_VISIBLE_DEVICES": "",
-        "PYTHONPATH": os.pathsep.join(sys.path),
-    }
-    command = [sys.executable, "-m", __name__, json.dumps(work)]
-    child = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    if child.returncode:
-        raise RuntimeError(f"the kernels did not compile:\n{child.stderr}")
-    return json.loads(child.stdout.splitlines()[-1])
-
-
-def run(quick: bool) -> list[dict[str, Any]]:
-    return compile_jobs(QUICK if quick else FULL)
-
-
-if __name__ == "__main__":
-    print(json.dumps(list(compile_here(map(Compilation._make, json.loads(sys.argv[1]))))))
+def run(arguments: Namespace) -> list[dict[str, Any]]:
+    with compiling_process() as process:
+        results = process.map(rows_of, QUICK if arguments.quick else FULL)
+        return [row for rows in results for row in rows]
