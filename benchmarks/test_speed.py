@@ -19,8 +19,8 @@ pytestmark = pytest.mark.parametrize("shape", ["mf", "paper", "mlperf"])
 def test_training_steps(benchmark, shape, batch_size, implementation):
     work = Workload(Case(shape, *TABLES["ml-1m"], DEVICE), batch_size)
     torch.compiler.reset()
-    stepper, steps = STEPPERS[implementation](work, True), 8192 // batch_size
-    train.check(implementation, stepper, work, work.trainer.model.head.clone(), update=True)
+    stepper, steps = STEPPERS[implementation](work), 8192 // batch_size
+    train.check(implementation, stepper, work, work.trainer.model.head.clone())
     benchmark.group = f"8,192 triples of {shape} in batches of {batch_size}"
     benchmark(measure.seconds, lambda: stepper.run(steps), DEVICE)
 

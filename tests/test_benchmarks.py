@@ -109,8 +109,8 @@ def test_the_adagrad_baseline_moves_a_row_that_occurs_once_as_we_do(monkeypatch)
 
 
 def test_a_wrong_implementation_is_never_timed(monkeypatch):
-    def wrong(work, update):
-        right = steppers.torch_dense(work, update)
+    def wrong(work):
+        right = steppers.torch_dense(work)
         return right._replace(
             step=lambda batch: right.step(batch._replace(items=batch.items.flip(1)))
         )

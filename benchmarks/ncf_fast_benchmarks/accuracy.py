@@ -156,7 +156,7 @@ def _epochs(
     work = Workload(
         Case("paper", train.num_users, train.num_items, device, data=train), RACE_BATCH_SIZE
     )
-    stepper, trainer, spent = STEPPERS[name](work, True), work.trainer, 0.0
+    stepper, trainer, spent = STEPPERS[name](work), work.trainer, 0.0
     fitted = Fitted(work.module, train.user_ids, train.item_ids, work.seen, asdict(work.settings))
     held = validation.given(held_out, train, on_device(work.seen, device), np.random.default_rng(0))
     stepper.run(1)  # compiles

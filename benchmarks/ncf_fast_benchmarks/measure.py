@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
+import warnings
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
@@ -40,6 +41,17 @@ def seconds(work: Callable[[], Any], device: torch.device) -> float:
     start = settled_clock(device)
     work()
     return settled_clock(device) - start
+
+
+def first_calls(calls: Mapping[str, Callable[[], Any]], device: torch.device) -> dict[str, float]:
+    """The seconds of each, compiling included. One that does not compile is left out."""
+    found = {}
+    for name, call in calls.items():
+        try:
+            found[name] = seconds(call, device)
+        except torch._dynamo.exc.ShortenTraceback as error:  # no C++ compiler, most often
+            warnings.warn(f"left out {name}, which did not compile: {error}", stacklevel=1)
+    return found
 
 
 class Timing(NamedTuple):
@@ -81,6 +93,16 @@ def repeating(work: Callable[[], Any]) -> Repeatable:
             work()
 
     return run
+
+
+def on_one_thread(run: Repeatable) -> Repeatable:
+    def alone(count: int) -> None:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        run(count)
+        torch.set_num_threads(threads)
+
+    return alone
 
 
 def fresh_process() -> ProcessPoolExecutor:

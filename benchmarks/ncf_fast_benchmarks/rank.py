@@ -1,6 +1,5 @@
 """`ncf-bench rank`: each user's top k unseen items, in (user, item) pairs a second."""
 
-import warnings
 from argparse import Namespace
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -125,13 +124,8 @@ def run_case(ranking: Ranking, quick: bool, only: list[str] | None) -> list[dict
     }
     expected = ranking.torch_naive(1)
     tolerance = {"fp32": 1e-4, "tf32": 2e-2, "bf16": 1e-1}[case.precision]
-    first_calls = {}
-    for name, call in list(calls.items()):
-        try:
-            first_calls[name] = measure.seconds(call, case.device)
-        except torch._dynamo.exc.ShortenTraceback as error:  # no C++ compiler, most often
-            warnings.warn(f"left out {name}, which did not compile: {error}", stacklevel=1)
-            del calls[name]
+    first_calls = measure.first_calls(calls, case.device)
+    calls = {name: calls[name] for name in first_calls}
     for name, call in calls.items():
         torch.testing.assert_close(
             call()[:1], expected, rtol=tolerance, atol=tolerance, msg=f"{name} is wrong"
@@ -140,21 +134,15 @@ def run_case(ranking: Ranking, quick: bool, only: list[str] | None) -> list[dict
         {name: measure.repeating(call) for name, call in calls.items()}, case.device, quick
     )
     roof = measure.roofline(case.device, case.precision)
-    flops = 2 * (
-        sum(layer.inputs * layer.outputs for layer in shape.layers[1:])
-        + shape.factors
-        + sum(shape.hidden[-1:])
-    )
+    in_tower = sum(layer.inputs * layer.outputs for layer in shape.layers[1:])
+    flops = 2 * (in_tower + shape.factors + sum(shape.hidden[-1:]))
     rows = []
     for name, timing in timings.items():
         rate = counts[name] * case.num_items / timing.seconds
         rows.append(
             {"implementation": name, **case.describe(), "k": ranking.k}
-            | {
-                "pairs_per_second": rate,
-                "spread": timing.spread,
-                "first_call_seconds": first_calls[name],
-            }
+            | {"pairs_per_second": rate, "spread": timing.spread}
+            | {"first_call_seconds": first_calls[name]}
             | {"gflops": rate * flops / 1e9, "roofline_share": rate * flops / roof.flops}
         )
     measure.add_ratios(rows, "pairs_per_second")

@@ -18,7 +18,7 @@ from ncf_fast_kernels.reference.steps import averaged
 from ncf_fast_kernels.traits import loss_traits
 
 from . import plain
-from .measure import Repeatable, repeating
+from .measure import Repeatable, on_one_thread, repeating
 from .workload import LEARNING_RATE, Workload
 
 MOST_DENSE_ROWS = 200_000  # beyond this, a step with dense Adam measures little else
@@ -49,7 +49,6 @@ def looping(
     label: str,
     loss_of: Callable[[Batch], Tensor],
     optimizers: list[torch.optim.Optimizer],
-    update: bool = True,
 ) -> Stepper:
     """The usual loop."""
     device, low = work.case.device, work.case.precision == "bf16"
@@ -59,12 +58,12 @@ def looping(
             loss = loss_of(batch)
         loss.backward()
         for optimizer in optimizers:
-            if update:
+            if work.updates:
                 optimizer.step()
             optimizer.zero_grad()
         return loss.detach()
 
-    return Stepper(label if update else "none", repeating(lambda: step(work.take())), step)
+    return Stepper(label if work.updates else "none", repeating(lambda: step(work.take())), step)
 
 
 def _compiled(function: Callable[..., Tensor], work: Workload) -> Callable[..., Tensor]:
@@ -78,7 +77,7 @@ def _compiled(function: Callable[..., Tensor], work: Workload) -> Callable[..., 
     return call
 
 
-def torch_dense(work: Workload, update: bool, compiled: bool = False) -> Stepper:
+def torch_dense(work: Workload, compiled: bool = False) -> Stepper:
     parameters, head = list(work.module.parameters()), work.module.head
     objective = work.trainer.objective
     loss = _compiled(plain.loss_of_tables, work) if compiled else plain.loss_of_tables
@@ -87,10 +86,10 @@ def torch_dense(work: Workload, update: bool, compiled: bool = False) -> Stepper
     def loss_of(batch: Batch) -> Tensor:
         return loss(head, objective, batch, parameters[0], parameters[1])
 
-    return looping(work, "dense adam", loss_of, [adam], update)
+    return looping(work, "dense adam", loss_of, [adam])
 
 
-def torch_sparse(work: Workload, update: bool, compiled: bool = False) -> Stepper:
+def torch_sparse(work: Workload, compiled: bool = False) -> Stepper:
     """Lookups stay outside the compiled part, which cannot give sparse gradients."""
     (user, item, *dense), head = work.module.parameters(), work.module.head
     objective = work.trainer.objective
@@ -104,7 +103,7 @@ def torch_sparse(work: Workload, update: bool, compiled: bool = False) -> Steppe
         q = F.embedding(plain.item_ids(batch), item, sparse=True)
         return loss(head, objective, batch, p, q)
 
-    return looping(work, "lazy adam", loss_of, optimizers, update)
+    return looping(work, "lazy adam", loss_of, optimizers)
 
 
 def _criterion(work: Workload) -> tuple[torch.nn.Module, Callable[[Batch], tuple[Tensor, ...]]]:
@@ -123,14 +122,14 @@ def _criterion(work: Workload) -> tuple[torch.nn.Module, Callable[[Batch], tuple
     return nn.BCEWithLogitsLoss(module), lambda batch: (batch.users, batch.items, labels)
 
 
-def ncf_fast_autograd(work: Workload, update: bool) -> Stepper:
+def ncf_fast_autograd(work: Workload) -> Stepper:
     """One of `nn`'s losses and `optim.LazyAdam` in the usual loop."""
     criterion, arguments = _criterion(work)
     adam = _optimizer(optim.LazyAdam, work, list(work.module.parameters()))
-    return looping(work, "lazy adam", lambda batch: criterion(*arguments(batch)), [adam], update)
+    return looping(work, "lazy adam", lambda batch: criterion(*arguments(batch)), [adam])
 
 
-def ncf_fast_fused_step(work: Workload, update: bool = True) -> Stepper:
+def ncf_fast_fused_step(work: Workload) -> Stepper:
     """The same loss and optimizer in `optim.FusedStep`, which always updates."""
     criterion, arguments = _criterion(work)
     adam = _optimizer(optim.LazyAdam, work, list(work.module.parameters()))
@@ -148,11 +147,11 @@ def optimizer_label(trainer: Trainer) -> str:
     return trainer.settings.optimizer.replace("rowwise", "row-wise").replace("_", " ")
 
 
-def ncf_fast(work: Workload, update: bool = True, trainer: Trainer | None = None) -> Stepper:
+def ncf_fast(work: Workload, trainer: Trainer | None = None) -> Stepper:
     """What `Recommender.fit` runs once a batch is drawn."""
     trainer = trainer or work.trainer
     door, learner = trainer.door, trainer.learner
-    steps_per_call = trainer.steps_per_call if update else 1
+    steps_per_call = trainer.steps_per_call if work.updates else 1
     has_labels = loss_traits(trainer.objective.kind).needs_target
 
     def learn(users: Tensor, items: Tensor, shared: Tensor | None = None) -> None:
@@ -160,7 +159,7 @@ def ncf_fast(work: Workload, update: bool = True, trainer: Trainer | None = None
         objective = trainer.objective
         if has_labels:
             objective = objective._replace(target=work.labels[: len(users)])
-        if update:
+        if work.updates:
             statistics = door.train_steps(learner, batch, objective, work.batch_size)
             for of_step in () if statistics is None else statistics:
                 track_statistics(work.module.head, of_step, work.batch_size * items.shape[1])
@@ -188,10 +187,10 @@ def ncf_fast(work: Workload, update: bool = True, trainer: Trainer | None = None
         trainer.publish()
         return learner.loss_sum / work.batch_size
 
-    return Stepper(optimizer_label(trainer) if update else "none", run, step)
+    return Stepper(optimizer_label(trainer) if work.updates else "none", run, step)
 
 
-STEPPERS: dict[str, Callable[[Workload, bool], Stepper]] = {
+STEPPERS: dict[str, Callable[[Workload], Stepper]] = {
     "ncf_fast": ncf_fast,
     "ncf_fast_fused_step": ncf_fast_fused_step,
     "ncf_fast_autograd": ncf_fast_autograd,
@@ -302,16 +301,7 @@ def _reference(work: Workload) -> Stepper:
 
 def _on_one_thread(make: Callable[[Workload], Stepper | None], work: Workload) -> Stepper | None:
     stepper = make(work)
-    if stepper is None:
-        return None
-
-    def run(count: int) -> None:
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        stepper.run(count)
-        torch.set_num_threads(threads)
-
-    return stepper._replace(run=run)
+    return None if stepper is None else stepper._replace(run=on_one_thread(stepper.run))
 
 
 VARIANTS: dict[str, Callable[[Workload], Stepper | None]] = {
@@ -330,9 +320,16 @@ VARIANTS: dict[str, Callable[[Workload], Stepper | None]] = {
 }
 
 
-def usual_variants(work: Workload) -> list[str]:
-    """Those that run unless `--only` chooses."""
-    names = ["torch_four_tables", "torch_compile_adagrad"]
+def applicable(work: Workload, is_asked_for: bool) -> list[str]:
+    """The names of those that can take this workload. Some run only when they are asked for."""
+    names = list(STEPPERS)
+    if work.trainer.objective.log_probability is not None:  # which `nn`'s losses do not take
+        names = [name for name in names if name not in ("ncf_fast_fused_step", "ncf_fast_autograd")]
+    if not work.updates:
+        return [name for name in names if name != "ncf_fast_fused_step"]
+    if is_asked_for:
+        return [*names, *VARIANTS]
+    names += ["torch_four_tables", "torch_compile_adagrad"]
     if work.case.data is not None:
         names.append("ncf_fast_fit")
     if work.is_plain and work.settings.model == "mf":  # implicit's BPR keeps no moments either

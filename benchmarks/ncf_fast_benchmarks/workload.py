@@ -112,12 +112,11 @@ class Workload:
     """
 
     def __init__(
-        self, case: Case, batch_size: int | None, negatives: int | None = None, **options: Any
+        self, case: Case, batch_size: int | None, *, updates: bool = True, **options: Any
     ) -> None:
         self.case = case
-        self.settings = settings = case.settings(
-            batch_size=batch_size, negatives=negatives, **options
-        )
+        self.updates = updates  # without it, a step is only forward and backward
+        self.settings = settings = case.settings(batch_size=batch_size, **options)
         self.batch_size, self.negatives = settings.batch_size, settings.negatives
         if settings.shared_negatives and settings.model != "mf":
             raise ValueError("only an MF, such as the shape mf, is timed with shared negatives")
