@@ -3,9 +3,9 @@
 import statistics
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
-from itertools import islice
+from itertools import count, zip_longest
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -50,30 +50,34 @@ def _timed(fit: Callable[..., T], *arguments: Any, **options: Any) -> tuple[T, f
     return result, time.perf_counter() - started, time.process_time() - cpu_started
 
 
+def seeds_of(arguments: Namespace) -> int:
+    usual = 1 if arguments.quick else 3
+    return checked_count("seeds", usual if arguments.seeds is None else arguments.seeds, 100)
+
+
+def over_seeds(name: str, metric: str, values: Sequence[float], description: str) -> Row:
+    measure.note(f"{name}: {metric} {', '.join(f'{value:.4f}' for value in values)}")
+    return {
+        "name": name,
+        "metric": metric,
+        "value": statistics.mean(values),
+        "deviation": statistics.stdev(values) if len(values) > 1 else None,
+        "lowest": min(values),
+        "seeds": len(values),
+        "note": description,
+    }
+
+
 def _rows(name: str, model: str, recipe: Recipe, results: list[SeedResult]) -> list[Row]:
-    rows = []
-    for index, metric in enumerate(recipe.metrics):
-        values = [result.metrics[metric] for result in results]
-        measure.note(f"{name}: {metric} {', '.join(f'{value:.4f}' for value in values)}")
-        row = {
-            "name": name,
-            "metric": metric,
-            "value": statistics.mean(values),
-            "deviation": statistics.stdev(values) if len(values) > 1 else None,
-            "lowest": min(values),
-            "published": recipe.published[index] if recipe.published else None,
-            "train_seconds": statistics.median(result.seconds for result in results),
-            "cpu_seconds": statistics.median(result.cpu_seconds for result in results),
-            "seeds": len(results),
-            "note": model,
-        }
-        rows.append(row)
-    return rows
-
-
-def trained(recipe: Recipe, device: Any, data: Interactions, seed: int) -> Recommender:
-    model = Recommender(**recipe.options, device=device, random_state=seed)
-    return model.fit(data, show_progress=False)
+    times = {
+        "train_seconds": statistics.median(result.seconds for result in results),
+        "cpu_seconds": statistics.median(result.cpu_seconds for result in results),
+    }
+    return [
+        over_seeds(name, metric, [result.metrics[metric] for result in results], model)
+        | {"published": published, **times}
+        for metric, published in zip_longest(recipe.metrics, recipe.published)
+    ]
 
 
 def described(model: Recommender) -> str:
@@ -94,7 +98,8 @@ def our_rows(name: str, recipe: Recipe, corpus: Corpus, device: Any, seeds: int)
     negatives = corpus.negatives if recipe.metrics[0].startswith("sampled") else None
     results, descriptions = [], []
     for seed in range(seeds):
-        model, *seconds = _timed(trained, recipe, device, corpus.train, seed)
+        model = Recommender(**recipe.options, device=device, random_state=seed)
+        _, *seconds = _timed(model.fit, corpus.train, show_progress=False)
         results.append(
             SeedResult(evaluate(model, corpus.test, k=recipe.k, negatives=negatives), *seconds)
         )
@@ -161,7 +166,7 @@ def _epochs(
     held = validation.given(held_out, train, on_device(work.seen, device), np.random.default_rng(0))
     stepper.run(1)  # compiles
     work.batches = max(1, len(train) // RACE_BATCH_SIZE)
-    for epoch in range(1000):
+    for epoch in count():
         trainer.seed.fill_(epoch)
         order = trainer.examples.shuffled(epoch).long()
         work.pool = Batch(*trainer.draw(order)[:2])
@@ -177,11 +182,8 @@ def _race_rows(corpus: str, data: Interactions, device: torch.device, epochs: in
     train, held_out = split(data, method="random", test_size=0.1, random_state=0)
     names = ("torch_dense", "torch_sparse", "ncf_fast")
     # An epoch of each in turn, so that a drifting machine treats all alike.
-    rounds = list(
-        islice(
-            zip(*(_epochs(name, train, held_out, device) for name in names), strict=True), epochs
-        )
-    )
+    each = [_epochs(name, train, held_out, device) for name in names]
+    rounds = [list(map(next, each)) for _ in range(epochs)]
     curves = dict(zip(names, zip(*rounds, strict=True), strict=True))
     target = TARGET_SHARE * min(max(score for _, score in curves[name]) for name in names[:2])
     return [
@@ -202,16 +204,9 @@ def _tuned_in(path: str | None) -> dict[str, Any]:
 
 
 def run(arguments: Namespace) -> list[Row]:
-    quick, device = arguments.quick, device_of(arguments.device)
-    seeds = checked_count(
-        "seeds", (1 if quick else 3) if arguments.seeds is None else arguments.seeds, 100
-    )
-    everything = ["generated", "race/generated"] if quick else [""]
-    races = [f"race/{corpus}" for corpus in ("generated", "ml-1m")]
-    wanted = tuple(arguments.only or everything)
-    names = [name for name in (*RECIPES, *races) if name.startswith(wanted)]
-    if not names:
-        raise ValueError(f"--only takes the start of one of {', '.join([*RECIPES, *races])}")
+    device, seeds = device_of(arguments.device), seeds_of(arguments)
+    only = arguments.only or (["generated", "race/generated"] if arguments.quick else None)
+    names = measure.chosen([*RECIPES, "race/generated", "race/ml-1m"], only)
     tuned = _tuned_in(arguments.tuned)
     warm_up = planted_interactions(200, 100, 10)
     Recommender(device=device).fit(warm_up, show_progress=False)  # compiles

@@ -4,9 +4,8 @@
 a random fifth of the pairs, and ranks the whole catalog. Both give the model every item's tags.
 """
 
-import statistics
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, partial
 from importlib.util import find_spec
 from itertools import cycle, islice
@@ -18,7 +17,6 @@ import torch
 from scipy.sparse import csr_matrix, diags
 
 from ncf_fast import Features, Interactions, Recommender, evaluate, split
-from ncf_fast.common.limits import checked_count
 from ncf_fast.data import planted_interactions
 from ncf_fast.data.lists import Lists
 from ncf_fast.nn import INITIAL_STD
@@ -32,7 +30,7 @@ from ncf_fast.training.settings import device_of
 from ncf_fast.training.trainer import Trainer
 
 from . import measure
-from .accuracy import described
+from .accuracy import described, over_seeds, seeds_of
 from .rivals import matrix_of
 from .workload import zipf, zipf_lists
 
@@ -140,27 +138,17 @@ MODELS: dict[str, Callable[..., tuple[float, str]]] = {
 }
 
 
-def _recall_rows(names: list[str], root: Path, seeds: int, device: Any) -> Iterator[Row]:
-    for name in names:
-        corpus, protocol, model = name.split("/")
-        if corpus in FILES and not (root / FILES[corpus][0]).is_dir():
-            measure.note(f"skipped {name}: {FILES[corpus][0]} is not in {root}")
-            continue
-        if model == "lightfm" and not find_spec("lightfm"):
-            measure.note(f"skipped {name}: lightfm is not installed")
-            continue
-        trial = partial(MODELS[f"{protocol}/{model}"], task_of(corpus, protocol, root))
-        values, notes = zip(*(trial(seed, device) for seed in range(seeds)), strict=True)
-        measure.note(f"{name}: {', '.join(f'{value:.4f}' for value in values)}")
-        yield {
-            "name": name,
-            "metric": f"recall@{K}",
-            "value": statistics.mean(values),
-            "deviation": statistics.stdev(values) if seeds > 1 else None,
-            "lowest": min(values),
-            "seeds": seeds,
-            "note": "; or ".join(dict.fromkeys(notes)),
-        }
+def _recall_rows(name: str, root: Path, seeds: int, device: Any) -> list[Row]:
+    corpus, protocol, model = name.split("/")
+    if corpus in FILES and not (root / FILES[corpus][0]).is_dir():
+        measure.note(f"skipped {name}: {FILES[corpus][0]} is not in {root}")
+        return []
+    if model == "lightfm" and not find_spec("lightfm"):
+        measure.note(f"skipped {name}: lightfm is not installed")
+        return []
+    trial = partial(MODELS[f"{protocol}/{model}"], task_of(corpus, protocol, root))
+    values, notes = zip(*(trial(seed, device) for seed in range(seeds)), strict=True)
+    return [over_seeds(name, f"recall@{K}", values, "; or ".join(dict.fromkeys(notes)))]
 
 
 class StepCase(NamedTuple):
@@ -233,19 +221,13 @@ def _step_rows(name: str, case: StepCase, device: torch.device, quick: bool) -> 
 
 
 def run(arguments: Namespace) -> list[Row]:
-    quick, device = arguments.quick, device_of(arguments.device)
-    seeds = (1 if quick else 3) if arguments.seeds is None else arguments.seeds
-    checked_count("seeds", seeds, 100)
-    recalls = [
-        f"{corpus}/{model}" for corpus in (["generated"] if quick else FILES) for model in MODELS
-    ]
-    steps = QUICK_STEP_CASES if quick else STEP_CASES
-    wanted = tuple(arguments.only or [""])
-    if not any(name.startswith(wanted) for name in (*recalls, *steps)):
-        raise ValueError(f"--only takes the start of one of {', '.join([*recalls, *steps])}")
-    recalls = [name for name in recalls if name.startswith(wanted)]
-    rows = list(_recall_rows(recalls, arguments.data_dir, seeds, device))
-    for name, case in steps.items():
-        if name.startswith(wanted):
-            rows += _step_rows(name, case, device, quick)
+    quick, device, seeds = arguments.quick, device_of(arguments.device), seeds_of(arguments)
+    corpora, steps = (["generated"], QUICK_STEP_CASES) if quick else (list(FILES), STEP_CASES)
+    recalls = [f"{corpus}/{model}" for corpus in corpora for model in MODELS]
+    rows = []
+    for name in measure.chosen([*recalls, *steps], arguments.only):
+        if name in steps:
+            rows += _step_rows(name, steps[name], device, quick)
+        else:
+            rows += _recall_rows(name, arguments.data_dir, seeds, device)
     return rows

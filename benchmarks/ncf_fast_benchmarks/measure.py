@@ -11,7 +11,7 @@ import sys
 import time
 import warnings
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from functools import cache
@@ -29,6 +29,14 @@ WARM_UP_CALLS = 5  # a CUDA graph is recorded by the fourth, which must not set 
 
 def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+def chosen(names: Collection[str], starts: Sequence[str] | None) -> list[str]:
+    """The names that `--only` asks for."""
+    found = [name for name in names if name.startswith(tuple(starts or [""]))]
+    if not found:
+        raise ValueError(f"--only takes the start of one of {', '.join(names)}")
+    return found
 
 
 def settled_clock(device: torch.device) -> float:
@@ -111,11 +119,11 @@ def fresh_process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, context, torch.set_num_threads, count)
 
 
-def resident_bytes(field: str = "VmHWM") -> int | None:
-    """This process's peak memory, or with "VmRSS" its present one. Linux only."""
+def resident_bytes() -> int | None:
+    """This process's peak memory, on Linux. `getrusage` would count its parent's too."""
     with suppress(OSError):
         for line in Path("/proc/self/status").read_text().splitlines():
-            if line.startswith(field):
+            if line.startswith("VmHWM"):
                 return 1024 * int(line.split()[1])
     return None
 

@@ -3,7 +3,8 @@
 import tempfile
 import time
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,37 +26,21 @@ from .rank import Ranking
 from .shapes import SHAPES, TABLES, options_of
 from .workload import Case, Workload, zipf
 
-Rows = list[dict[str, Any]]
+Figures = Iterator[tuple[str, float, str]]  # a case, its value and the unit
 
 
-def _row(
-    measurement: str, case: str, value: float | None, unit: str, better: str = "lower"
-) -> dict[str, Any]:
-    return {
-        "measurement": measurement,
-        "case": case,
-        "value": value,
-        "unit": unit,
-        "better": better,
-    }
-
-
-def _gigabytes(size: float | None) -> float | None:
-    return None if size is None else size / 1e9
-
-
-def step_time(arguments: Namespace) -> Rows:
+def step_time(arguments: Namespace) -> Figures:
     device, sizes = device_of(arguments.device), (10**5, 10**6 if arguments.quick else 10**7)
     works = {f"{n:,} items": Workload(Case("paper", 10**5, n, device), 8192) for n in sizes}
     runs = {name: steppers.ncf_fast(work).run for name, work in works.items()}
     for name, work in works.items():
         runs[name](work.batches)  # until every page that the batches touch exists
     small, large = (timings := measure.interleaved(runs, device, arguments.quick)).values()
-    rows = [_row("step_time", name, 1e3 * timing.seconds, "ms") for name, timing in timings.items()]
-    return [*rows, _row("step_time", "large over small", large.seconds / small.seconds, "ratio")]
+    yield from ((name, 1e3 * timing.seconds, "ms") for name, timing in timings.items())
+    yield "large over small", large.seconds / small.seconds, "ratio"
 
 
-def training_memory(arguments: Namespace) -> Rows:
+def training_memory(arguments: Namespace) -> Figures:
     """A whole `fit` that validates and keeps its best weights, with the process's peak memory."""
     size, rng = 2 * 10**5 if arguments.quick else 10**7, np.random.default_rng(0)
     everyone = np.arange(size, dtype=np.int32)
@@ -63,11 +48,8 @@ def training_memory(arguments: Namespace) -> Rows:
         np.tile(everyone, 2), np.append(everyone, zipf(size, size, rng).astype(np.int32))
     )
     held = Interactions(everyone[:100], rng.integers(size, size=100))
-    options: dict[str, Any] = options_of(SHAPES["paper"]) | {
-        "optimizer": "rowwise_adagrad",
-        "negatives": 1,
-    }
-    model = Recommender(**options, epochs=2, device=arguments.device, random_state=0)
+    model = Recommender(**options_of(SHAPES["paper"]), device=arguments.device, random_state=0)
+    model.set_params(optimizer="rowwise_adagrad", negatives=1, epochs=2)
     if on_gpu := device_of(arguments.device).type == "cuda":
         torch.cuda.reset_peak_memory_stats()
     model.fit(data, validation=held, patience=1, show_progress=False)
@@ -75,20 +57,14 @@ def training_memory(arguments: Namespace) -> Rows:
     tables = 2 * model.module_.user_embedding.weight.nbytes
     held_bytes = data.user_rows.nbytes + data.item_rows.nbytes + 2 * data.user_ids.values.nbytes
     name = f"{size:,} x {size:,}"
-    return [
-        _row("training_memory", f"{name}, tables", tables / 1e9, "GB"),
-        _row("training_memory", f"{name}, data", held_bytes / 1e9, "GB"),
-        _row("training_memory", f"{name}, peak", _gigabytes(peak), "GB"),
-        _row(
-            "training_memory",
-            f"{name}, peak over tables and data",
-            peak and peak / (tables + held_bytes),
-            "ratio",
-        ),
-    ]
+    yield f"{name}, tables", tables / 1e9, "GB"
+    yield f"{name}, data", held_bytes / 1e9, "GB"
+    if peak is not None:
+        yield f"{name}, peak", peak / 1e9, "GB"
+        yield f"{name}, peak over tables and data", peak / (tables + held_bytes), "ratio"
 
 
-def spectral_start(arguments: Namespace) -> Rows:
+def spectral_start(arguments: Namespace) -> Figures:
     """The start and the smoothing of a default fit on a large catalog, beside one epoch."""
     size, rng = 2 * 10**4 if arguments.quick else 10**6, np.random.default_rng(0)
     everyone = np.arange(size)
@@ -109,12 +85,11 @@ def spectral_start(arguments: Namespace) -> Rows:
         ),
     }
     name = f"{size:,} x {size:,}, {len(data):,} pairs, {fitted.settings['factors']} factors"
-    rows = [_row("spectral_start", f"{name}, {part}", seconds[part], "s") for part in seconds]
-    ratio = seconds["the start"] / seconds["an epoch"]
-    return [*rows, _row("spectral_start", f"{name}, the start over an epoch", ratio, "ratio")]
+    yield from ((f"{name}, {part}", seconds[part], "s") for part in seconds)
+    yield f"{name}, the start over an epoch", seconds["the start"] / seconds["an epoch"], "ratio"
 
 
-def evaluation_memory(arguments: Namespace) -> Rows:
+def evaluation_memory(arguments: Namespace) -> Figures:
     name = "gowalla"
     if not arguments.quick and (corpus := corpora.load(name, arguments.data_dir)):
         train, test, _ = corpus
@@ -128,11 +103,9 @@ def evaluation_memory(arguments: Namespace) -> Rows:
         train, show_progress=False
     )
     seconds = measure.seconds(lambda: evaluate(model, test, k=20), device_of(arguments.device))
-    peak = _gigabytes(measure.resident_bytes())
-    return [
-        _row("evaluation_memory", f"{name}, peak", peak, "GB"),
-        _row("evaluation_memory", f"{name}, time", seconds, "s"),
-    ]
+    if peak := measure.resident_bytes():
+        yield f"{name}, peak", peak / 1e9, "GB"
+    yield f"{name}, time", seconds, "s"
 
 
 def _timed_read(path: Path) -> tuple[float, int | None]:
@@ -162,8 +135,8 @@ def _read_back(log: pa.Table, format: str, parts: int) -> tuple[float, int | Non
         return _in_fresh_process(_timed_read, path if parts == 1 else path.parent)
 
 
-def reading(arguments: Namespace) -> Rows:
-    most, rows, rng = 400_000 if arguments.quick else 10**7, [], np.random.default_rng(0)
+def reading(arguments: Namespace) -> Figures:
+    most, rng = 400_000 if arguments.quick else 10**7, np.random.default_rng(0)
     one, many = [("CSV", 1)], [("CSV", 1), ("CSV", 100), ("Parquet", 1), ("Parquet", 100)]
     cases = [(most // 4, "integer", one), (most // 2, "integer", one)]
     cases += [(most, "integer", many), (most, "text", one)]
@@ -172,14 +145,12 @@ def reading(arguments: Namespace) -> Rows:
         for format, parts in layouts:
             seconds, peak = _read_back(log, format, parts)
             name = f"{count:,} {format} rows, {kind} ids" + f", {parts} files" * (parts > 1)
-            rows += [
-                _row("reading", f"{name}, time", seconds, "s"),
-                _row("reading", f"{name}, peak", _gigabytes(peak), "GB"),
-            ]
-    return rows
+            yield f"{name}, time", seconds, "s"
+            if peak is not None:
+                yield f"{name}, peak", peak / 1e9, "GB"
 
 
-def threads(arguments: Namespace) -> Rows:
+def threads(arguments: Namespace) -> Figures:
     most, cpu = torch.get_num_threads(), torch.device("cpu")
     ranking = Ranking(Case("paper", *TABLES["ml-1m"], cpu), 10, arguments.quick)
     work = Workload(Case("mlperf", *TABLES["ml-1m"], cpu), 2048 if arguments.quick else 8192)
@@ -187,45 +158,37 @@ def threads(arguments: Namespace) -> Rows:
         "top-k, paper": measure.repeating(lambda: ranking.ncf_fast(len(ranking.users))),
         "training, mlperf": steppers.ncf_fast(work).run,
     }
-
-    def on(count: int, task: measure.Repeatable) -> measure.Repeatable:
-        def run(times: int) -> None:
-            torch.set_num_threads(count)
-            task(times)
-
-        return run
-
-    rows = []
     for name, task in tasks.items():
         task(1)
-        one, many = measure.interleaved(
-            {"one": on(1, task), "many": on(most, task)}, cpu, arguments.quick
-        ).values()
-        rows.append(
-            _row(
-                "threads", f"{name}, {most} over 1", one.seconds / many.seconds, "speedup", "higher"
-            )
-        )
-    return rows
+        runs = {"one": measure.on_one_thread(task), "many": task}
+        one, many = measure.interleaved(runs, cpu, arguments.quick).values()
+        yield f"{name}, {most} over 1", one.seconds / many.seconds, "speedup"
 
 
-MEASUREMENTS = (step_time, training_memory, spectral_start, evaluation_memory, reading, threads)
+MEASUREMENTS = {
+    each.__name__: each
+    for each in (step_time, training_memory, spectral_start, evaluation_memory, reading, threads)
+}
 
 
-def _in_fresh_process(function: Callable[[Any], Any], argument: Any) -> Any:
+def _in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
     with measure.fresh_process() as pool:
-        return pool.submit(function, argument).result()
+        return pool.submit(function, *arguments).result()
 
 
-def run(arguments: Namespace) -> Rows:
-    chosen = [m for m in MEASUREMENTS if m.__name__.startswith(tuple(arguments.only or [""]))]
-    if not chosen:
-        raise ValueError(f"--only takes {', '.join(m.__name__ for m in MEASUREMENTS)}")
-    rows: Rows = []
-    for measurement in chosen:
-        measure.note(measurement.__name__)
+def _rows(name: str, arguments: Namespace) -> list[dict[str, Any]]:
+    return [
+        {"measurement": name, "case": case, "value": value, "unit": unit}
+        | {"better": "higher" if unit == "speedup" else "lower"}
+        for case, value, unit in MEASUREMENTS[name](arguments)
+    ]
+
+
+def run(arguments: Namespace) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = []
+    for name in measure.chosen(MEASUREMENTS, arguments.only):
+        measure.note(name)
         # A quick run's peaks are mostly the libraries', so it saves the time of fresh processes.
-        rows += (
-            measurement(arguments) if arguments.quick else _in_fresh_process(measurement, arguments)
-        )
+        take = partial(_rows, name, arguments)
+        rows += take() if arguments.quick else _in_fresh_process(take)
     return rows
