@@ -1,24 +1,26 @@
-"""Fit, then recommend, under your own ids."""
+"""Fit, then recommend, under your own ids.
 
+A request reads the fitted model once, so one that `partial_fit` swaps in cannot mix with it.
+"""
+
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from ncf_fast_kernels.contract import Model
-
 from .common.limits import MAX_EPOCHS, checked_count, checked_switch
 from .common.locks import lock_of
 from .data import Features, Interactions
 from .data.interactions import as_interactions
-from .data.lists import Lists
-from .fitted import storage
-from .fitted.catalog import catalog_of, handed_out
-from .fitted.container import Place
+from .fitted import export, serving, storage
+from .fitted.cache import catalog_of, handed_out
 from .fitted.evaluation import evaluate
-from .fitted.record import Fitted, fitted_of
-from .fitted.serves import Serves
+from .fitted.record import HoldsFitted, fitted_of
+from .fitted.requests import Asked, history_of, list_of, rows_of
+from .fitted.serving import ManyLists, Ranked, Server
+from .fitted.storage import Place
 from .nn import NCF
 from .ops import dispatch
 from .options import OPTION_NAMES, Options, checked_values
@@ -39,7 +41,7 @@ def _check_no_target(y: object) -> None:
         raise TypeError("y must be None, since the pairs are the targets; validation= is a keyword")
 
 
-class Recommender(Options, Serves):
+class Recommender(Options, HoldsFitted):
     """MF, GMF, MLP or NeuMF on implicit feedback, under your own user and item ids.
 
     Each user and each item has a row of weights. Its GMF part is multiplied with the other's, and
@@ -249,6 +251,145 @@ class Recommender(Options, Serves):
             self._fitted = with_added_ids(fitted_of(self), "user", user_features)
         return self
 
+    def predict(self, users: Any, items: Any, *, unknown: str = "raise") -> np.ndarray:
+        """The logit of each (user, item) pair.
+
+        Args:
+            users: User ids, or one that goes with all of the items.
+            items: As many item ids, or one that goes with all of the users.
+            unknown: Unless this is "raise", a pair with an unknown id gets NaN.
+        """
+        return serving.pair_scores(fitted_of(self), users, items, unknown)
+
+    def recommend(
+        self,
+        user: Any,
+        k: int = 10,
+        *,
+        exclude_seen: bool = True,
+        items: Iterable[Any] | None = None,
+        exclude: Iterable[Any] | None = None,
+        unknown: str = "raise",
+        shortlist: int | None = None,
+    ) -> Ranked:
+        """A user's best item ids and their scores, best first.
+
+        Args:
+            user: The user's id.
+            k: The most items to return.
+            exclude_seen: Whether to leave out the user's training items.
+            items: Recommend only these.
+            exclude: Never recommend these.
+            unknown: What an id that training never saw does. "raise" is an error. "skip" leaves
+                it out, so such a user gets no items. "popular" gives them the most popular.
+            shortlist: Put only this many items through the tower: the best by the GMF part.
+        """
+        fitted = fitted_of(self)
+        server = Server(fitted, Asked(k, items, exclude, unknown, exclude_seen, shortlist))
+        (row,) = rows_of(fitted.user_ids, [user], "user", unknown)
+        return server.named(server.for_user(row, server.limits()))
+
+    def recommend_many(
+        self,
+        users: Iterable[Any] | None = None,
+        k: int = 10,
+        *,
+        exclude_seen: bool = True,
+        items: Iterable[Any] | Mapping[Any, Iterable[Any]] | None = None,
+        exclude: Iterable[Any] | Mapping[Any, Iterable[Any]] | None = None,
+        output: PathLike | None = None,
+        escape_formulas: bool = True,
+        unknown: str = "raise",
+        shortlist: int | None = None,
+    ) -> pd.DataFrame | None:
+        """Many users' lists, as a frame of user, item, rank and score.
+
+        Args:
+            users: User ids. None is every user.
+            k: The most items for each user.
+            exclude_seen: Whether to leave out each user's training items.
+            items: Recommend only these. A mapping gives users their own lists, and does not limit
+                those that it lacks.
+            exclude: Never recommend these. A mapping gives users their own lists.
+            output: A CSV, JSON-lines or Parquet file to stream the rows to, instead of returning.
+            escape_formulas: Whether to put ' before CSV text that a spreadsheet would run.
+            unknown: "raise", "skip" or "popular", as for `recommend`.
+            shortlist: Put only this many items through the tower: the best by the GMF part.
+        """
+        asked = Asked(k, items, exclude, unknown, exclude_seen, shortlist)
+        frames = ManyLists(fitted_of(self), users, asked)
+        if output is None:
+            return pd.concat(list(frames), ignore_index=True)
+        export.write_frames(frames, output, escape_formulas)
+        return None
+
+    def recommend_from_history(
+        self,
+        history: Iterable[Any] | Mapping[Any, float],
+        k: int = 10,
+        *,
+        exclude_seen: bool = True,
+        items: Iterable[Any] | None = None,
+        exclude: Iterable[Any] | None = None,
+        unknown: str = "raise",
+    ) -> Ranked:
+        """`recommend` for someone who was not in training. The model does not change.
+
+        Args:
+            history: The ids of the items that they liked, or a mapping from those to weights.
+                Unknown ones are left out.
+            k: The most items to return.
+            exclude_seen: Whether to leave out the items of the history.
+            items: Recommend only these.
+            exclude: Never recommend these.
+            unknown: As for `recommend`, where a history with no known item is an unknown user.
+        """
+        fitted = fitted_of(self)
+        server = Server(fitted, Asked(k, items, exclude, unknown))
+        liked = history_of(fitted.item_ids, history, unknown)
+        limits = server.limits()
+        if liked is None:
+            return server.named(server.for_stranger(limits))
+        if exclude_seen:
+            limits = limits.denying(list_of(liked.items, 0))
+        model = fold_in(fitted, liked.items, liked.weights)
+        return server.named(server.search(model, 0, k, limits))
+
+    def similar_items(
+        self,
+        item: Any,
+        k: int = 10,
+        *,
+        items: Iterable[Any] | None = None,
+        exclude: Iterable[Any] | None = None,
+        unknown: str = "raise",
+    ) -> Ranked:
+        """The ids of the other items that are most like this one, and their cosines with it.
+
+        Args:
+            item: The item's id.
+            k: The most items to return.
+            items: Return only these.
+            exclude: Never return these.
+            unknown: As for `recommend`, with `item` in the user's place.
+        """
+        fitted = fitted_of(self)
+        server = Server(fitted, Asked(k, items, exclude, unknown))
+        (row,) = rows_of(fitted.item_ids, [item], "item", unknown)
+        return server.named(server.for_item(row, server.limits()))
+
+    def user_vectors(self) -> np.ndarray:
+        """A float32 row for each of `user_ids_`, to search an index of `item_vectors` with.
+
+        The inner product of the two is the GMF part of the score, less the output bias. It ranks as
+        the model does unless the model has a trained tower.
+        """
+        return serving.vectors(fitted_of(self), of_users=True)
+
+    def item_vectors(self) -> np.ndarray:
+        """A float32 row for each of `item_ids_`, for an index that searches by inner product."""
+        return serving.vectors(fitted_of(self), of_users=False)
+
     def score(self, test: Data, y: None = None) -> float:
         """NDCG@10 over the whole catalog, by which scikit-learn's tools compare models.
 
@@ -266,9 +407,6 @@ class Recommender(Options, Serves):
         from sklearn.utils import Tags, TargetTags
 
         return Tags(estimator_type=None, target_tags=TargetTags(required=False))
-
-    def _folded_in(self, fitted: Fitted, history: Lists, weights: np.ndarray | None) -> Model:
-        return fold_in(fitted, history, weights)
 
     def save(self, path: Place) -> None:
         """Write the model, with its ids and options, as one safetensors file.

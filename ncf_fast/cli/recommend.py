@@ -13,9 +13,9 @@ import pandas as pd
 from ..data import Interactions, load_movielens_titles, read_titles
 from ..data.lists import seen_in
 from ..fitted import export
-from ..fitted.many import ManyLists
 from ..fitted.record import fitted_of
 from ..fitted.requests import Asked
+from ..fitted.serving import ManyLists
 from ..recommender import Recommender
 from .files import MOVIELENS, check_outputs
 

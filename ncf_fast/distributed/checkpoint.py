@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from ..common.files import check_writable, replacing, sync_folder
-from ..fitted import container, storage
+from ..fitted import storage
 from ..fitted.saved_settings import checked_settings
 from . import shards
 from .job import Job
@@ -141,4 +141,4 @@ def consolidate(folder: Path, output: Path) -> None:
         if not name.startswith("training.")
     }
     checkpoint.fill(tensors)
-    container.write(output, checkpoint.description | {"progress": None}, tensors)
+    storage.write(output, checkpoint.description | {"progress": None}, tensors)

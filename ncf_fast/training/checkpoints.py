@@ -11,7 +11,7 @@ import torch
 from ..common.messages import counted, logger
 from ..data import Interactions
 from ..data.interactions import rows_of
-from ..fitted import container, storage
+from ..fitted import storage
 from ..fitted.storage import Saved
 from ..options import Options, checked_values
 from .arguments import FitArguments, PathLike
@@ -63,7 +63,7 @@ def check_is_finished(path: PathLike, progress: Mapping[str, Any] | None) -> Non
 
 def check_can_replace(path: PathLike) -> None:
     if Path(path).is_file() and Path(path).stat().st_size:
-        check_is_finished(path, container.description_of(path).get("progress"))
+        check_is_finished(path, storage.description_of(path).get("progress"))
 
 
 def load_checkpoint(path: PathLike, data: Interactions, device: str) -> Saved | None:

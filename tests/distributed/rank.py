@@ -16,7 +16,7 @@ from ncf_fast.cli import torchrun
 from ncf_fast.cli.parser import build_parser
 from ncf_fast.distributed import checkpoint, shards
 from ncf_fast.distributed.job import joined
-from ncf_fast.fitted import container
+from ncf_fast.fitted import storage
 from ncf_fast.training.fit import Fit
 from ncf_fast.training.progress import Display
 
@@ -86,7 +86,7 @@ def memory(job, seen):
     with (
         after(checkpoint, "save", saved),
         after(checkpoint, "load", lambda *_: private.update(before=resident("RssAnon"))),
-        after(container, "write", written),
+        after(storage, "write", written),
     ):
         yield
 

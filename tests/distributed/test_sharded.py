@@ -11,7 +11,7 @@ import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from ncf_fast import Recommender
-from ncf_fast.fitted import container
+from ncf_fast.fitted import storage
 
 SEEDED = "--random-state 1 --epochs 2 --weight-decay 0"
 ADAGRAD = f"{SEEDED} --optimizer rowwise_adagrad"
@@ -114,12 +114,12 @@ def test_resuming_after_a_signal_or_a_torn_save(work, seen, broken, resumed):
 
 def take_the_released_state(checkpoint):
     """Replace the tensors of one process's checkpoint by those of the sharded fixture."""
-    description, own = container.read(checkpoint, newest_version=1)
+    description, own = storage.read(checkpoint, newest_version=1)
     merged = checkpoint.with_suffix(".pt")
     dcp_to_torch_save(next((FIXTURES / "format-1-sharded").glob("shards-*")), merged)
     released = torch.load(merged)
     assert released.keys() == own.keys()
-    container.write(checkpoint, description, released)
+    storage.write(checkpoint, description, released)
 
 
 def test_a_checkpoint_of_the_first_release_resumes(work, seen):

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import (
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ncf_fast import Features, Interactions, Recommender, evaluate, split
-from ncf_fast.fitted.catalog import catalog_of
+from ncf_fast.fitted.cache import catalog_of
 from ncf_fast.fitted.record import fitted_of
 from ncf_fast_kernels import cpu, reference
 

@@ -9,7 +9,7 @@ import torch
 from ncf_fast import Interactions, Recommender, evaluate
 from ncf_fast.data.lists import Lists
 from ncf_fast.fitted import evaluation
-from ncf_fast.fitted.negatives import drawn_outside
+from ncf_fast.fitted.evaluation import drawn_outside
 
 
 def scoring(item_scores, seen=None):

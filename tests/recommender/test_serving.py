@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from ncf_fast import Interactions, Recommender, UnknownIdError, evaluate
-from ncf_fast.fitted import many
+from ncf_fast.fitted import serving
 from ncf_fast.ops import dispatch, ranking
 from ncf_fast.training.loop import Run
 from ncf_fast_kernels.contract import KernelError
@@ -45,7 +45,7 @@ def test_allow_and_deny_lists_give_short_lists_with_no_filler(trained, user):
 def test_many_lists_are_the_single_ones_whatever_the_blocks(trained, tmp_path, monkeypatch, user):
     whole = trained.recommend_many(k=3)
     assert whole.query("user == @user")["item"].tolist() == trained.recommend(user, 3)[0].tolist()
-    monkeypatch.setattr(many, "BLOCK_ROWS", 100)
+    monkeypatch.setattr(serving, "BLOCK_ROWS", 100)
     monkeypatch.setattr(ranking, "CHUNK_FLOATS", 2000)
     for name, read in (
         ("a.csv", pd.read_csv),

@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 from ncf_fast import Interactions, Recommender
 from ncf_fast.common.files import check_writable
 from ncf_fast.data.write import check_table_output
-from ncf_fast.fitted import container
+from ncf_fast.fitted import storage
 from ncf_fast.fitted.record import fitted_of
 from ncf_fast.fitted.saved_settings import WITHOUT_THE_OPTION
 from ncf_fast.fitted.storage import FORMAT_VERSION
@@ -40,7 +40,7 @@ def rewrite(path, change):
         description = json.loads(file.metadata()["ncf_fast"])
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     change(description, tensors)
-    description["tensors"] = {name: container._checksum(tensor) for name, tensor in tensors.items()}
+    description["tensors"] = {name: storage._checksum(tensor) for name, tensor in tensors.items()}
     text = json.dumps(description)
     save_file(tensors, path, {"ncf_fast": text, "checksum": str(zlib.crc32(text.encode()))})
 
@@ -197,7 +197,7 @@ def test_a_foreign_safetensors_file_is_refused(path):
 STOPPED_SAVE = """
 import os, signal, sys
 from ncf_fast import Recommender
-from ncf_fast.fitted import container
+from ncf_fast.fitted import storage
 model = Recommender.load(sys.argv[1])
 print(*model.recommend(model.user_ids_[0])[0], flush=True)
 
@@ -205,7 +205,7 @@ def write_half_and_die(tensors, path, metadata):
     path.with_name(".tmpOfItsOwn").write_bytes(b"half")
     signal.raise_signal(int(sys.argv[2]))
 
-container.save_file = write_half_and_die
+storage.save_file = write_half_and_die
 model.save(sys.argv[1])
 """
 
@@ -255,7 +255,7 @@ def test_a_byte_stream_holds_what_a_file_does(trained, path):
     stream = io.BytesIO()
     trained.save(stream)
     stream.seek(0)
-    streamed, saved = (container.read(place, 1) for place in (stream, path))
+    streamed, saved = (storage.read(place, 1) for place in (stream, path))
     assert streamed[0] == saved[0]  # which has each tensor's checksum
     stream.seek(0)
     assert Recommender.load(stream).recommend_many().equals(trained.recommend_many())

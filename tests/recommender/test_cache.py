@@ -11,8 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ncf_fast import Features, Interactions, Recommender, nn, optim
-from ncf_fast.fitted import catalog, container, serves
+from ncf_fast import Features, Interactions, Recommender, nn, optim, recommender
+from ncf_fast.fitted import cache, storage
 from ncf_fast.fitted.record import fitted_of
 
 
@@ -20,9 +20,9 @@ from ncf_fast.fitted.record import fitted_of
 def screens(monkeypatch):
     """Treats a small model as a large one, and lists the screens that are made."""
     for name in ("LEAST_SCREENED", "LEAST_SAVED"):
-        monkeypatch.setattr(catalog, name, 1)
-    made, screen_of = [], catalog.screen_of
-    monkeypatch.setattr(catalog, "screen_of", lambda rows: made.append(1) or screen_of(rows))
+        monkeypatch.setattr(cache, name, 1)
+    made, screen_of = [], cache.screen_of
+    monkeypatch.setattr(cache, "screen_of", lambda rows: made.append(1) or screen_of(rows))
     return made
 
 
@@ -43,7 +43,7 @@ def test_one_screen_serves_all_requests_and_goes_with_its_model(model, screens):
     answers(model)
     assert len(screens) == 1
     assert len(pickle.dumps(model)) < size + 900 * 8
-    kept = weakref.ref(catalog.catalog_of(fitted_of(model).module))
+    kept = weakref.ref(cache.catalog_of(fitted_of(model).module))
     model.partial_fit(Interactions([0], [1000]), epochs=1)
     gc.collect()
     assert kept() is None
@@ -100,7 +100,7 @@ def test_a_mapped_model_shares_its_screen_outlives_its_file_and_trains(model, sc
         spans = [range(*(int(end, 16) for end in span.split("-"))) for span in spans]
         for address in (
             fitted.module.item_embedding.weight.data_ptr(),
-            catalog.catalog_of(fitted.module).screen.codes.data_ptr(),
+            cache.catalog_of(fitted.module).screen.codes.data_ptr(),
             fitted.seen.items.ctypes.data,
             served.item_ids_.ctypes.data,
         ):
@@ -114,7 +114,7 @@ def test_a_mapped_model_shares_its_screen_outlives_its_file_and_trains(model, sc
 
 
 def test_a_file_without_a_screen_gets_one_before_any_request(model, screens, tmp_path, monkeypatch):
-    monkeypatch.setattr(catalog, "LEAST_SAVED", 1 << 40)
+    monkeypatch.setattr(cache, "LEAST_SAVED", 1 << 40)
     model.save(tmp_path / "model")
     loaded = Recommender.load(tmp_path / "model", device="cpu")
     assert len(screens) == 1
@@ -131,9 +131,9 @@ def test_a_screen_that_is_damaged_or_of_another_shape_is_refused(model, tmp_path
     with pytest.raises(ValueError, match=r"screen\.codes fails its checksum"):
         Recommender.load(path)
     model.save(path)
-    description, _ = container.read(path, 1)
+    description, _ = storage.read(path, 1)
     tensors = load_file(path)
-    container.write(path, description, tensors | {"screen.codes": tensors["screen.codes"][1:]})
+    storage.write(path, description, tensors | {"screen.codes": tensors["screen.codes"][1:]})
     with pytest.raises(ValueError, match="codes must be"):
         Recommender.load(path, device="cpu")
 
@@ -145,7 +145,7 @@ def test_a_request_reads_the_fitted_model_once(model, monkeypatch):
         found, recommender._fitted = fitted_of(recommender), None
         return found
 
-    monkeypatch.setattr(serves, "fitted_of", then_swap)
+    monkeypatch.setattr(recommender, "fitted_of", then_swap)
     for call in (model.recommend, model.recommend_many, model.recommend_from_history):
         model._fitted = fitted
         assert len(call(1)) > 1
