@@ -15,11 +15,11 @@ from .common.locks import lock_of
 from .data import Features, Interactions
 from .data.interactions import as_interactions
 from .fitted import export, serving, storage
-from .fitted.cache import catalog_of, handed_out
+from .fitted.cache import cache_of, stop_caching
 from .fitted.evaluation import evaluate
 from .fitted.record import HoldsFitted, fitted_of
-from .fitted.requests import Asked, history_of, list_of, rows_of
-from .fitted.serving import ManyLists, Ranked, Server
+from .fitted.requests import RequestOptions, history_of, items_of, requested_rows
+from .fitted.serving import Ranker, RecommendationFrames, Recommendations
 from .fitted.storage import Place
 from .nn import NCF
 from .ops import dispatch
@@ -120,7 +120,7 @@ class Recommender(Options, HoldsFitted):
 
         Its weights may be changed, so from now on requests keep nothing and read them all anew.
         """
-        return handed_out(fitted_of(self).module)
+        return stop_caching(fitted_of(self).module)
 
     @property
     def user_ids_(self) -> np.ndarray:
@@ -271,7 +271,7 @@ class Recommender(Options, HoldsFitted):
         exclude: Iterable[Any] | None = None,
         unknown: str = "raise",
         shortlist: int | None = None,
-    ) -> Ranked:
+    ) -> Recommendations:
         """A user's best item ids and their scores, best first.
 
         Args:
@@ -285,9 +285,9 @@ class Recommender(Options, HoldsFitted):
             shortlist: Put only this many items through the tower: the best by the GMF part.
         """
         fitted = fitted_of(self)
-        server = Server(fitted, Asked(k, items, exclude, unknown, exclude_seen, shortlist))
-        (row,) = rows_of(fitted.user_ids, [user], "user", unknown)
-        return server.named(server.for_user(row, server.limits()))
+        ranker = Ranker(fitted, RequestOptions(k, items, exclude, unknown, exclude_seen, shortlist))
+        (row,) = requested_rows(fitted.user_ids, [user], "user", unknown)
+        return ranker.named(ranker.for_user(row, ranker.item_filter()))
 
     def recommend_many(
         self,
@@ -316,8 +316,8 @@ class Recommender(Options, HoldsFitted):
             unknown: "raise", "skip" or "popular", as for `recommend`.
             shortlist: Put only this many items through the tower: the best by the GMF part.
         """
-        asked = Asked(k, items, exclude, unknown, exclude_seen, shortlist)
-        frames = ManyLists(fitted_of(self), users, asked)
+        options = RequestOptions(k, items, exclude, unknown, exclude_seen, shortlist)
+        frames = RecommendationFrames(fitted_of(self), users, options)
         if output is None:
             return pd.concat(list(frames), ignore_index=True)
         export.write_frames(frames, output, escape_formulas)
@@ -332,7 +332,7 @@ class Recommender(Options, HoldsFitted):
         items: Iterable[Any] | None = None,
         exclude: Iterable[Any] | None = None,
         unknown: str = "raise",
-    ) -> Ranked:
+    ) -> Recommendations:
         """`recommend` for someone who was not in training. The model does not change.
 
         Args:
@@ -345,15 +345,15 @@ class Recommender(Options, HoldsFitted):
             unknown: As for `recommend`, where a history with no known item is an unknown user.
         """
         fitted = fitted_of(self)
-        server = Server(fitted, Asked(k, items, exclude, unknown))
+        ranker = Ranker(fitted, RequestOptions(k, items, exclude, unknown))
         liked = history_of(fitted.item_ids, history, unknown)
-        limits = server.limits()
+        limits = ranker.item_filter()
         if liked is None:
-            return server.named(server.for_stranger(limits))
+            return ranker.named(ranker.for_unknown_user(limits))
         if exclude_seen:
-            limits = limits.denying(list_of(liked.items, 0))
+            limits = limits.denying(items_of(liked.items, 0))
         model = fold_in(fitted, liked.items, liked.weights)
-        return server.named(server.search(model, 0, k, limits))
+        return ranker.named(ranker.search(model, 0, k, limits))
 
     def similar_items(
         self,
@@ -363,7 +363,7 @@ class Recommender(Options, HoldsFitted):
         items: Iterable[Any] | None = None,
         exclude: Iterable[Any] | None = None,
         unknown: str = "raise",
-    ) -> Ranked:
+    ) -> Recommendations:
         """The ids of the other items that are most like this one, and their cosines with it.
 
         Args:
@@ -374,9 +374,9 @@ class Recommender(Options, HoldsFitted):
             unknown: As for `recommend`, with `item` in the user's place.
         """
         fitted = fitted_of(self)
-        server = Server(fitted, Asked(k, items, exclude, unknown))
-        (row,) = rows_of(fitted.item_ids, [item], "item", unknown)
-        return server.named(server.for_item(row, server.limits()))
+        ranker = Ranker(fitted, RequestOptions(k, items, exclude, unknown))
+        (row,) = requested_rows(fitted.item_ids, [item], "item", unknown)
+        return ranker.named(ranker.for_item(row, ranker.item_filter()))
 
     def user_vectors(self) -> np.ndarray:
         """A float32 row for each of `user_ids_`, to search an index of `item_vectors` with.
@@ -451,7 +451,7 @@ class Recommender(Options, HoldsFitted):
         fitted.module.backend = options["backend"]
         if snapshot is not None:  # a run adds the ids that have no pairs only at its end
             fitted = with_cold_ids(fitted)
-        _ = catalog_of(fitted.module).screen  # made before any fork, so that workers share it
+        _ = cache_of(fitted.module).screen  # made before any fork, so that workers share it
         recommender = cls(**options)
         recommender._fitted = fitted
         return recommender

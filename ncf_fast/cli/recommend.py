@@ -14,8 +14,8 @@ from ..data import Interactions, load_movielens_titles, read_titles
 from ..data.lists import seen_in
 from ..fitted import export
 from ..fitted.record import fitted_of
-from ..fitted.requests import Asked
-from ..fitted.serving import ManyLists
+from ..fitted.requests import RequestOptions
+from ..fitted.serving import RecommendationFrames
 from ..recommender import Recommender
 from .files import MOVIELENS, check_outputs
 
@@ -52,8 +52,10 @@ def _frames(recommender: Recommender, arguments: Namespace) -> Iterable[pd.DataF
     shared["unknown"] = arguments.unknown
     if arguments.similar_items is None and arguments.from_history is None:
         users = arguments.user if arguments.users_file is None else _ids_in(arguments.users_file)
-        asked = Asked(k, **shared, exclude_seen=exclude_seen, shortlist=arguments.shortlist)
-        return ManyLists(fitted_of(recommender), users, asked)
+        options = RequestOptions(
+            k, **shared, exclude_seen=exclude_seen, shortlist=arguments.shortlist
+        )
+        return RecommendationFrames(fitted_of(recommender), users, options)
     if arguments.items_by_user or arguments.exclude_by_user or arguments.shortlist is not None:
         raise ValueError("lists by user and --shortlist need --user, --users-file or --all")
     if arguments.similar_items is not None:

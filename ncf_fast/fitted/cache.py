@@ -22,9 +22,9 @@ from ..ops import checks, dispatch, ranking
 from .record import Fitted
 
 # Of the items' weights: from how many a screen saves time, and from how many it is worth sharing.
-LEAST_SCREENED = 1 << 18
-LEAST_SAVED = 1 << 22
-FEWEST_FACTORS = 16
+MIN_SCREENED = 1 << 18
+MIN_SAVED = 1 << 22
+MIN_FACTORS = 16
 
 
 def _compared_rows(module: NCF) -> Tensor:
@@ -35,10 +35,10 @@ def _compared_rows(module: NCF) -> Tensor:
 
 def _is_worth_a_screen(rows: Tensor, least: int) -> bool:
     has_kernel = rows.dtype in (torch.float32, torch.bfloat16)
-    return has_kernel and rows.numel() >= least and rows.shape[1] >= FEWEST_FACTORS
+    return has_kernel and rows.numel() >= least and rows.shape[1] >= MIN_FACTORS
 
 
-class Catalog:
+class ModelCache:
     """The forms of a model that requests rank by. It must not refer to the module, its key."""
 
     def __init__(self, model: Model, *, may_screen: bool) -> None:
@@ -63,7 +63,7 @@ class Catalog:
     def screen(self) -> Screen | None:
         """It serves every model that has these items and no tower."""
         rows = self.model.item.parts[-1]
-        is_wanted = self.may_screen and _is_worth_a_screen(rows, LEAST_SCREENED)
+        is_wanted = self.may_screen and _is_worth_a_screen(rows, MIN_SCREENED)
         return screen_of(rows) if is_wanted else None
 
 
@@ -72,15 +72,15 @@ class Popularity(NamedTuple):
     order: np.ndarray  # item rows, the most popular first
 
 
-_CATALOGS: WeakKeyDictionary[NCF, Catalog] = WeakKeyDictionary()
+_CACHES: WeakKeyDictionary[NCF, ModelCache] = WeakKeyDictionary()
 _POPULARITY: WeakKeyDictionary[NCF, Popularity] = WeakKeyDictionary()
-_HANDED_OUT: WeakSet[NCF] = WeakSet()
+_UNCACHED: WeakSet[NCF] = WeakSet()
 
 
-def handed_out(module: NCF) -> NCF:
-    """The module, whose weights every later request will read anew."""
-    _HANDED_OUT.add(module)
-    _CATALOGS.pop(module, None)
+def stop_caching(module: NCF) -> NCF:
+    """Returns the module, whose weights every later request will read anew."""
+    _UNCACHED.add(module)
+    _CACHES.pop(module, None)
     return module
 
 
@@ -88,19 +88,19 @@ def _takes_a_screen(module: NCF) -> bool:
     return module.backend != "reference" and module.item_embedding.weight.is_cpu
 
 
-def catalog_of(module: NCF) -> Catalog:
+def cache_of(module: NCF) -> ModelCache:
     """Only a module's first request waits for the device to say whether its tower is in use."""
-    if (catalog := _CATALOGS.get(module)) is None:
+    if (cache := _CACHES.get(module)) is None:
         model = ranking.without_silent_tower(as_model(module))
-        if module in _HANDED_OUT:
-            return Catalog(model, may_screen=False)
-        catalog = _CATALOGS.setdefault(module, Catalog(model, may_screen=_takes_a_screen(module)))
-    if catalog.may_screen:
-        return catalog
+        if module in _UNCACHED:
+            return ModelCache(model, may_screen=False)
+        cache = _CACHES.setdefault(module, ModelCache(model, may_screen=_takes_a_screen(module)))
+    if cache.may_screen:
+        return cache
     # The other back ends follow torch's precision at the time of a call.
-    head = catalog.model.head
+    head = cache.model.head
     precision = dispatch.autocast_precision(head) or dispatch.matmul_precision(head)
-    return Catalog(catalog.model._replace(precision=precision), may_screen=False)
+    return ModelCache(cache.model._replace(precision=precision), may_screen=False)
 
 
 def popularity_of(fitted: Fitted) -> Popularity:
@@ -114,7 +114,7 @@ def popularity_of(fitted: Fitted) -> Popularity:
 def screen_to_save(module: NCF) -> dict[str, Tensor]:
     """A large catalog's screen goes into its file, through which all processes share one."""
     rows = _compared_rows(module)
-    return screen_of(rows)._asdict() if _is_worth_a_screen(rows, LEAST_SAVED) else {}
+    return screen_of(rows)._asdict() if _is_worth_a_screen(rows, MIN_SAVED) else {}
 
 
 def keep_saved_screen(module: NCF, tensors: Mapping[str, Tensor]) -> None:
@@ -122,4 +122,4 @@ def keep_saved_screen(module: NCF, tensors: Mapping[str, Tensor]) -> None:
     if tensors and _takes_a_screen(module):
         screen = Screen(**tensors)
         checks.check_screen(screen, *_compared_rows(module).shape)
-        catalog_of(module).screen = screen
+        cache_of(module).screen = screen

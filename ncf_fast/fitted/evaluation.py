@@ -20,8 +20,7 @@ from .record import Fitted, HoldsFitted, fitted_of
 from .scorer import Scorer
 from .serving import as_list
 
-# With this many times more to choose from than is drawn, few draws collide.
-ROOMY = 4
+REDRAW_RATIO = 4  # with this many free items for each one drawn, few draws collide
 BLOCK_NEGATIVES = 1 << 16  # which stay in the cache
 
 
@@ -38,14 +37,14 @@ def _distinct_below(limits: np.ndarray, count: int, rng: np.random.Generator) ->
     return numbers
 
 
-def drawn_outside(taken: Lists, num_items: int, count: int, rng: np.random.Generator) -> Lists:
+def draw_negatives(taken: Lists, num_items: int, count: int, rng: np.random.Generator) -> Lists:
     """For each list, `count` of the items that it lacks, or all of them if there are fewer."""
     free = num_items - taken.counts
     lengths = np.minimum(free, count)
     places = np.zeros((len(free), lengths.max()), np.int32)  # among a user's free items
-    is_roomy = free >= ROOMY * count
-    places[is_roomy] = _distinct_below(free[is_roomy], places.shape[1], rng)
-    for user in np.flatnonzero(~is_roomy):
+    can_redraw = free >= REDRAW_RATIO * count
+    places[can_redraw] = _distinct_below(free[can_redraw], places.shape[1], rng)
+    for user in np.flatnonzero(~can_redraw):
         chosen = rng.choice(free[user], lengths[user], replace=False, shuffle=False)
         places[user, : lengths[user]] = np.sort(chosen)
     drawn = Lists(
@@ -76,21 +75,21 @@ def held_out(
     test: Interactions,
     user_ids: Ids,
     item_ids: Ids,
-    masked: Lists,
+    mdistinct: Lists,
     among: np.ndarray | None = None,
 ) -> HeldOut:
-    """Known users' pairs that are not `masked`, or only those with item rows `among` these."""
+    """Known users' pairs that are not `mdistinct`, or only those with item rows `among` these."""
     users, items = rows_of(test, user_ids, item_ids)
     counted_pairs = users >= 0
     if not counted_pairs.any():
         raise ValueError("none of the held-out users occurs in the training data")
-    strangers = len(np.unique(test.user_rows[~counted_pairs]))
+    unknown_users = len(np.unique(test.user_rows[~counted_pairs]))
     if among is not None:
         counted_pairs &= np.isin(items, among)
         if not counted_pairs.any():
             raise ValueError("no held-out pair of a known user has one of the given items")
     users, items = users[counted_pairs], items[counted_pairs]
-    is_new = masked.find(users, items) < 0  # No list can hold the others, whatever the model.
+    is_new = mdistinct.find(users, items) < 0  # No list can hold the others, whatever the model.
     if not is_new.any():
         raise ValueError(
             "every held-out pair is also in the training data; hold some out with split, "
@@ -98,7 +97,7 @@ def held_out(
         )
     users, places, totals = np.unique(users[is_new], return_inverse=True, return_counts=True)
     items = items[is_new]
-    _warn("skipped %s that training never saw", strangers, "held-out user")
+    _warn("skipped %s that training never saw", unknown_users, "held-out user")
     unknown = np.count_nonzero(items < 0)
     _warn("%s with an item that training never saw: counted as missed", unknown, "held-out pair")
     repeated = "skipped %s also in the training data; evaluate counts those with exclude_seen=False"
@@ -107,15 +106,15 @@ def held_out(
 
 
 def _with_drawn_negatives(
-    test: HeldOut, masked: Lists, num_items: int, count: int, seed: int | None
+    test: HeldOut, mdistinct: Lists, num_items: int, count: int, seed: int | None
 ) -> Iterator[tuple[HeldOut, Lists]]:
     """A block of users at a time, so that memory does not grow with their number."""
     rng = np.random.default_rng(seed)
     step = max(1, BLOCK_NEGATIVES // min(count, num_items))
     for start in range(0, len(test.users), step):
         block = test.subset(np.arange(start, min(start + step, len(test.users))))
-        taken = masked.of_users(block.users).union(block.relevant)
-        yield block, drawn_outside(taken, num_items, count, rng)
+        taken = mdistinct.of_users(block.users).union(block.relevant)
+        yield block, draw_negatives(taken, num_items, count, rng)
 
 
 def _listed_negatives(fitted: Fitted, test: HeldOut, listed: Interactions) -> tuple[HeldOut, Lists]:
@@ -132,7 +131,7 @@ def _listed_negatives(fitted: Fitted, test: HeldOut, listed: Interactions) -> tu
     return test, Lists.of(places[usable], items[usable], len(test.users))
 
 
-def popularity(fitted: Fitted) -> Scorer:
+def popularity_scorer(fitted: Fitted) -> Scorer:
     """MF with one factor: 1 for every user, and each item's number of users."""
     counts = torch.from_numpy(np.bincount(fitted.seen.items, minlength=len(fitted.item_ids)))
     items = counts.to(fitted.module.item_embedding.weight.device, torch.float32)[:, None]
@@ -184,32 +183,32 @@ def evaluate(
         items: Rank only the items with these ids, such as new ones, and count only the held-out
             pairs that have one of them.
     """
-    asked = dict.fromkeys(k if isinstance(k, Iterable) else [k])  # each once, in the order given
-    ks = [checked_count("k", length, MAX_K) for length in asked]
+    distinct = dict.fromkeys(k if isinstance(k, Iterable) else [k])  # each once, in the order given
+    ks = [checked_count("k", length, MAX_K) for length in distinct]
     if not ks:
         raise ValueError("k must hold at least one cut-off")
     if items is not None and negatives is not None:
         raise ValueError("items and negatives both say what to rank among, so give only one")
     fitted = fitted_of(recommender)
-    masked = fitted.seen if exclude_seen else Lists.empty(len(fitted.user_ids))
+    mdistinct = fitted.seen if exclude_seen else Lists.empty(len(fitted.user_ids))
     among = None if items is None else np.unique(fitted.item_ids.rows(as_list(items), "item"))
-    held = held_out(test, fitted.user_ids, fitted.item_ids, masked, among)
+    held = held_out(test, fitted.user_ids, fitted.item_ids, mdistinct, among)
     scorers = {"": fitted.scorer()}
     if baseline:
-        scorers["popularity_"] = popularity(fitted)
+        scorers["popularity_"] = popularity_scorer(fitted)
 
     if isinstance(negatives, Interactions):
         return _sampled_means(scorers, [_listed_negatives(fitted, held, negatives)], ks)
     if negatives is not None:
         count = checked_count("negatives", negatives, MAX_NEGATIVES)
-        blocks = _with_drawn_negatives(held, masked, len(fitted.item_ids), count, random_state)
+        blocks = _with_drawn_negatives(held, mdistinct, len(fitted.item_ids), count, random_state)
         return _sampled_means(scorers, blocks, ks)
     device = scorers[""].model.head.device
     candidates = None if among is None else torch.from_numpy(among).to(device, torch.int64)
     results: dict[str, float] = {}
     for prefix, scorer in scorers.items():
         values = metrics.full_ranking(
-            scorer, held.users, masked, held.relevant, held.totals, ks, candidates
+            scorer, held.users, mdistinct, held.relevant, held.totals, ks, candidates
         )
         results |= {prefix + name: value for name, value in values.items()}
     return results

@@ -22,7 +22,7 @@ _COUNTS = ("count", "proportion")  # what `value_counts` names its result
 _REMEDY = f'pass {option("unknown", "skip")} or "popular" to go on'
 
 
-class Asked(NamedTuple):
+class RequestOptions(NamedTuple):
     """The arguments that requests share, as they were given."""
 
     k: int
@@ -39,14 +39,14 @@ class Asked(NamedTuple):
             checked_count("shortlist, which cannot be below k,", self.shortlist, MAX_K, self.k)
 
 
-def _is_lone(ids: Any) -> bool:
+def _is_single(ids: Any) -> bool:
     is_iterable = isinstance(ids, Iterable) and not isinstance(ids, str | bytes)
     return not is_iterable or getattr(ids, "ndim", 1) == 0
 
 
 def as_list(ids: Any) -> Any:
-    """A lone id is a list of one, and never a list of its characters."""
-    if _is_lone(ids):
+    """A single id is a list of one, and never a list of its characters."""
+    if _is_single(ids):
         return [ids]
     return ids if hasattr(ids, "__getitem__") and not isinstance(ids, Mapping) else list(ids)
 
@@ -65,7 +65,7 @@ def _check_values_are_ids(ids: Ids, given: Any) -> None:
         raise ValueError("a Series' ids could be its index or values; use .to_dict() or .tolist()")
 
 
-def rows_of(ids: Ids, wanted: Any, kind: str, unknown: str) -> np.ndarray:
+def requested_rows(ids: Ids, wanted: Any, kind: str, unknown: str) -> np.ndarray:
     """The row of each id in a list. An unknown one raises, or else is counted and has row -1."""
     _check_values_are_ids(ids, wanted)
     rows = ids.find(wanted)
@@ -82,9 +82,9 @@ def item_list(ids: Ids, given: Any, unknown: str) -> np.ndarray | None:
     """The known rows of an allow list or a deny list, ascending and distinct."""
     if given is None:
         return None
-    if isinstance(given, Mapping) and not all(map(_is_lone, given.values())):
+    if isinstance(given, Mapping) and not all(map(_is_single, given.values())):
         raise ValueError("only recommend_many takes a list for each user; pass one list of items")
-    rows = np.sort(rows_of(ids, as_list(given), "item", unknown))
+    rows = np.sort(requested_rows(ids, as_list(given), "item", unknown))
     return rows[np.diff(rows, prepend=-1) != 0]
 
 
@@ -96,28 +96,28 @@ class ListsByUser:
     ) -> None:
         given = {user: as_list(items) for user, items in given.items() if items is not None}
         if unknown == "raise":
-            rows_of(user_ids, list(given), "user", unknown)
-        asked, places = number_ids(users, "user ids")
-        owners = asked.find(list(given))
+            requested_rows(user_ids, list(given), "user", unknown)
+        requested, places = number_ids(users, "user ids")
+        owners = requested.find(list(given))
         lists = [items for items, owner in zip(given.values(), owners, strict=True) if owner >= 0]
         owners = owners[owners >= 0]
-        items = rows_of(item_ids, list(chain.from_iterable(lists)), "item", unknown)
+        items = requested_rows(item_ids, list(chain.from_iterable(lists)), "item", unknown)
         entries = np.repeat(owners, [len(each) for each in lists])
         # A spare list, which is empty, serves a user whose id is missing.
-        self.places = np.where(places < 0, len(asked), places)
-        self.lists = Lists.of(entries[items >= 0], items[items >= 0], len(asked) + 1)
+        self.places = np.where(places < 0, len(requested), places)
+        self.lists = Lists.of(entries[items >= 0], items[items >= 0], len(requested) + 1)
         self.has_list = np.isin(self.places, owners)
 
     def of_one(self, position: int) -> np.ndarray | None:
         if not self.has_list[position]:
             return None
-        return list_of(self.lists, self.places[position])
+        return items_of(self.lists, self.places[position])
 
     def of_many(self, positions: np.ndarray) -> Lists:
         return self.lists.of_users(self.places[positions])
 
 
-def list_of(lists: Lists, user: int) -> np.ndarray:
+def items_of(lists: Lists, user: int) -> np.ndarray:
     return lists.items[lists.offsets[user] : lists.offsets[user + 1]].astype(np.int64)
 
 

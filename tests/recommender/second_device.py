@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import (
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ncf_fast import Features, Interactions, Recommender, evaluate, split
-from ncf_fast.fitted.cache import catalog_of
+from ncf_fast.fitted.cache import cache_of
 from ncf_fast.fitted.record import fitted_of
 from ncf_fast_kernels import cpu, reference
 
@@ -153,7 +153,7 @@ def measure(device):
         model.recommend(1)
     report["waits_of_a_request"] = traffic.waits
     report["ranks_through_a_tower"] = bool(
-        catalog_of(fitted_of(model).module).model.architecture.hidden
+        cache_of(fitted_of(model).module).model.architecture.hidden
     )
 
     train, test = generated(200, 6)

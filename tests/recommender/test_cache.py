@@ -19,7 +19,7 @@ from ncf_fast.fitted.record import fitted_of
 @pytest.fixture
 def screens(monkeypatch):
     """Treats a small model as a large one, and lists the screens that are made."""
-    for name in ("LEAST_SCREENED", "LEAST_SAVED"):
+    for name in ("MIN_SCREENED", "MIN_SAVED"):
         monkeypatch.setattr(cache, name, 1)
     made, screen_of = [], cache.screen_of
     monkeypatch.setattr(cache, "screen_of", lambda rows: made.append(1) or screen_of(rows))
@@ -43,7 +43,7 @@ def test_one_screen_serves_all_requests_and_goes_with_its_model(model, screens):
     answers(model)
     assert len(screens) == 1
     assert len(pickle.dumps(model)) < size + 900 * 8
-    kept = weakref.ref(cache.catalog_of(fitted_of(model).module))
+    kept = weakref.ref(cache.cache_of(fitted_of(model).module))
     model.partial_fit(Interactions([0], [1000]), epochs=1)
     gc.collect()
     assert kept() is None
@@ -100,7 +100,7 @@ def test_a_mapped_model_shares_its_screen_outlives_its_file_and_trains(model, sc
         spans = [range(*(int(end, 16) for end in span.split("-"))) for span in spans]
         for address in (
             fitted.module.item_embedding.weight.data_ptr(),
-            cache.catalog_of(fitted.module).screen.codes.data_ptr(),
+            cache.cache_of(fitted.module).screen.codes.data_ptr(),
             fitted.seen.items.ctypes.data,
             served.item_ids_.ctypes.data,
         ):
@@ -114,7 +114,7 @@ def test_a_mapped_model_shares_its_screen_outlives_its_file_and_trains(model, sc
 
 
 def test_a_file_without_a_screen_gets_one_before_any_request(model, screens, tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "LEAST_SAVED", 1 << 40)
+    monkeypatch.setattr(cache, "MIN_SAVED", 1 << 40)
     model.save(tmp_path / "model")
     loaded = Recommender.load(tmp_path / "model", device="cpu")
     assert len(screens) == 1

@@ -9,7 +9,7 @@ import torch
 from ncf_fast import Interactions, Recommender, evaluate
 from ncf_fast.data.lists import Lists
 from ncf_fast.fitted import evaluation
-from ncf_fast.fitted.evaluation import drawn_outside
+from ncf_fast.fitted.evaluation import draw_negatives
 
 
 def scoring(item_scores, seen=None):
@@ -125,7 +125,7 @@ def test_sampled_negatives_follow_the_seed(trained, halves):
 def test_drawn_negatives_are_distinct_unseen_and_equally_likely(count):
     users, seen = 4000, np.array([0, 1, 7, 19], np.int32)
     taken = Lists(4 * np.arange(users + 1), np.tile(seen, users))
-    drawn = drawn_outside(taken, 20, count, np.random.default_rng(0))
+    drawn = draw_negatives(taken, 20, count, np.random.default_rng(0))
     assert drawn.fits(users, 20)
     assert (drawn.counts == min(count, 16)).all()
     shares = np.bincount(drawn.items, minlength=20) / users

@@ -65,7 +65,7 @@ def test_skip_leaves_unknown_ids_out_and_counts_them(shop, caplog):
         np.testing.assert_array_equal(scores, [shop.predict(0, 101)[0], np.nan, np.nan])
 
 
-def test_popular_gives_a_stranger_the_allowed_items_with_the_most_users(shop):
+def test_popular_gives_an_unknown_user_the_allowed_items_with_the_most_users(shop):
     options = {"k": 3, "exclude": [101, 999], "unknown": "popular"}
     for items, scores in (
         shop.recommend("guest", **options),
