@@ -18,7 +18,7 @@ from .fitted import export, serving, storage
 from .fitted.cache import cache_of, stop_caching
 from .fitted.evaluation import evaluate
 from .fitted.record import HoldsFitted, fitted_of
-from .fitted.requests import RequestOptions, history_of, items_of, requested_rows
+from .fitted.requests import RequestOptions
 from .fitted.serving import Ranker, RecommendationFrames, Recommendations
 from .fitted.storage import Place
 from .nn import NCF
@@ -284,10 +284,8 @@ class Recommender(Options, HoldsFitted):
                 it out, so such a user gets no items. "popular" gives them the most popular.
             shortlist: Put only this many items through the tower: the best by the GMF part.
         """
-        fitted = fitted_of(self)
-        ranker = Ranker(fitted, RequestOptions(k, items, exclude, unknown, exclude_seen, shortlist))
-        (row,) = requested_rows(fitted.user_ids, [user], "user", unknown)
-        return ranker.named(ranker.for_user(row, ranker.item_filter()))
+        options = RequestOptions(k, items, exclude, unknown, exclude_seen, shortlist)
+        return Ranker(fitted_of(self), options).recommend(user)
 
     def recommend_many(
         self,
@@ -344,16 +342,8 @@ class Recommender(Options, HoldsFitted):
             exclude: Never recommend these.
             unknown: As for `recommend`, where a history with no known item is an unknown user.
         """
-        fitted = fitted_of(self)
-        ranker = Ranker(fitted, RequestOptions(k, items, exclude, unknown))
-        liked = history_of(fitted.item_ids, history, unknown)
-        limits = ranker.item_filter()
-        if liked is None:
-            return ranker.named(ranker.for_unknown_user(limits))
-        if exclude_seen:
-            limits = limits.denying(items_of(liked.items, 0))
-        model = fold_in(fitted, liked.items, liked.weights)
-        return ranker.named(ranker.search(model, 0, k, limits))
+        options = RequestOptions(k, items, exclude, unknown, exclude_seen)
+        return Ranker(fitted_of(self), options).recommend_from_history(history, fold_in)
 
     def similar_items(
         self,
@@ -373,10 +363,8 @@ class Recommender(Options, HoldsFitted):
             exclude: Never return these.
             unknown: As for `recommend`, with `item` in the user's place.
         """
-        fitted = fitted_of(self)
-        ranker = Ranker(fitted, RequestOptions(k, items, exclude, unknown))
-        (row,) = requested_rows(fitted.item_ids, [item], "item", unknown)
-        return ranker.named(ranker.for_item(row, ranker.item_filter()))
+        options = RequestOptions(k, items, exclude, unknown)
+        return Ranker(fitted_of(self), options).similar_items(item)
 
     def user_vectors(self) -> np.ndarray:
         """A float32 row for each of `user_ids_`, to search an index of `item_vectors` with.

@@ -1,6 +1,6 @@
 """Answer requests under the user's own ids: for one user, or for many as frames."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from .requests import (
     ListsByUser,
     RequestOptions,
     as_list,
+    history_of,
     item_list,
     items_of,
     requested_rows,
@@ -30,6 +31,8 @@ from .scorer import Scorer
 
 Recommendations = tuple[np.ndarray, np.ndarray]  # item ids and their scores, best first
 TopK = tuple[np.ndarray, np.ndarray]  # scores and item rows, best first
+FoldIn = Callable[[Fitted, Lists, np.ndarray | None], Model]  # `training.fold_in`, a layer above
+
 BLOCK_ROWS = 1 << 18  # of recommendations at a time
 GPU_BLOCK_ROWS = 1 << 22  # thousands of users even for lists of a thousand items
 MIN_BATCH_USERS = 8  # users who repay laying the items out for all of them
@@ -59,12 +62,34 @@ class Ranker:
         if options.shortlist is not None and self.cache.model.architecture.hidden:
             self.gmf_part = self.cache.gmf_part
 
-    def item_filter(self) -> ItemFilter:
+    def recommend(self, user: Any) -> Recommendations:
+        (row,) = requested_rows(self.fitted.user_ids, [user], "user", self.options.unknown)
+        return self._with_ids(self.for_user(row, self._item_filter()))
+
+    def recommend_from_history(self, history: Any, fold_in: FoldIn) -> Recommendations:
+        liked = history_of(self.fitted.item_ids, history, self.options.unknown)
+        item_filter = self._item_filter()
+        if liked is None:
+            return self._with_ids(self.for_unknown_user(item_filter))
+        if self.options.exclude_seen:
+            item_filter = item_filter.denying(items_of(liked.items, 0))
+        model = fold_in(self.fitted, liked.items, liked.weights)
+        return self._with_ids(self.search(model, 0, self.options.k, item_filter))
+
+    def similar_items(self, item: Any) -> Recommendations:
+        (row,) = requested_rows(self.fitted.item_ids, [item], "item", self.options.unknown)
+        item_filter = self._item_filter()
+        if row < 0:
+            return self._with_ids(self.for_unknown_user(item_filter))
+        others = item_filter.denying(np.array([row], np.int64))
+        return self._with_ids(self.search(self.cache.similarity, row, self.options.k, others))
+
+    def _item_filter(self) -> ItemFilter:
         ids, options = self.fitted.item_ids, self.options
         allowed = item_list(ids, options.items, options.unknown)
         return ItemFilter(allowed, item_list(ids, options.exclude, options.unknown))
 
-    def named(self, best: TopK) -> Recommendations:
+    def _with_ids(self, best: TopK) -> Recommendations:
         scores, rows = best
         return self.fitted.item_ids.take(rows), scores
 
@@ -88,20 +113,15 @@ class Ranker:
             item_filter = ItemFilter(np.sort(shortlist), None)
         return self.search(self.cache.model, row, self.options.k, item_filter)
 
-    def for_item(self, row: int, item_filter: ItemFilter) -> TopK:
-        if row < 0:
-            return self.for_unknown_user(item_filter)
-        others = item_filter.denying(np.array([row], np.int64))
-        return self.search(self.cache.similarity, row, self.options.k, others)
-
     def for_unknown_user(self, item_filter: ItemFilter) -> TopK:
         """Nothing, or under "popular" the items with the most users, which are their scores."""
         if self.options.unknown != "popular":
             return np.empty(0, np.float32), NO_ROWS
         users, order = popularity_of(self.fitted)
-        denied = NO_ROWS if item_filter.denied is None else item_filter.denied
-        if item_filter.allowed is not None:
-            order = item_filter.allowed[np.argsort(-users[item_filter.allowed], kind="stable")]
+        allowed, denied = item_filter
+        if allowed is not None:
+            order = allowed[np.argsort(-users[allowed], kind="stable")]
+        denied = NO_ROWS if denied is None else denied
         rows = order[: self.options.k + len(denied)].astype(np.int64)
         rows = rows[~np.isin(rows, denied)][: self.options.k]
         return users[rows], rows
@@ -151,6 +171,7 @@ class RecommendationFrames:
     def __init__(self, fitted: Fitted, users: Any, options: RequestOptions) -> None:
         self.ranker = Ranker(fitted, options)
         self.fitted = fitted
+        self.model = self.ranker.cache.model
         self.rows, self.labels = _users(fitted.user_ids, users, options.unknown)
         allowed, self.allowed_by_user = self._shared_or_by_user(options.items)
         denied, self.denied_by_user = self._shared_or_by_user(options.exclude)
@@ -164,7 +185,7 @@ class RecommendationFrames:
         return item_list(fitted.item_ids, given, unknown), None
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
-        rows = BLOCK_ROWS if self.ranker.cache.model.head.is_cpu else GPU_BLOCK_ROWS
+        rows = BLOCK_ROWS if self.model.head.is_cpu else GPU_BLOCK_ROWS
         step = max(1, rows // self.length)
         for start in range(0, max(len(self.rows), 1), step):
             yield self._frame(np.arange(start, min(start + step, len(self.rows))))
@@ -182,10 +203,10 @@ class RecommendationFrames:
         batched = (self.rows[positions] >= 0) & (self.ranker.gmf_part is None)
         if self.allowed_by_user is not None:
             batched &= ~self.allowed_by_user.has_list[positions]
-        is_worth_it = batched.sum() >= MIN_BATCH_USERS or not self.ranker.cache.model.head.is_cpu
+        is_worth_it = batched.sum() >= MIN_BATCH_USERS or not self.model.head.is_cpu
         return batched & is_worth_it
 
-    def _rank_batch(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _rank_batch(self, positions: np.ndarray) -> TopK:
         rows = self.rows[positions]
         masked: Lists | None = None
         if self.ranker.options.exclude_seen:
@@ -193,11 +214,11 @@ class RecommendationFrames:
         if self.denied_by_user is not None:
             denied = self.denied_by_user.of_many(positions)
             masked = denied if masked is None else masked.union(denied)
-        scorer = Scorer(self.ranker.cache.model, self.fitted.module.backend)
+        scorer = Scorer(self.model, self.fitted.module.backend)
         return scorer.top_k_within(rows, self.length, masked, *self.shared)
 
     def _frame(self, positions: np.ndarray) -> pd.DataFrame:
-        dtype = np.dtype(f"f{self.ranker.cache.model.head.itemsize}")
+        dtype = np.dtype(f"f{self.model.head.itemsize}")
         scores = np.zeros((len(positions), self.length), dtype)
         items = np.full(scores.shape, -1)
         batched = self._is_batched(positions)

@@ -6,11 +6,10 @@ import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -29,12 +28,24 @@ from .saved_settings import checked_options, checked_settings
 from .tags import Tags
 
 Place = str | os.PathLike[str] | IO[bytes]
-Built = TypeVar("Built")
 
-MOST_WRITTEN_AT_ONCE = 1 << 24
-_KEY = "ncf_fast"
 FORMAT_VERSION = 2
 WITHOUT_TAGS_VERSION = 1  # all that a model without features needs, so older releases open it
+MOST_WRITTEN_AT_ONCE = 1 << 24
+_KEY = "ncf_fast"
+
+
+class Snapshot(NamedTuple):
+    """What a checkpoint holds beyond a model."""
+
+    progress: dict[str, Any]
+    tensors: Mapping[str, Tensor]
+
+
+class Saved(NamedTuple):
+    fitted: Fitted
+    options: dict[str, Any]
+    snapshot: Snapshot | None = None
 
 
 def _check_is_place(place: Place, method: str) -> None:
@@ -94,9 +105,7 @@ def _name_to_open(place: Place, mmap: bool) -> Iterator[str]:
                 yield copy.name
 
 
-def read(
-    place: Place, newest_version: int, mmap: bool = False
-) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def read(place: Place, mmap: bool = False) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Mapped tensors share their pages between processes, and a write changes a private one."""
     backend = "mmap" if mmap else "pread"
     with _name_to_open(place, mmap) as name, safe_open(name, "pt", backend=backend) as file:
@@ -105,10 +114,10 @@ def read(
     if _KEY not in metadata:
         raise ValueError("it is a safetensors file, but not an ncf_fast model")
     description = json.loads(metadata[_KEY])
-    if description["version"] not in range(1, newest_version + 1):
+    if description["version"] not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
             f"it has format version {description['version']}, and this release reads "
-            f"up to version {newest_version}; upgrade ncf_fast"
+            f"up to version {FORMAT_VERSION}; upgrade ncf_fast"
         )
     if metadata.get("checksum") != str(zlib.crc32(metadata[_KEY].encode())):
         raise ValueError("its description fails its checksum, so the file was altered")
@@ -125,39 +134,6 @@ def description_of(path: str | os.PathLike[str]) -> dict[str, Any]:
             return json.loads((file.metadata() or {})[_KEY])
     except (SafetensorError, KeyError, ValueError):
         return {}
-
-
-def _built(
-    place: Place,
-    newest_version: int,
-    build: Callable[[dict[str, Any], dict[str, Tensor]], Built],
-    mmap: bool,
-) -> Built:
-    """What `build` makes of the file's contents. Whatever is wrong with them is a ValueError."""
-    _check_is_place(place, "read")
-    try:
-        return build(*read(place, newest_version, mmap))
-    except SafetensorError as error:
-        reason = f"it is truncated, or not a safetensors file ({error})"
-    except (KeyError, TypeError, json.JSONDecodeError) as error:
-        reason = f"its description is damaged ({type(error).__name__}: {error})"
-    except ValueError as error:
-        reason = str(error)
-    name = place if isinstance(place, str | os.PathLike) else "in the stream"
-    raise ValueError(f"cannot load the model {name}: {reason}")
-
-
-class Snapshot(NamedTuple):
-    """What a checkpoint holds beyond a model."""
-
-    progress: dict[str, Any]
-    tensors: Mapping[str, Tensor]
-
-
-class Saved(NamedTuple):
-    fitted: Fitted
-    options: dict[str, Any]
-    snapshot: Snapshot | None = None
 
 
 def _prefixed(prefix: str, values: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -206,11 +182,11 @@ def contents(saved: Saved) -> tuple[dict[str, Any], dict[str, Tensor]]:
     )
 
 
-def save(path: Place, saved: Saved) -> None:
+def save(place: Place, saved: Saved) -> None:
     description, tensors = contents(saved)
     if saved.snapshot is None:
         tensors |= _prefixed("screen", cache.screen_to_save(saved.fitted.module))
-    write(path, description, tensors)
+    write(place, description, tensors)
 
 
 def _checked_history(history: Any) -> list[dict[str, Any]]:
@@ -282,6 +258,16 @@ def _rebuild(
     return Saved(fitted, options, snapshot)
 
 
-def load(path: Place, device: torch.device, *, mmap: bool = False) -> Saved:
-    """Everything is checked before a kernel can see it."""
-    return _built(path, FORMAT_VERSION, partial(_rebuild, device=device), mmap)
+def load(place: Place, device: torch.device, *, mmap: bool = False) -> Saved:
+    """Everything is checked before a kernel can see it, and whatever is wrong is a ValueError."""
+    _check_is_place(place, "read")
+    try:
+        return _rebuild(*read(place, mmap), device)
+    except SafetensorError as error:
+        reason = f"it is truncated, or not a safetensors file ({error})"
+    except (KeyError, TypeError, json.JSONDecodeError) as error:
+        reason = f"its description is damaged ({type(error).__name__}: {error})"
+    except ValueError as error:
+        reason = str(error)
+    name = place if isinstance(place, str | os.PathLike) else "in the stream"
+    raise ValueError(f"cannot load the model {name}: {reason}")

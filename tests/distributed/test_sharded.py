@@ -114,7 +114,7 @@ def test_resuming_after_a_signal_or_a_torn_save(work, seen, broken, resumed):
 
 def take_the_released_state(checkpoint):
     """Replace the tensors of one process's checkpoint by those of the sharded fixture."""
-    description, own = storage.read(checkpoint, newest_version=1)
+    description, own = storage.read(checkpoint)
     merged = checkpoint.with_suffix(".pt")
     dcp_to_torch_save(next((FIXTURES / "format-1-sharded").glob("shards-*")), merged)
     released = torch.load(merged)

@@ -131,7 +131,7 @@ def test_a_screen_that_is_damaged_or_of_another_shape_is_refused(model, tmp_path
     with pytest.raises(ValueError, match=r"screen\.codes fails its checksum"):
         Recommender.load(path)
     model.save(path)
-    description, _ = storage.read(path, 1)
+    description, _ = storage.read(path)
     tensors = load_file(path)
     storage.write(path, description, tensors | {"screen.codes": tensors["screen.codes"][1:]})
     with pytest.raises(ValueError, match="codes must be"):

@@ -255,7 +255,7 @@ def test_a_byte_stream_holds_what_a_file_does(trained, path):
     stream = io.BytesIO()
     trained.save(stream)
     stream.seek(0)
-    streamed, saved = (storage.read(place, 1) for place in (stream, path))
+    streamed, saved = (storage.read(place) for place in (stream, path))
     assert streamed[0] == saved[0]  # which has each tensor's checksum
     stream.seek(0)
     assert Recommender.load(stream).recommend_many().equals(trained.recommend_many())
