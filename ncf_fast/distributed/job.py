@@ -1,10 +1,11 @@
-"""The processes that torchrun started, and what their hosts tell each other."""
+"""The processes that torchrun started, and what they agree on before a fit."""
 
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -12,7 +13,13 @@ import torch
 import torch.distributed as dist
 
 from ..common.messages import logger
-from ..training.settings import device_of
+from ..data import Interactions
+from ..options import Options, checked_values
+from ..training import memory
+from ..training.checkpoints import fingerprint
+from ..training.defaults import resolve
+from ..training.recipe import sizes_of
+from ..training.settings import Settings, device_of
 
 T = TypeVar("T")
 TIMEOUT = timedelta(hours=1)  # ranks wait this long while rank 0 validates or writes
@@ -97,3 +104,36 @@ def joined(device: str | None) -> Iterator[Job]:
             raise ConnectionError(f"rank {rank} lost contact with another rank: {reason}") from None
         raise
     dist.destroy_process_group()
+
+
+def agreed_settings(job: Job, options: Options, data: Interactions) -> Settings:
+    """Settings that differ between the ranks only in their device."""
+    settings = resolve(options, sizes_of(data))
+    if settings.architecture.batch_norm:
+        raise ValueError(
+            "--batch-norm does not work under torchrun: each rank sees only a part of a batch"
+        )
+    about_data = data.num_users, data.num_items, fingerprint(data)
+    job.check_same(about_data, "the ranks read different data")
+    job.check_same(checked_values(options), "the ranks were given different options")
+    seed = job.once(lambda: settings.random_state)
+    return replace(settings, random_state=seed, device=str(job.device))
+
+
+def check_memory(
+    job: Job,
+    settings: Settings,
+    data: Interactions,
+    shards: int,
+    tags: Sequence[memory.TagSizes] = (),
+) -> None:
+    processes = job.local_size if job.device.type == "cpu" else 1  # each GPU has one rank
+    memory.check_fits(
+        settings,
+        data.num_users,
+        data.num_items,
+        len(data),
+        shards=shards,
+        processes=processes,
+        tags=tags,
+    )

@@ -21,8 +21,7 @@ from ..training.pooling import BothTagRows
 from ..training.processes import OneProcess, T
 from ..training.settings import Settings
 from ..training.trainer import ITEM_TABLE, USER_TABLE, Trainer
-from .agreement import agreed_settings, check_memory
-from .job import Job
+from .job import Job, agreed_settings, check_memory
 from .rank_trainer import RankTrainer
 
 

@@ -29,8 +29,7 @@ from ..training.progress import Display
 from ..training.schedule import EPOCHS_WITHOUT_VALIDATION
 from ..training.settings import Settings
 from . import checkpoint
-from .agreement import agreed_settings, check_memory
-from .job import Job
+from .job import Job, agreed_settings, check_memory
 from .rank_trainer import RankTrainer
 
 # What TorchRec's fused optimizers do as ours do, and what needs no whole table in one place. The
