@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 
-from ..common.messages import logger
+from ..common.messages import first_line, logger
 from .parser import build_parser
 
 
@@ -47,7 +47,7 @@ def run_command(command: Callable[[], int | None]) -> int:
     except RuntimeError as error:
         if type(error).__name__ != "OutOfMemoryError":  # torch's, which --help must not import
             raise
-        print("error:", str(error).partition("\n")[0], file=sys.stderr)
+        print("error:", first_line(error), file=sys.stderr)
         return 1
     return status
 

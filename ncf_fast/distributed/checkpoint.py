@@ -70,7 +70,7 @@ def save(folder: Path, description: dict[str, Any], tensors: dict[str, Tensor], 
         own = shards.write(new_set / f"rank-{job.rank}.bin", tensors, job.is_leader)
     except OSError as error:
         raise OSError(f"cannot write {folder}: {error.strerror}") from None
-    by_rank = job.from_all(own)
+    by_rank = job.all_gather(own)
 
     def commit() -> None:
         stored = {

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from ..common.messages import logger
+from ..common.messages import first_line, logger
 from ..data import Interactions
 from ..options import Options, checked_values
 from ..training import memory
@@ -33,7 +33,7 @@ class Job:
         self.size = dist.get_world_size()
         self.local_size = int(os.environ["LOCAL_WORLD_SIZE"])
         self.is_leader = self.rank == 0
-        # Always gloo, so that a word between hosts never waits for a GPU.
+        # Always gloo, so that a message between hosts never waits for a GPU.
         self.hosts = dist.new_group(backend="gloo", timeout=TIMEOUT)
 
     def once(self, compute: Callable[[], T]) -> T:
@@ -42,7 +42,7 @@ class Job:
         dist.broadcast_object_list(box, 0, self.hosts)
         return box[0]
 
-    def from_all(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         values = [value] * self.size
         dist.all_gather_object(values, value, self.hosts)
         return values
@@ -100,7 +100,7 @@ def joined(device: str | None) -> Iterator[Job]:
         raise
     except RuntimeError as error:
         if isinstance(error, dist.DistError) or "gloo" in str(error):  # gloo has no error class
-            reason = str(error).partition("\n")[0]
+            reason = first_line(error)
             raise ConnectionError(f"rank {rank} lost contact with another rank: {reason}") from None
         raise
     dist.destroy_process_group()

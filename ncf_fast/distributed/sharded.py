@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ncf_fast_kernels.contract import Batch, Gradients, Table
 
-from ..common.messages import logger
+from ..common.messages import first_line, logger
 from ..data import Interactions
 from ..data.lists import seen_in
 from ..fitted import storage
@@ -55,9 +55,8 @@ def check_can_shard(options: Options) -> None:
     try:
         import_module(".tables", __package__)
     except (ImportError, OSError) as error:
-        reason = str(error).partition("\n")[0]
         raise ValueError(
-            f"--shard-tables needs TorchRec (the extra ncf-fast[shard]): {reason}"
+            f"--shard-tables needs TorchRec (the extra ncf-fast[shard]): {first_line(error)}"
         ) from None
 
 

@@ -12,7 +12,7 @@ from io import StringIO
 from pathlib import Path
 from unittest.mock import patch
 
-from ncf_fast.cli.fit import run_in
+from ncf_fast.cli.fit import run_rank
 from ncf_fast.cli.parser import build_parser
 from ncf_fast.distributed import checkpoint, shards
 from ncf_fast.distributed.job import joined
@@ -99,7 +99,7 @@ def main():
             watching = globals()[probe](job, seen) if probe else nullcontext()
             with watching, redirect_stderr(StringIO()) as printed:
                 try:
-                    run_in(job, build_parser().parse_args(command))
+                    run_rank(job, build_parser().parse_args(command))
                 except (ValueError, SystemExit) as error:
                     seen["error"] = str(error)
             seen["printed"] = printed.getvalue()

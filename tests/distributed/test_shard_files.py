@@ -14,7 +14,7 @@ from ncf_fast.distributed import checkpoint, shards
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-2-release" / "sharded"
 ALONE = SimpleNamespace(
-    rank=0, is_leader=True, once=lambda compute: compute(), from_all=lambda value: [value]
+    rank=0, is_leader=True, once=lambda compute: compute(), all_gather=lambda value: [value]
 )
 
 
