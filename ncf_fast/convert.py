@@ -15,7 +15,7 @@ from ncf_fast_kernels.architecture import COSINE_EPS
 from ncf_fast_kernels.contract import Model, Table
 from ncf_fast_kernels.reference import formulas
 
-from .common.files import sibling_of
+from .common.files import replacing_by_path
 from .common.limits import check_choice
 from .nn import NCF, as_model, module_holding
 
@@ -150,7 +150,7 @@ def to_onnx(model: NCF, path: str | os.PathLike[str]) -> None:
         node.metadata_props.clear()  # stack traces, with the paths of this machine's files
     is_large = sum(buffer.nbytes for buffer in scorer.buffers()) > ONNX_FILE_BYTES
     target = Path(path)
-    with sibling_of(target) as sibling:
+    with replacing_by_path(target) as sibling:
         draft = sibling.with_name("onnx") / target.name  # after which the second file is named
         draft.parent.mkdir()
         program.save(draft, external_data=is_large)

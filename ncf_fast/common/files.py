@@ -126,7 +126,7 @@ def sync_folder(folder: Path) -> None:
 
 
 @contextmanager
-def sibling_of(path: Path) -> Iterator[Path]:
+def replacing_by_path(path: Path) -> Iterator[Path]:
     """A new file that takes the place of ``path`` once the block has succeeded.
 
     It lies in a private folder beside ``path``, and so do any temporary files of its writer's.
@@ -155,8 +155,8 @@ def sibling_of(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """`sibling_of`, opened."""
-    with sibling_of(path) as sibling, open(sibling, "wb") as file:
+    """`replacing_by_path`, with the new file opened."""
+    with replacing_by_path(path) as sibling, open(sibling, "wb") as file:
         yield file
 
 

@@ -17,7 +17,7 @@ from safetensors.torch import save as to_bytes
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..common.files import sibling_of
+from ..common.files import replacing_by_path
 from ..data import Ids
 from ..data.lists import Lists
 from ..nn import NCF, module_holding
@@ -81,7 +81,7 @@ def write(place: Place, description: dict[str, Any], tensors: dict[str, Tensor])
     if not isinstance(place, str | os.PathLike):
         _write_whole(place, to_bytes(tensors, metadata))
         return
-    with sibling_of(Path(place)) as sibling:
+    with replacing_by_path(Path(place)) as sibling:
         try:
             save_file(tensors, sibling, metadata)
         except SafetensorError as error:
