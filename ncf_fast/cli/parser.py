@@ -6,7 +6,6 @@ from typing import Any
 
 from .. import __version__
 from ..options import Options
-from .serving_flags import add_escape_flag, add_serving_commands
 
 
 def weights_by_event(text: str) -> dict[str, float]:
@@ -64,6 +63,13 @@ def add_read_flags(parser: ArgumentParser) -> None:
         group.add_argument(
             f"--no-{name}", action="store_true", help=f"take no column as the {name}"
         )
+
+
+def _add_escape_flag(parser: ArgumentParser) -> None:
+    summary = "put ' before text like =1+1 in CSV and TSV; default: yes"
+    parser.add_argument(
+        "--escape-formulas", action=BooleanOptionalAction, default=True, help=summary
+    )
 
 
 def _add_feature_flags(parser: ArgumentParser) -> None:
@@ -126,6 +132,37 @@ def _add_evaluate(parser: ArgumentParser) -> None:
     add_read_flags(parser)
 
 
+def _add_recommend(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    ids: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "ID"}
+    add("model", metavar="MODEL")
+    whom = parser.add_mutually_exclusive_group(required=True).add_argument
+    whom("--user", help="these users", **ids)
+    whom("--users-file", metavar="FILE", help="the users in this file, one on each line")
+    whom("--all", action="store_true", help="every user")
+    whom("--from-history", help="someone new, who liked these items", **ids)
+    whom("--similar-items", metavar="ID", help="the items most like this one")
+    add("-k", "--k", type=int, default=10, metavar="N", help="default: 10")
+    add("-o", "--output", metavar="FILE", help="CSV, .jsonl or .parquet; default: CSV on stdout")
+    add("--items", help="recommend only these", **ids)
+    add("--exclude", help="never recommend these", **ids)
+    for name in ("--items", "--exclude"):
+        add(f"{name}-file", metavar="FILE", help=f"more ids for {name}, one on each line")
+        add(f"{name}-by-user", metavar="FILE", help=f"in place of {name}: a table of user and item")
+    add(
+        "--unknown",
+        choices=("raise", "skip", "popular"),
+        default="raise",
+        help="what an id that training never saw does; default: raise",
+    )
+    add("--shortlist", type=int, metavar="N", help="put only the N best by GMF through the tower")
+    add("--exclude-seen", action=BooleanOptionalAction, default=True, help="default: yes")
+    add("--titles", metavar="FILE", help="add a title column, from a table of ids and titles")
+    add("--encoding", help="of the titles; default: UTF-8")
+    _add_escape_flag(parser)
+    add("--device")
+
+
 def _add_split(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("data", nargs="+", metavar="DATA", help=DATA_HELP)
@@ -134,7 +171,7 @@ def _add_split(parser: ArgumentParser) -> None:
     add("--method", choices=("random", "last", "time"), help="default: last with times, or random")
     add("--test-size", type=share_or_count, default=0.2, metavar="X", help="default: 0.2")
     add("--random-state", type=int, metavar="N")
-    add_escape_flag(parser)
+    _add_escape_flag(parser)
     add_read_flags(parser)
 
 
@@ -166,7 +203,8 @@ def build_parser() -> ArgumentParser:
     command("demo", "train on generated data, and show metrics and recommendations")
     _add_fit(command("fit", "train a model on a file of interactions"))
     _add_evaluate(command("evaluate", "measure a model, beside a popularity baseline"))
-    add_serving_commands(command)
+    _add_recommend(command("recommend", "write user,item,rank,score rows"))
+    command("warm-up", "compile the CPU's kernels now, so that no later call has to")
     _add_split(command("split", "divide interactions into a training file and a test file"))
     _add_consolidate(command("consolidate", "turn a sharded checkpoint into a model file"))
     _add_info(command("info", "versions, usable back ends, and a model's summary"))
