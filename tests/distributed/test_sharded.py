@@ -142,7 +142,7 @@ def test_a_checkpoint_of_the_second_release_resumes_to_the_weights_that_it_reach
 
 
 def test_an_unfinished_run_is_not_replaced_without_resume(work, seen):
-    assert all("pass --resume" in rank["error"] for rank in seen["afresh"])
+    assert all("pass resume=True (--resume)" in rank["error"] for rank in seen["afresh"])
 
 
 def test_a_checkpoint_holds_no_pickle(work, seen):
