@@ -36,12 +36,12 @@ def to_arrow(values: Any, what: str, *, lists: bool = False) -> pa.ChunkedArray:
         values = _from_python(values, what, lists)
     column = pa.chunked_array([values]) if isinstance(values, pa.Array) else values
     if pa.types.is_dictionary(column.type):
-        chunks = [_roomy(chunk.dictionary).take(chunk.indices) for chunk in column.chunks]
+        chunks = [_as_large(chunk.dictionary).take(chunk.indices) for chunk in column.chunks]
         return pa.chunked_array(chunks or [pa.array([], TEXT)])
     return _without_views(column)
 
 
-def _roomy(values: pa.Array) -> pa.Array:
+def _as_large(values: pa.Array) -> pa.Array:
     """Give text 64-bit offsets, without which it cannot pass 2 GB."""
     return values.cast(TEXT) if pa.types.is_string(values.type) else _without_views(values)
 
@@ -202,7 +202,7 @@ def plain_integers(texts: pa.Array) -> pa.Array:
 def distinct_values(column: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
     """Return a column's distinct values and each row's int32 place among them, -1 for null."""
     if column.nbytes > _MOST_SHORT_TEXT:
-        column = _roomy(column)
+        column = _as_large(column)
     chunks = column.dictionary_encode().chunks
     if not chunks:
         return pa.array([], column.type), np.empty(0, np.int32)

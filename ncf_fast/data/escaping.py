@@ -18,16 +18,16 @@ MISSING_WORDS = ["NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "unde
 
 _MISSING = "|".join(map(re.escape, MISSING_MARKS + MISSING_WORDS))
 _SPACE = r"\s\p{Z}\v\x1c-\x1f\x85"
-_FRAGILE = rf"^'*[=+\-@{_SPACE}]|[{_SPACE}]$"
+_NEEDS_ESCAPE = rf"^'*[=+\-@{_SPACE}]|[{_SPACE}]$"
 _ESCAPED = rf"^'+([=+\-@{_SPACE}]|({_MISSING})$)|(?s:^'.*[{_SPACE}]$)"
 
 
 def escape(column: pa.ChunkedArray) -> pa.Array:
     """The cells to write for a column of text."""
     texts, places = distinct_values(column)
-    is_fragile = pc.match_substring_regex(texts, f"{_FRAGILE}|{_ESCAPED}")
-    is_fragile = pc.or_(is_fragile, _spells_missing(texts, fewest_integers=0))
-    cells = pc.if_else(is_fragile, pc.utf8_replace_slice(texts, 0, 0, "'"), texts)
+    needs_escape = pc.match_substring_regex(texts, f"{_NEEDS_ESCAPE}|{_ESCAPED}")
+    needs_escape = pc.or_(needs_escape, _spells_missing(texts, fewest_integers=0))
+    cells = pc.if_else(needs_escape, pc.utf8_replace_slice(texts, 0, 0, "'"), texts)
     return cells.take(pa.array(places, mask=places < 0))
 
 
@@ -55,7 +55,7 @@ def _is_escaped(cells: pa.Array) -> bool:
     if not pc.any(pc.starts_with(cells, "'")).as_py():
         return False
     others = cells.filter(pc.invert(pc.match_substring_regex(cells, _ESCAPED)))
-    return not pc.any(pc.match_substring_regex(others, _FRAGILE)).as_py()
+    return not pc.any(pc.match_substring_regex(others, _NEEDS_ESCAPE)).as_py()
 
 
 def _spells_missing(texts: pa.Array, fewest_integers: int) -> pa.Array:

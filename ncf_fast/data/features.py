@@ -20,16 +20,16 @@ from .readers.columns import (
     Column,
     describe,
     header_words,
+    log_columns,
     named_column,
     plain_name,
-    say_what_was_read,
 )
 from .readers.formats import frame_source, open_source
 from .readers.id_columns import check_ids, read_ids, warn_of_near_duplicates
 from .readers.parts import Places
-from .readers.source import Source
+from .readers.source import Input
 from .readers.text import TextOptions
-from .tags import ONES, ZEROS, Tags, are_flags, check_are_shared, joined, read_tags, text_ids
+from .tags import ONES, ZEROS, TagEntries, are_flags, check_are_shared, joined, read_tags, text_ids
 
 TagColumns: TypeAlias = Sequence[str | int] | str | int | None
 
@@ -168,7 +168,7 @@ class Features:
     @classmethod
     def _from_source(
         cls,
-        source: Source,
+        source: Input,
         id: Column,
         columns: TagColumns,
         separator: str | None,
@@ -183,7 +183,7 @@ class Features:
         is_sure = id is not None or plain_name(source.names[id_at]) in {"id", *USUAL_NAMES["item"]}
         if not is_sure and _is_wide(source) and len(ids) < 0.8 * np.sum(id_rows >= 0):
             raise _no_id_column(source)
-        say_what_was_read(source, [("id", id_at), *(("tags", at) for at in tags_at)])
+        log_columns(source, [("id", id_at), *(("tags", at) for at in tags_at)])
         if missing := int(np.count_nonzero(id_rows < 0)):
             logger.warning("dropped %s of tags with no id", counted(missing, "row"))
         names = [source.names[at] if source.has_header else at for at in tags_at]
@@ -219,7 +219,7 @@ class Features:
         return f"Features({', '.join(counted(*size) for size in sizes)})"
 
 
-def entries_for(features: Features, known: set[str]) -> Tags:
+def entries_for(features: Features, known: set[str]) -> TagEntries:
     """The tags for a model that has the `known` ones: an only column's are labelled too."""
     texts, label = features.tags.to_arrow(), features._label
     is_known = any(name.startswith(f"{label}=") for name in known)
@@ -229,17 +229,17 @@ def entries_for(features: Features, known: set[str]) -> Tags:
         texts = pc.utf8_replace_slice(texts, 0, 0, f"{label}=")
     # A few new ids may have only the codes 0 and 1 of a column that has more.
     codes = [_one_tag(name, id_rows) for name, id_rows in features._zeros if name in known]
-    tags = Tags(texts, features.id_rows, features.tag_rows)
+    tags = TagEntries(texts, features.id_rows, features.tag_rows)
     return joined([tags, *codes]) if codes else tags
 
 
-def _one_tag(text: str, id_rows: np.ndarray) -> Tags:
-    return Tags(pa.array([text], TEXT), id_rows, np.zeros_like(id_rows))
+def _one_tag(text: str, id_rows: np.ndarray) -> TagEntries:
+    return TagEntries(pa.array([text], TEXT), id_rows, np.zeros_like(id_rows))
 
 
 def _labelled(
-    names: Sequence[Any], columns: list[Tags]
-) -> tuple[Tags, tuple[tuple[str, np.ndarray], ...]]:
+    names: Sequence[Any], columns: list[TagEntries]
+) -> tuple[TagEntries, tuple[tuple[str, np.ndarray], ...]]:
     """The tags of several columns, and the zeros that were left out of them."""
     parts, zeros, labels = [], [], set()
     for name, tags in zip(names, columns, strict=True):
@@ -252,13 +252,13 @@ def _labelled(
         else:
             labels.add(label)
             texts = pc.utf8_replace_slice(tags.texts, 0, 0, f"{label}=")
-            parts.append(Tags(texts, tags.id_rows, tags.tag_rows))
+            parts.append(TagEntries(texts, tags.id_rows, tags.tag_rows))
     return joined(parts), tuple(zeros)
 
 
 def _column_tags(
     values: Any, name: Any, id_rows: np.ndarray, separator: str | None, allow_distinct: bool
-) -> Tags:
+) -> TagEntries:
     what = "the values" if name == "" else f"the column {shown(name)}"
     if separator is None and str(name).endswith(":token_seq"):  # RecBole's
         separator = " "
@@ -281,7 +281,7 @@ def _as_list(columns: TagColumns) -> list[str | int]:
 
 
 def _choose_columns(
-    source: Source, id: Column, columns: TagColumns, index_levels: int
+    source: Input, id: Column, columns: TagColumns, index_levels: int
 ) -> tuple[int, list[int]]:
     """The last `index_levels` columns are a frame's index, which may be ids but is no tags."""
     tags_at = [named_column(source, "columns", name) for name in _as_list(columns)]
@@ -303,11 +303,11 @@ def _is_named(name: str) -> bool:
     return not re.fullmatch(r"(unnamed\d+|indexlevel0)?", name)
 
 
-def _is_wide(source: Source) -> bool:
+def _is_wide(source: Input) -> bool:
     return sum(_is_named(plain_name(name)) for name in source.names) > 2
 
 
-def _usual_id_column(source: Source, names: dict[int, str]) -> int:
+def _usual_id_column(source: Input, names: dict[int, str]) -> int:
     free = [at for at, name in names.items() if _is_named(name)]
     usual = [at for at in free if names[at] in _ID_NAMES]
     # After the first column, "artist" or "product" may as well be a tag.
@@ -325,7 +325,7 @@ def _usual_id_column(source: Source, names: dict[int, str]) -> int:
     raise _no_id_column(source)
 
 
-def _no_id_column(source: Source) -> ValueError:
+def _no_id_column(source: Input) -> ValueError:
     return ValueError(
         f"cannot tell which column holds the ids: {describe(source)}; pass {option('id')}"
     )

@@ -29,7 +29,7 @@ _ELEMENT = re.compile(r"""("(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+')|([^][,\s][^][,
 
 
 @dataclass(frozen=True)
-class Tags:
+class TagEntries:
     """Distinct texts, and an entry for each distinct pair of an id and one of them."""
 
     texts: pa.Array
@@ -37,7 +37,9 @@ class Tags:
     tag_rows: np.ndarray
 
     @classmethod
-    def of_entries(cls, spellings: pa.Array, id_rows: np.ndarray, places: np.ndarray) -> "Tags":
+    def of_entries(
+        cls, spellings: pa.Array, id_rows: np.ndarray, places: np.ndarray
+    ) -> "TagEntries":
         """Sort and merge entries, each an id's row and a place among ``spellings``."""
         texts = spellings.take(np.unique(places)).unique().sort()
         tag_rows = pc.index_in(spellings, texts).take(places).to_numpy()
@@ -62,7 +64,7 @@ def are_flags(texts: pa.Array) -> bool:
     return bool(values) and values <= {*ONES, *ZEROS}
 
 
-def read_tags(values: Any, id_rows: np.ndarray, separator: str | None, what: str) -> Tags:
+def read_tags(values: Any, id_rows: np.ndarray, separator: str | None, what: str) -> TagEntries:
     """Read a matrix, or a column whose cells hold a tag, a list of tags, or joined tags."""
     if getattr(values, "ndim", 1) == 2:
         values = values if hasattr(values, "tocoo") else np.asarray(values)
@@ -84,7 +86,7 @@ def read_tags(values: Any, id_rows: np.ndarray, separator: str | None, what: str
         return _matrix_tags(is_set[places].reshape(len(id_rows), -1), id_rows)
     is_tag = np.append(pc.binary_length(spellings).to_numpy() > 0, False)  # The last serves -1.
     keep = is_tag[places] & (entry_ids >= 0)
-    return Tags.of_entries(spellings, entry_ids[keep], places[keep])
+    return TagEntries.of_entries(spellings, entry_ids[keep], places[keep])
 
 
 def _check_length(length: int, id_rows: np.ndarray) -> None:
@@ -92,7 +94,7 @@ def _check_length(length: int, id_rows: np.ndarray) -> None:
         raise ValueError(f"ids and values differ in length: {len(id_rows):,} and {length:,}")
 
 
-def _matrix_tags(matrix: Any, id_rows: np.ndarray) -> Tags:
+def _matrix_tags(matrix: Any, id_rows: np.ndarray) -> TagEntries:
     """Each column is a tag, named by its position."""
     _check_length(matrix.shape[0], id_rows)
     # A sparse matrix may hold counts or TF-IDF. In a dense one, other numbers may as well be codes.
@@ -104,7 +106,9 @@ def _matrix_tags(matrix: Any, id_rows: np.ndarray) -> Tags:
         )
     rows, columns = matrix.nonzero()
     keep = id_rows[rows] >= 0
-    return Tags.of_entries(pa.array(columns).cast(TEXT), id_rows[rows[keep]], np.flatnonzero(keep))
+    return TagEntries.of_entries(
+        pa.array(columns).cast(TEXT), id_rows[rows[keep]], np.flatnonzero(keep)
+    )
 
 
 def _flattened(lists: pa.ChunkedArray, id_rows: np.ndarray) -> tuple[pa.ChunkedArray, np.ndarray]:
@@ -142,12 +146,12 @@ def _elements(printed: str) -> list[str]:
     return elements
 
 
-def joined(columns: list[Tags]) -> Tags:
+def joined(columns: list[TagEntries]) -> TagEntries:
     starts = np.cumsum([0, *(len(tags.texts) for tags in columns)])
     places = [tags.tag_rows + start for tags, start in zip(columns, starts, strict=False)]
     id_rows = np.concatenate([tags.id_rows for tags in columns])
     spellings = pa.concat_arrays([tags.texts for tags in columns])
-    return Tags.of_entries(spellings, id_rows, np.concatenate(places))
+    return TagEntries.of_entries(spellings, id_rows, np.concatenate(places))
 
 
 def _check_are_single(texts: list[str], what: str, is_long: bool) -> None:
@@ -173,7 +177,7 @@ def _check_are_single(texts: list[str], what: str, is_long: bool) -> None:
             )
 
 
-def check_are_shared(tags: Tags, what: str) -> None:
+def check_are_shared(tags: TagEntries, what: str) -> None:
     """Refuse titles, prices and the like: a tag teaches only through the ids that share it."""
     tagged = len(np.unique(tags.id_rows))
     if tagged < _FEWEST_JUDGED:

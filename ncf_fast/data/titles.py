@@ -14,15 +14,15 @@ from .readers.columns import (
     Column,
     describe,
     header_words,
+    log_columns,
     named_column,
     plain_name,
-    say_what_was_read,
     usual_columns,
 )
 from .readers.formats import open_source
 from .readers.id_columns import check_ids, read_ids
 from .readers.parts import Places
-from .readers.source import Source
+from .readers.source import Input
 from .readers.text import TextOptions
 
 
@@ -85,7 +85,7 @@ def read_titles(
         ids, rows = read_ids(id_cells[best], "item", source.is_padded)
         check_ids(ids, "item")
         titles = as_text(to_arrow(title_cells, "titles"))
-    say_what_was_read(source, [("item", candidates[best]), ("title", title_at)])
+    log_columns(source, [("item", candidates[best]), ("title", title_at)])
     numbers, firsts = np.unique(rows, return_index=True)
     if ignored := len(rows) - len(ids):
         logger.warning("ignored %s with a missing or repeated item id", counted(ignored, "title"))
@@ -93,13 +93,13 @@ def read_titles(
     return Titles(ids, without_padding(titles) if source.is_padded else titles)
 
 
-def _id_columns(source: Source, title_at: int) -> list[int]:
+def _id_columns(source: Input, title_at: int) -> list[int]:
     names = map(plain_name, source.names if source.has_header else ())
     like_ids = {at for at, name in enumerate(names) if re.search(r"(id|isbn\d+)$", name)}
     return sorted(like_ids.union(usual_columns(source, "item")) - {title_at})
 
 
-def _best_match(source: Source, positions: list[int], columns: list[Any], item_ids: Any) -> int:
+def _best_match(source: Input, positions: list[int], columns: list[Any], item_ids: Any) -> int:
     """Which of these columns holds the most of the items. A usual name settles a tie."""
     found = [read_ids(cells, "item", source.is_padded)[0].find(item_ids) for cells in columns]
     usual = usual_columns(source, "item")
@@ -112,7 +112,7 @@ def _best_match(source: Source, positions: list[int], columns: list[Any], item_i
     return merits.index(max(merits))
 
 
-def _choose(source: Source, role: str, wanted: Column, fallback: int) -> int:
+def _choose(source: Input, role: str, wanted: Column, fallback: int) -> int:
     if wanted is not None:
         return named_column(source, role, wanted)
     matches = usual_columns(source, role)

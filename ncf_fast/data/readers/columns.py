@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ...common.messages import listed, logger, option, shown
-from .source import Source
+from .source import Input
 
 Column: TypeAlias = str | int | None
 
@@ -64,13 +64,13 @@ def header_words(*named: Column) -> set[str]:
     return words.union(*usual) - {""}
 
 
-def describe(source: Source) -> str:
+def describe(source: Input) -> str:
     if source.has_header:
         return f"the columns are {listed(source.names)}"
     return f"there is no header, and the first row is {listed(source.names)}"
 
 
-def say_what_was_read(source: Source, roles: list[tuple[str, int]]) -> None:
+def log_columns(source: Input, roles: list[tuple[str, int]]) -> None:
     def column(at: int) -> str:
         name = shown(source.names[at])
         return name if source.has_header else f"column {at} (first {name})"
@@ -81,7 +81,7 @@ def say_what_was_read(source: Source, roles: list[tuple[str, int]]) -> None:
     logger.info("%s: took %s%s", source.label, taken, f"; left {listed(unused)}" if unused else "")
 
 
-def named_column(source: Source, role: str, wanted: str | int) -> int:
+def named_column(source: Input, role: str, wanted: str | int) -> int:
     """Find a column by its name, exact or plain, or else by its 0-based position."""
     if isinstance(wanted, str) and source.has_header:
         for spelling in (str, plain_name):
@@ -101,13 +101,13 @@ def named_column(source: Source, role: str, wanted: str | int) -> int:
     )
 
 
-def usual_columns(source: Source, role: str, taken: Collection[int] = ()) -> list[int]:
+def usual_columns(source: Input, role: str, taken: Collection[int] = ()) -> list[int]:
     """The free columns whose name is usual for ``role``."""
     names = map(plain_name, source.names if source.has_header else ())
     return [at for at, name in enumerate(names) if name in USUAL_NAMES[role] and at not in taken]
 
 
-def usual_column(source: Source, role: str, taken: Collection[int], fallback: int | None) -> int:
+def usual_column(source: Input, role: str, taken: Collection[int], fallback: int | None) -> int:
     """Find the one column with a usual name, or the ``fallback`` where there is no header."""
     matches = usual_columns(source, role, taken)
     if len(matches) == 1:

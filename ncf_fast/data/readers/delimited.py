@@ -11,7 +11,7 @@ import pyarrow.csv
 from ...common.messages import counted, logger, option
 from .dialect import csv
 from .layout import LAYOUT_ADVICE, Layout, find_layout
-from .source import Job, Source
+from .source import Input, Job
 from .text import Text, occurrences
 
 # Split at commas or tabs, these would pass for tables with strange ids.
@@ -19,7 +19,7 @@ _LOOKALIKES = {"jsonl": r'\s*(\[\s*)?\{\s*"', "negatives": r"\s*\(\d+, ?\d+\)\s"
 _NO_QUOTING = "if quotes are part of the values, pass quoting=False (--no-quoting)"
 
 
-def delimited_source(text: Text, header_words: set[str]) -> Source:
+def delimited_source(text: Text, header_words: set[str]) -> Input:
     for format_name, pattern in _LOOKALIKES.items():
         if text.options.delimiter is None and re.match(pattern, text.start):
             raise ValueError(f"this is not a table; pass {option('format', format_name)}")
@@ -27,7 +27,7 @@ def delimited_source(text: Text, header_words: set[str]) -> Source:
     has_header = layout.header_line is not None
     jobs = partial(_jobs, text, layout)
     sample = layout.sample
-    return Source(
+    return Input(
         layout.first_row, jobs, lambda at: [row[at] for row in sample], has_header, is_padded=True
     )
 

@@ -30,7 +30,7 @@ def _quoted(cell: re.Match[str]) -> str:
     return '{}"{}"'.format(cell[1], cell[2].replace('"', '""'))
 
 
-class Row(NamedTuple):
+class CsvRow(NamedTuple):
     start: int  # Lines before it.
     end: int
     cells: list[str]
@@ -72,14 +72,14 @@ class Dialect:
             return text
         return re.sub(pattern, _quoted, text)
 
-    def rows(self, text: str) -> list[Row]:
+    def rows(self, text: str) -> list[CsvRow]:
         """Parse a sample, leaving out its empty rows."""
         lines = self.standardise(text).split("\n")
         reader = csv.reader((line + "\n" for line in lines), delimiter=self.separator)
         rows, start = [], 0
         for cells in islice(reader, SAMPLE_ROWS):
             if any(cells := [cell.strip() for cell in cells]):
-                rows.append(Row(start, reader.line_num, cells))
+                rows.append(CsvRow(start, reader.line_num, cells))
             start = reader.line_num
         return rows
 

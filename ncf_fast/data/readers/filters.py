@@ -52,7 +52,7 @@ class Filters:
         return {name: bound for name, bound in given.items() if bound is not None}
 
 
-def passing(tests: dict[str, np.ndarray]) -> np.ndarray:
+def rows_passing(tests: dict[str, np.ndarray]) -> np.ndarray:
     """Mark the rows that pass every test, and count the others under the first that they fail."""
     keep = np.ones(len(next(iter(tests.values()))), bool)
     for reason, passes in tests.items():
@@ -96,7 +96,7 @@ def within_bounds(pairs: Pairs, filters: Filters) -> Pairs:
         elif not passes.any():
             raise ValueError(f"{option(name)} leaves no row: {span}")
         tests[f"before {bound}" if name == "since" else f"from {bound} on"] = passes
-    return pairs.select(passing(tests)).retyped()
+    return pairs.select(rows_passing(tests)).retyped()
 
 
 def _parse_bound(name: str, bound: Any) -> np.generic:

@@ -19,8 +19,8 @@ from .delimited import delimited_source
 from .item_lists import LIST_FORMATS, lists_source
 from .joining import joined, with_folder_columns
 from .json_lines import json_lines_source
-from .parts import Part, Places, expecting_whole, find_parts
-from .source import SAMPLE_ROWS, NoRowsError, Source, naming_file
+from .parts import Part, Places, find_parts, reporting_damage
+from .source import SAMPLE_ROWS, Input, NoRowsError, naming_file
 from .text import TextOptions, open_text
 
 FORMATS = ("csv", "tsv", "jsonl", "parquet", *LIST_FORMATS)
@@ -40,7 +40,7 @@ _CONTAINERS = {".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz", ".7z", ".xz"}
 @contextmanager
 def open_source(
     places: Places, format: str | None, options: TextOptions, header_words: set[str]
-) -> Iterator[Source]:
+) -> Iterator[Input]:
     """Open a table. A complaint from within the block starts with the table's name."""
     if format is not None and format not in FORMATS:
         raise ValueError(f"{option('format')} must be one of {', '.join(FORMATS)}, not {format!r}")
@@ -59,7 +59,7 @@ def open_source(
         yield replace(joined(opened), label=label)
 
 
-def frame_source(frame: Any) -> Source:
+def frame_source(frame: Any) -> Input:
     if isinstance(frame, pd.DataFrame):
         names, column = list(frame.columns), lambda at: frame.iloc[:, at]
     elif isinstance(frame, pa.Table):
@@ -76,13 +76,13 @@ def frame_source(frame: Any) -> Source:
             return [str(value) for value in values.iloc[:SAMPLE_ROWS].dropna()]
         return values[:SAMPLE_ROWS].to_pylist()
 
-    return Source(names, lambda positions: [lambda: [column(at) for at in positions]], head)
+    return Input(names, lambda positions: [lambda: [column(at) for at in positions]], head)
 
 
 @contextmanager
 def _open_part(
     part: Part, format: str | None, options: TextOptions, header_words: set[str]
-) -> Iterator[Source]:
+) -> Iterator[Input]:
     if format is None and part.suffix in _CONTAINERS:
         raise ValueError(
             f"{part.suffix} files are not read; unpack it, or save it as CSV or Parquet"
@@ -100,9 +100,9 @@ def _open_part(
             yield delimited_source(text, header_words)
 
 
-def _parquet_source(part: Part) -> Source:
+def _parquet_source(part: Part) -> Input:
     content: Any = part.content
-    with part.opened() as file, expecting_whole("Parquet"):
+    with part.opened() as file, reporting_damage("Parquet"):
         # Parquet is read from its end, which only a plain file allows.
         if part.codec or not (isinstance(content, Path) and content.is_file()):
             content = pa.py_buffer(file.read())
@@ -124,21 +124,21 @@ def _parquet_source(part: Part) -> Source:
         if names[at] not in schema.names:
             bounds = (ranges[names[at]][key] for key in ("start", "stop", "step"))
             return pa.chunked_array([np.arange(*bounds)])
-        with expecting_whole("Parquet"), opened() as file:
+        with reporting_damage("Parquet"), opened() as file:
             return file.read([names[at]])[0]
 
     def head(at: int) -> list[Any]:
-        with expecting_whole("Parquet"), opened() as file:
+        with reporting_damage("Parquet"), opened() as file:
             batch = next(file.iter_batches(SAMPLE_ROWS, columns=[names[at]]), None)
         return batch[0].to_pylist() if batch else []
 
-    return Source(names, lambda positions: [lambda: [column(at) for at in positions]], head)
+    return Input(names, lambda positions: [lambda: [column(at) for at in positions]], head)
 
 
 def _each_opened(
     parts: list[Part], format: str | None, options: TextOptions, header_words: set[str]
-) -> Generator[tuple[Part, Source], None, None]:
-    """Open one file at a time, passing over the empty ones."""
+) -> Generator[tuple[Part, Input], None, None]:
+    """Open one file at a time, rows_passing over the empty ones."""
     for part in parts:
         with naming_file(part.name):
             try:

@@ -10,7 +10,7 @@ from ...common.messages import counted, listed, logger, shown
 from ..arrays import distinct_values, id_column, is_text, plain_integers
 from ..escaping import MISSING_WORDS, ids_of_cells
 from ..ids import Ids, number_distinct, number_ids
-from . import looks
+from .looks import looks_like_lists
 
 _ROUNDED_NUMBER = r"^[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"
 _THOUSANDS = r"^[1-9][0-9]{0,2}([,.'\p{Zs}][0-9]{3})+$"
@@ -78,7 +78,7 @@ def warn_of_near_duplicates(texts: pa.Array, what: str) -> None:
 
 
 def _refuse_lists(sample: list[str], kind: str) -> None:
-    if looks.like_lists([_shortened(text) for text in sample]):
+    if looks_like_lists([_shortened(text) for text in sample]):
         raise ValueError(
             f"the {kind} column holds lists, such as {shown(max(sample, key=len))}, "
             f"but each row must have one {kind}"

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...common.messages import counted, logger, option, shown
-from .source import Job, Source
+from .source import Input, Job
 from .text import Text
 
 LIST_FORMATS = ("adjacency", "counted", "negatives")
@@ -16,8 +16,8 @@ LIST_FORMATS = ("adjacency", "counted", "negatives")
 _USER_AND_TEST_ITEM = r"^\(([^,()]+), ?[^,()]+\)"
 
 
-def lists_source(text: Text, format: str) -> Source:
-    return Source(["user", "item"], partial(_jobs, text, format), lambda _: [])
+def lists_source(text: Text, format: str) -> Input:
+    return Input(["user", "item"], partial(_jobs, text, format), lambda _: [])
 
 
 def _jobs(text: Text, format: str, positions: list[int]) -> Iterator[Job]:

@@ -11,10 +11,10 @@ import pyarrow as pa
 from ...common.messages import logger
 from .columns import describe
 from .parts import Part
-from .source import Job, NoRowsError, Source, naming_file
+from .source import Input, Job, NoRowsError, naming_file
 
 
-def with_folder_columns(source: Source, part: Part) -> Source:
+def with_folder_columns(source: Input, part: Part) -> Input:
     """Add the columns that the names of the file's folders hold."""
     added = {key: text for key, text in part.folder_columns.items() if key not in source.names}
     if not added or not source.has_header:
@@ -39,7 +39,7 @@ def with_folder_columns(source: Source, part: Part) -> Source:
     return replace(source, names=[*source.names, *added], jobs=jobs, head=head)
 
 
-def joined(opened: Iterator[tuple[Part, Source]]) -> Source:
+def joined(opened: Iterator[tuple[Part, Input]]) -> Input:
     """The rows of several files, under the columns of the first."""
     try:
         first_part, first = next(opened)
@@ -55,7 +55,7 @@ def joined(opened: Iterator[tuple[Part, Source]]) -> Source:
     return replace(first, jobs=jobs)
 
 
-def _same_columns(source: Source, part: Part, first: Source, positions: list[int]) -> list[int]:
+def _same_columns(source: Input, part: Part, first: Input, positions: list[int]) -> list[int]:
     if not first.has_header and not source.has_header and len(first.names) == len(source.names):
         return positions
     if first.has_header and source.has_header:

@@ -15,7 +15,7 @@ import pyarrow.json
 
 from ...common.limits import MAX_NESTING
 from ..arrays import as_text, to_arrow
-from .source import Job, NoRowsError, Source, check_width
+from .source import Input, Job, NoRowsError, check_width
 from .text import Text
 
 _SAMPLE_RECORDS = 1000
@@ -24,7 +24,7 @@ _ARROW_TYPES = {int: pa.int64(), float: pa.float64(), list: _LIST}
 _ALL_BUT_BRACKETS = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++')
 
 
-def json_lines_source(text: Text) -> Source:
+def json_lines_source(text: Text) -> Input:
     types: dict[str, pa.DataType] = {}
     sample = list(islice(_records(text.start, 1 + text.options.skip_rows), _SAMPLE_RECORDS))
     for record in sample:
@@ -36,7 +36,7 @@ def json_lines_source(text: Text) -> Source:
     if not types:
         raise NoRowsError
     names, jobs = list(types), partial(_jobs, text, list(types.items()))
-    return Source(names, jobs, lambda at: [record.get(names[at]) for record in sample])
+    return Input(names, jobs, lambda at: [record.get(names[at]) for record in sample])
 
 
 def _records(block: str, first_line_number: int) -> Iterator[dict[str, Any]]:

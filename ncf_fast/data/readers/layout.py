@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ...common.messages import counted, listed, logger, option
 from .columns import plain_name
-from .dialect import Dialect, Row
+from .dialect import CsvRow, Dialect
 from .source import NoRowsError
 from .text import TextOptions
 
@@ -25,7 +25,7 @@ LAYOUT_ADVICE = (
 @dataclass(frozen=True)
 class Layout:
     dialect: Dialect
-    rows: list[Row]  # The first rows, from the header on.
+    rows: list[CsvRow]  # The first rows, from the header on.
     header_line: str | None
 
     @property
@@ -54,7 +54,7 @@ def find_layout(text: str, options: TextOptions, header_words: set[str]) -> Layo
     if not rows:
         raise NoRowsError
     width = _usual_width(rows[1:] or rows)[0]
-    rows = _with_even_ends(rows, width)
+    rows = _with_aligned_header(rows, width)
     if options.header is not False and (titles := _count_title_rows(rows, width, header_words)):
         logger.warning("skipped %s above the header", counted(titles, "line"))
         rows = rows[titles:]
@@ -85,7 +85,7 @@ def _first_lines(text: str, count: int) -> str:
     return text[:end]
 
 
-def _usual_width(rows: list[Row]) -> tuple[int, float]:
+def _usual_width(rows: list[CsvRow]) -> tuple[int, float]:
     """The commonest width of two or more, and the share of rows that have it."""
     widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
     if not widths:
@@ -112,7 +112,7 @@ def _find_delimiter(sample: str, quoting: bool | None) -> str:
     return tied[0]
 
 
-def _with_even_ends(rows: list[Row], width: int) -> list[Row]:
+def _with_aligned_header(rows: list[CsvRow], width: int) -> list[CsvRow]:
     """Fit the header to the rows below, where only it or only they end with a delimiter."""
     first = next((at for at, row in enumerate(rows) if len(row.cells) == width), 0)
     header, below = rows[first - 1], [row for row in rows if len(row.cells) == width]
@@ -125,11 +125,11 @@ def _with_even_ends(rows: list[Row], width: int) -> list[Row]:
     return [*rows[: first - 1], header._replace(cells=cells), *rows[first:]]
 
 
-def _count_words(row: Row, header_words: set[str]) -> int:
+def _count_words(row: CsvRow, header_words: set[str]) -> int:
     return len({plain_name(cell) for cell in row.cells} & header_words)
 
 
-def _count_title_rows(rows: list[Row], width: int, header_words: set[str]) -> int:
+def _count_title_rows(rows: list[CsvRow], width: int, header_words: set[str]) -> int:
     """Count the rows above a header that is beyond doubt, and none if there is no such header."""
     for index, row in enumerate(rows[:_MOST_TITLE_ROWS]):
         if len(row.cells) == width and _count_words(row, header_words) >= 2:
@@ -137,7 +137,7 @@ def _count_title_rows(rows: list[Row], width: int, header_words: set[str]) -> in
     return 0
 
 
-def _is_header(rows: list[Row], header_words: set[str]) -> bool:
+def _is_header(rows: list[CsvRow], header_words: set[str]) -> bool:
     first = rows[0].cells
     words = _count_words(rows[0], header_words)
     if words >= 2:

@@ -22,7 +22,7 @@ def _all_match(pattern: str, values: list[str]) -> bool:
     return bool(values) and all(re.fullmatch(pattern, value, re.IGNORECASE) for value in values)
 
 
-def like_dates(values: list[str]) -> bool:
+def looks_like_dates(values: list[str]) -> bool:
     """Whether most are dates, as a few may be placeholders."""
     return sum(_all_match(_DATE, [value]) for value in values) > len(values) / 2
 
@@ -33,53 +33,53 @@ def ticks_per_second(number: float) -> int | None:
     return next((n for n in (1, 10**3, 10**6, 10**9) if earliest <= number / n < latest), None)
 
 
-def like_unix_times(values: list[str]) -> bool:
+def looks_like_unix_times(values: list[str]) -> bool:
     are_numbers = _all_match(r"[1-9][0-9]{8,18}(\.[0-9]+)?", values)
     return are_numbers and all(ticks_per_second(float(value)) for value in values)
 
 
-def like_times(values: list[str]) -> bool:
-    return like_dates(values) or like_unix_times(values)
+def looks_like_times(values: list[str]) -> bool:
+    return looks_like_dates(values) or looks_like_unix_times(values)
 
 
-def like_fractions(values: list[str]) -> bool:
+def looks_like_fractions(values: list[str]) -> bool:
     return _all_match(r"-?\d+(\.\d+)?", values) and not _all_match(r"-?\d+(\.0+)?", values)
 
 
-def like_stars(values: list[str]) -> bool:
+def looks_like_ratings(values: list[str]) -> bool:
     return _all_match(r"[1-5](\.0)?", values)
 
 
-def like_ids(values: list[str]) -> bool:
+def looks_like_ids(values: list[str]) -> bool:
     """Whether they are codes, and not words, times or ratings."""
-    is_measure = like_times(values) or like_fractions(values)
+    is_measure = looks_like_times(values) or looks_like_fractions(values)
     are_small = _all_match(r"-?(\d|10)([.,]\d+)?", values)
     return _all_match(r".*\d.*", values) and not is_measure and not are_small
 
 
-def like_names(values: list[str]) -> bool:
+def looks_like_names(values: list[str]) -> bool:
     are_words = _all_match(r".*[^\W\d].*", values) and len(set(values)) > 2
-    return are_words and not like_times(values) and not like_events(values)
+    return are_words and not looks_like_times(values) and not looks_like_events(values)
 
 
-def like_row_numbers(values: list[str]) -> bool:
+def looks_like_row_numbers(values: list[str]) -> bool:
     if len(values) < 3 or not _all_match(r"[0-9]{1,9}", values):
         return False
     steps = {int(after) - int(before) for before, after in pairwise(values)}
     return steps == {1} or (min(steps) > 0 and len(values) >= 20)  # A filter leaves gaps.
 
 
-def like_labels(values: list[str]) -> bool:
+def looks_like_labels(values: list[str]) -> bool:
     return len(set(values)) == 2 and _all_match(r"(-1|0|1)(\.0)?|true|false", values)
 
 
-def like_events(values: list[str]) -> bool:
+def looks_like_events(values: list[str]) -> bool:
     distinct = {value.lower() for value in values}
     known = sum(bool(_EVENTS.fullmatch(value)) for value in distinct)
     return len(distinct) > 1 and known >= len(distinct) / 2
 
 
-def like_lists(values: list[str]) -> bool:
+def looks_like_lists(values: list[str]) -> bool:
     """Whether cells hold several ids each, and not one name of several words."""
     lists = [re.split(r"[\s,;|]+", value) for value in values]
     if not values or sum(len(words) > 1 for words in lists) < len(values) / 5:

@@ -68,7 +68,7 @@ class Part:
 
 
 @contextmanager
-def expecting_whole(kind: str | None) -> Iterator[None]:
+def reporting_damage(kind: str | None) -> Iterator[None]:
     """Arrow reports damaged content as an OSError, but one with no error number."""
     try:
         yield

@@ -10,23 +10,23 @@ import pyarrow as pa
 from ...common.messages import option
 from ..pairs import Pairs
 from ..values import parse_numbers, parse_timestamps
-from .columns import Columns, describe, say_what_was_read
+from .columns import Columns, describe, log_columns
 from .filters import (
     Filters,
-    passing,
+    rows_passing,
     weigh_events,
     with_final_weights,
     with_min_counts,
     within_bounds,
 )
 from .id_columns import check_ids, read_ids
-from .labels import label_columns, label_test
+from .labels import label_columns, label_masks
 from .roles import NO_TIMESTAMP, choose_columns, usual_timestamp, usual_weight
-from .source import NoRowsError, Source, started
+from .source import Input, NoRowsError, submit_or_run
 
 
 def read_pairs(
-    source: Source, columns: Columns, filters: Filters, timestamp_format: str | None, ordered: bool
+    source: Input, columns: Columns, filters: Filters, timestamp_format: str | None, ordered: bool
 ) -> Pairs:
     needs_times = timestamp_format is not None or bool(filters.bounds())
     positions, labels = _positions(source, columns, filters)
@@ -36,10 +36,10 @@ def read_pairs(
     if needs_times and "timestamp" not in positions:
         raise ValueError(why_no_timestamps)
     why_no_timestamps += ", or ordered=True (--ordered) if each user's rows are in time order"
-    say_what_was_read(source, [*positions.items(), *(("label", at) for at in labels)])
+    log_columns(source, [*positions.items(), *(("label", at) for at in labels)])
     # Columns are popped from here on, so that the text of each is freed once it is parsed.
     loaded = _load(source, positions, labels)
-    by_label = label_test(source, loaded.pop("labels"), columns.label is not None)
+    by_label = label_masks(source, loaded.pop("labels"), columns.label is not None)
     pairs, keep = _usable_rows(loaded, source, filters, by_label, columns.weight is not False)
     pa.default_memory_pool().release_unused()
     if "timestamp" in loaded:
@@ -58,7 +58,7 @@ def read_pairs(
 
 
 def _positions(
-    source: Source, columns: Columns, filters: Filters
+    source: Input, columns: Columns, filters: Filters
 ) -> tuple[dict[str, int], list[int]]:
     """The column of each role, and the columns that may say "no"."""
     options = {"rating": filters.min_rating, "event": filters.event_weights}
@@ -86,7 +86,7 @@ def _positions(
     return positions, labels
 
 
-def _load(source: Source, positions: dict[str, int], labels: list[int]) -> dict[str, Any]:
+def _load(source: Input, positions: dict[str, int], labels: list[int]) -> dict[str, Any]:
     distinct = sorted({*positions.values(), *labels})
     loaded = dict(zip(distinct, source.load(distinct), strict=True))
     by_role = {role: loaded[position] for role, position in positions.items()}
@@ -95,14 +95,14 @@ def _load(source: Source, positions: dict[str, int], labels: list[int]) -> dict[
 
 def _usable_rows(
     loaded: dict[str, Any],
-    source: Source,
+    source: Input,
     filters: Filters,
     by_label: dict[str, np.ndarray],
     is_weighted: bool,
 ) -> tuple[Pairs, np.ndarray]:
     """Return the rows that count, not yet merged, and their mask among all rows."""
     with ThreadPoolExecutor(1) as pool:
-        items = started(pool, lambda: read_ids(loaded.pop("item"), "item", source.is_padded))
+        items = submit_or_run(pool, lambda: read_ids(loaded.pop("item"), "item", source.is_padded))
         user_ids, user_rows = read_ids(loaded.pop("user"), "user", source.is_padded)
     item_ids, item_rows = items.result()
     if len(user_rows) == 0:
@@ -118,6 +118,6 @@ def _usable_rows(
         tests[reason] = by_event > 0
         if is_weighted:
             weights = by_event if weights is None else weights * by_event
-    keep = passing(tests)
+    keep = rows_passing(tests)
     pairs = Pairs(user_ids, item_ids, user_rows, item_rows, weights)
     return pairs if keep.all() else pairs.select(keep).retyped(), keep

@@ -3,16 +3,25 @@
 from collections.abc import Collection
 
 from ...common.messages import logger, option, shown
-from . import looks
 from .columns import Columns, describe, named_column, plain_name, usual_column, usual_columns
-from .source import Source
+from .looks import (
+    looks_like_dates,
+    looks_like_fractions,
+    looks_like_ids,
+    looks_like_names,
+    looks_like_ratings,
+    looks_like_row_numbers,
+    looks_like_times,
+    looks_like_unix_times,
+)
+from .source import Input
 
 # Beyond this, a table without a header is more likely lists of items than user, item, extras.
 _WIDEST_WITHOUT_HEADER = 5
 NO_TIMESTAMP = "timestamp=False (--no-timestamp)"
 
 
-def choose_columns(source: Source, columns: Columns, needed: Collection[str]) -> dict[str, int]:
+def choose_columns(source: Input, columns: Columns, needed: Collection[str]) -> dict[str, int]:
     """Find the user, the item, the named columns, and the ``needed`` ones."""
     named = columns.named()
     positions = {role: named_column(source, role, wanted) for role, wanted in named.items()}
@@ -31,7 +40,7 @@ def choose_columns(source: Source, columns: Columns, needed: Collection[str]) ->
     for role, position in positions.items():
         is_by_position = not source.has_header or str(named.get(role)) == str(position)
         if is_by_position:
-            _check_looks(source, role, position, is_named=role in named)
+            _check_values_fit(source, role, position, is_named=role in named)
     is_idle = "rating" not in needed and positions.pop("rating", None) is not None
     if is_idle and "weight" not in named:
         logger.warning(
@@ -42,12 +51,12 @@ def choose_columns(source: Source, columns: Columns, needed: Collection[str]) ->
     return positions
 
 
-def _check_looks(source: Source, role: str, position: int, is_named: bool) -> None:
+def _check_values_fit(source: Input, role: str, position: int, is_named: bool) -> None:
     """Refuse a column that only its place speaks for, if it looks like something else."""
     values = source.first_values(position)
-    content = "times" if role == "rating" and looks.like_times(values) else ""
+    content = "times" if role == "rating" and looks_like_times(values) else ""
     if role in ("user", "item"):
-        content = _other_than_ids(source, role, position, is_named)
+        content = _non_id_content(source, role, position, is_named)
     if not content:
         return
     doubt = f"column {position} looks like {content}, such as {shown(values[0])}"
@@ -59,30 +68,30 @@ def _check_looks(source: Source, role: str, position: int, is_named: bool) -> No
     raise ValueError(f"{doubt}, and not like the {role}: {advice}")
 
 
-def _other_than_ids(source: Source, role: str, position: int, is_named: bool) -> str:
+def _non_id_content(source: Input, role: str, position: int, is_named: bool) -> str:
     """What a column holds if not ids. Of one that was named, only what is beyond doubt."""
     values = source.first_values(position)
-    if looks.like_dates(values):
+    if looks_like_dates(values):
         return "dates"
-    if looks.like_fractions(values):
+    if looks_like_fractions(values):
         return "measurements"
     if is_named:
         return ""
     later = [source.first_values(at) for at in range(2, len(source.names))]
-    is_rated = bool(later) and (looks.like_stars(later[0]) or looks.like_fractions(later[0]))
+    is_rated = bool(later) and (looks_like_ratings(later[0]) or looks_like_fractions(later[0]))
     # A test file with a row for each user counts up too, but it has no other ids to offer.
     others = later[2:] if is_rated else later
-    has_ids = any(map(looks.like_ids, others))
-    is_counting = looks.like_row_numbers(values) and (role == "user" or len(values) >= 100)
-    if is_counting and (has_ids or any(map(looks.like_names, others))):
+    has_ids = any(map(looks_like_ids, others))
+    is_counting = looks_like_row_numbers(values) and (role == "user" or len(values) >= 100)
+    if is_counting and (has_ids or any(map(looks_like_names, others))):
         return "row numbers"
-    if has_ids and looks.like_unix_times(values):
+    if has_ids and looks_like_unix_times(values):
         return "times"
-    is_stars = len(values) > 2 and looks.like_stars(values)
+    is_stars = len(values) > 2 and looks_like_ratings(values)
     return "ratings" if role == "item" and later and not is_rated and is_stars else ""
 
 
-def usual_weight(source: Source, taken: Collection[int]) -> int | None:
+def usual_weight(source: Input, taken: Collection[int]) -> int | None:
     weights = usual_columns(source, "weight", taken)
     if not weights:
         return None
@@ -98,17 +107,17 @@ def usual_weight(source: Source, taken: Collection[int]) -> int | None:
     return weights[0]
 
 
-def usual_timestamp(source: Source, taken: Collection[int]) -> int | None:
+def usual_timestamp(source: Input, taken: Collection[int]) -> int | None:
     """Find the column of times, by its name or else by its values."""
     found = usual_columns(source, "timestamp", taken)
     found = [at for at in found if plain_name(source.names[at]) == "timestamp"] or found
     if not source.has_header:
         free = {at: source.first_values(at) for at in range(len(source.names)) if at not in taken}
-        found = [at for at, values in free.items() if looks.like_dates(values)]
-        found = found or [at for at, values in free.items() if looks.like_unix_times(values)]
+        found = [at for at, values in free.items() if looks_like_dates(values)]
+        found = found or [at for at, values in free.items() if looks_like_unix_times(values)]
         # MovieLens has the time fourth and last, and copies that lack it have 0 there.
         is_four = 3 in free and not any(source.names[4:])
-        if is_four and (looks.like_times(free[3]) or set(free[3]) == {"0"}):
+        if is_four and (looks_like_times(free[3]) or set(free[3]) == {"0"}):
             return 3
     if len(found) > 1:
         raise ValueError(

@@ -25,7 +25,7 @@ class NoRowsError(ValueError):
 
 
 @dataclass(frozen=True)
-class Source:
+class Input:
     """A table whose columns are known, and which can be loaded once."""
 
     names: Sequence[Any]  # Without a header: the first row's values.
@@ -47,7 +47,7 @@ class Source:
         futures = []
         with ThreadPoolExecutor(threads) as pool:
             for job in self.jobs(positions):
-                futures.append(started(pool, job))
+                futures.append(submit_or_run(pool, job))
                 if len(futures) > threads:
                     futures[-threads - 1].result()
         if not futures:
@@ -61,7 +61,7 @@ def check_width(columns: int) -> None:
         raise ValueError(f"there are more columns than the limit of {MAX_COLUMNS:,}")
 
 
-def started(pool: ThreadPoolExecutor, job: Callable[[], Any]) -> Future[Any]:
+def submit_or_run(pool: ThreadPoolExecutor, job: Callable[[], Any]) -> Future[Any]:
     """Submit a job, or run it here: a pool takes none once the main thread has returned."""
     try:
         return pool.submit(job)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...common.limits import MAX_LINE_CHARACTERS
 from ...common.messages import option
-from .parts import Part, expecting_whole
+from .parts import Part, reporting_damage
 from .source import SAMPLE_ROWS
 
 BLOCK_CHARACTERS = 1 << 22
@@ -95,7 +95,7 @@ class Text:
     @contextmanager
     def _decoding(self) -> Iterator[None]:
         try:
-            with expecting_whole(self._codec):
+            with reporting_damage(self._codec):
                 yield
         except UnicodeError:
             raise ValueError(
