@@ -14,7 +14,8 @@ from .common.limits import MAX_EPOCHS, checked_count, checked_switch
 from .common.locks import lock_of
 from .data import Features, Interactions
 from .data.interactions import as_interactions
-from .fitted import export, serving, storage
+from .data.write import write_frames
+from .fitted import serving, storage
 from .fitted.cache import cache_of, stop_caching
 from .fitted.evaluation import evaluate
 from .fitted.record import HoldsFitted, fitted_of
@@ -318,7 +319,7 @@ class Recommender(Options, HoldsFitted):
         frames = RecommendationFrames(fitted_of(self), users, options)
         if output is None:
             return pd.concat(list(frames), ignore_index=True)
-        export.write_frames(frames, output, escape_formulas)
+        write_frames(frames, output, escape_formulas)
         return None
 
     def recommend_from_history(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..common.files import check_writable
 from ..data import Features, Interactions, load_movielens
-from ..data.readers.parts import find_parts
+from ..data.readers.source import find_parts
 from .parser import COLUMNS, OPTIONAL_COLUMNS, READ_OPTIONS
 
 MOVIELENS = "movielens:"

@@ -12,7 +12,7 @@ import pandas as pd
 
 from ..data import Interactions, load_movielens_titles, read_titles
 from ..data.lists import seen_in
-from ..fitted import export
+from ..data.write import check_output, write_csv, write_frames
 from ..fitted.record import fitted_of
 from ..fitted.requests import RequestOptions
 from ..fitted.serving import RecommendationFrames
@@ -73,7 +73,7 @@ def run(arguments: Namespace) -> None:
     inputs += [arguments.exclude_file, arguments.exclude_by_user]
     check_outputs([arguments.output], inputs)
     if arguments.output is not None:
-        export.check_output(arguments.output)
+        check_output(arguments.output)
     recommender = Recommender.load(arguments.model, device=arguments.device)
     frames = _frames(recommender, arguments)
     name = arguments.titles
@@ -88,6 +88,6 @@ def run(arguments: Namespace) -> None:
     if arguments.output is None:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8", newline="")  # as a file would be
-        export.write_csv(frames, sys.stdout, arguments.escape_formulas)
+        write_csv(frames, sys.stdout, arguments.escape_formulas)
     else:
-        export.write_frames(frames, arguments.output, arguments.escape_formulas)
+        write_frames(frames, arguments.output, arguments.escape_formulas)

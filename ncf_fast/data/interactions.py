@@ -18,10 +18,8 @@ from .pairs import Pairs
 from .readers.columns import Column, Columns, header_words
 from .readers.filters import Filters
 from .readers.formats import frame_source, open_source
-from .readers.parts import Places
 from .readers.read import read_pairs
-from .readers.source import naming_file
-from .readers.text import TextOptions
+from .readers.source import Places, TextOptions, naming_file
 from .values import parse_numbers, parse_timestamps
 from .write import write_table
 

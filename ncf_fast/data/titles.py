@@ -21,9 +21,7 @@ from .readers.columns import (
 )
 from .readers.formats import open_source
 from .readers.id_columns import check_ids, read_ids
-from .readers.parts import Places
-from .readers.source import Input
-from .readers.text import TextOptions
+from .readers.source import Input, Places, TextOptions
 
 
 class Titles:

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from ..common.messages import listed, option, shown
 from ..data import Features, Ids
-from ..data.features import entries_for
+from ..data.features import ONES, entries_for, text_ids
 from ..data.lists import Lists
 from ..data.readers.columns import plain_name
-from ..data.tags import ONES, text_ids
 
 
 class Tags(NamedTuple):

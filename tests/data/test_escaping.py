@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ncf_fast.cli import main
 from ncf_fast.data import Interactions
-from ncf_fast.fitted.export import write_frames
+from ncf_fast.data.write import write_frames
 
 IDS = ["=1+1", "'=1+1", "''=1+1", "@x", "+1", "-1", "\t=1", " a", "a", "a ", "'tis", "'", "NA"]
 PIECES = [*"'=+-@ \t\n\u00a0\",;a7\\", "NA", "\\N", "#N/A", "NULL"]

@@ -174,7 +174,7 @@ def test_an_id_is_its_exact_text(read):
 
 
 def test_blocks_join_without_losing_rows_or_line_numbers(read, monkeypatch):
-    monkeypatch.setattr("ncf_fast.data.readers.text.BLOCK_CHARACTERS", 64)
+    monkeypatch.setattr("ncf_fast.data.readers.source.BLOCK_CHARACTERS", 64)
     content = "user,item,note\n" + "".join(f'{n},i{n % 7},"a\nb"\n' for n in range(100))
     assert pairs(read(content)) == [[n, f"i{n % 7}"] for n in range(100)]
     with pytest.raises(ValueError, match="line 202 has"):
@@ -288,7 +288,7 @@ def test_tags_whose_rows_end_with_a_tab():
 
 @pytest.mark.parametrize("start", ["", " \n"])
 def test_a_json_null_at_the_start_of_a_block_is_an_error(read, monkeypatch, start):
-    monkeypatch.setattr("ncf_fast.data.readers.text.BLOCK_CHARACTERS", 10)
+    monkeypatch.setattr("ncf_fast.data.readers.source.BLOCK_CHARACTERS", 10)
     with pytest.raises(ValueError, match="is not a whole JSON object"):
         read(f'{{"user": 1, "item": 2}}\n{start}null\n', "a.jsonl")
 

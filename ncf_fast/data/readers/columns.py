@@ -1,14 +1,31 @@
-"""Decide which column of a table plays which role."""
+"""Decide which column of a table plays which role, by its name or by its first values."""
 
 import re
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TypeAlias
 
 from ...common.messages import listed, logger, option, shown
 from .source import Input
 
 Column: TypeAlias = str | int | None
+# Beyond this, a table without a header is more likely lists of items than user, item, extras.
+_WIDEST_WITHOUT_HEADER = 5
+NO_TIMESTAMP = "timestamp=False (--no-timestamp)"
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
+_DAY = (
+    r"(19|20)\d\d[-/.]\d\d?[-/.]\d\d?|[0-3]?\d[-/.][0-3]?\d[-/.](19|20)\d\d|\d\d?/\d\d?/\d\d"
+    rf"|([a-z]{{3}},? )?(\d\d?[- ]{_MONTH}[- ]\d\d(\d\d)?|{_MONTH} +\d\d?(, \d{{4}}|(?= \d\d:)))"
+)
+_DATE = rf"({_DAY})([ T]\d\d?:\d\d.{{0,30}})?|\d\d?:\d\d:\d\d"
+_EVENTS = re.compile(
+    r"pv|fav|buy|play|skip|search|transaction|order|checkout|(dis|un)?like|click(ed|out)?"
+    r"|(page|product|item)?.?view(ed)?|impression|purchased?|(add.?to.?|remove.?from.?)?cart"
+)
+# From 1989 to 2033, which leaves out numbers such as 2024013109, a date and an hour.
+_UNIX_SECONDS = (6 * 10**8, 2 * 10**9)
 
 
 def _with_id(nouns: str) -> set[str]:
@@ -117,3 +134,192 @@ def usual_column(source: Input, role: str, taken: Collection[int], fallback: int
         return fallback
     cause = "several columns could be" if matches else "no column is recognised as"
     raise ValueError(f"{cause} the {role}: {describe(source)}; pass {option(role)}")
+
+
+def choose_columns(source: Input, columns: Columns, needed: Collection[str]) -> dict[str, int]:
+    """Find the user, the item, the named columns, and the ``needed`` ones."""
+    named = columns.named()
+    positions = {role: named_column(source, role, wanted) for role, wanted in named.items()}
+    is_narrow = len(source.names) <= _WIDEST_WITHOUT_HEADER
+    if not (source.has_header or is_narrow or {"user", "item"} <= positions.keys()):
+        raise ValueError(
+            f"there are {len(source.names)} columns and no header; for a table, pass "
+            f"{option('user')} and {option('item')}; if each line is a user and then only their "
+            f"items, {option('format', 'adjacency')}, and {option('delimiter')} unless it is space"
+        )
+    for role, fallback in (("user", 0), ("item", 1), ("rating", 2), ("event", None)):
+        if role not in positions and role in ("user", "item", *needed):
+            positions[role] = usual_column(source, role, positions.values(), fallback)
+    if positions["user"] == positions["item"]:
+        raise ValueError(f"{option('user')} and {option('item')} name the same column")
+    for role, position in positions.items():
+        is_by_position = not source.has_header or str(named.get(role)) == str(position)
+        if is_by_position:
+            _check_values_fit(source, role, position, is_named=role in named)
+    is_idle = "rating" not in needed and positions.pop("rating", None) is not None
+    if is_idle and "weight" not in named:
+        logger.warning(
+            "the rating column has no effect without %s; to weight by it, pass %s",
+            option("min_rating"),
+            option("weight"),
+        )
+    return positions
+
+
+def _check_values_fit(source: Input, role: str, position: int, is_named: bool) -> None:
+    """Refuse a column that only its place speaks for, if it looks like something else."""
+    values = source.first_values(position)
+    content = "times" if role == "rating" and looks_like_times(values) else ""
+    if role in ("user", "item"):
+        content = _non_id_content(source, role, position, is_named)
+    if not content:
+        return
+    doubt = f"column {position} looks like {content}, such as {shown(values[0])}"
+    if is_named:
+        logger.warning("%s, but is taken for the %s", doubt, role)
+        return
+    options = option(role) if role == "rating" else f"{option('user')} and {option('item')}"
+    advice = f"{describe(source)}; pass {options} as 0-based positions"
+    raise ValueError(f"{doubt}, and not like the {role}: {advice}")
+
+
+def _non_id_content(source: Input, role: str, position: int, is_named: bool) -> str:
+    """What a column holds if not ids. Of one that was named, only what is beyond doubt."""
+    values = source.first_values(position)
+    if looks_like_dates(values):
+        return "dates"
+    if looks_like_fractions(values):
+        return "measurements"
+    if is_named:
+        return ""
+    later = [source.first_values(at) for at in range(2, len(source.names))]
+    is_rated = bool(later) and (looks_like_ratings(later[0]) or looks_like_fractions(later[0]))
+    # A test file with a row for each user counts up too, but it has no other ids to offer.
+    others = later[2:] if is_rated else later
+    has_ids = any(map(looks_like_ids, others))
+    is_counting = looks_like_row_numbers(values) and (role == "user" or len(values) >= 100)
+    if is_counting and (has_ids or any(map(looks_like_names, others))):
+        return "row numbers"
+    if has_ids and looks_like_unix_times(values):
+        return "times"
+    is_stars = len(values) > 2 and looks_like_ratings(values)
+    return "ratings" if role == "item" and later and not is_rated and is_stars else ""
+
+
+def usual_weight(source: Input, taken: Collection[int]) -> int | None:
+    weights = usual_columns(source, "weight", taken)
+    if not weights:
+        return None
+    # Among other columns, "weight" may well be a product's kilograms.
+    understood = {*taken, *usual_columns(source, "timestamp"), weights[0]}
+    others = [at for at in range(len(source.names)) if at not in understood]
+    if any(source.names[at] or source.first_values(at) for at in others):
+        name = source.names[weights[0]]
+        raise ValueError(
+            f"the column {shown(name)} may weigh the rows or describe the items; "
+            f"pass {option('weight', name)} or weight=False (--no-weight)"
+        )
+    return weights[0]
+
+
+def usual_timestamp(source: Input, taken: Collection[int]) -> int | None:
+    """Find the column of times, by its name or else by its values."""
+    found = usual_columns(source, "timestamp", taken)
+    found = [at for at in found if plain_name(source.names[at]) == "timestamp"] or found
+    if not source.has_header:
+        free = {at: source.first_values(at) for at in range(len(source.names)) if at not in taken}
+        found = [at for at, values in free.items() if looks_like_dates(values)]
+        found = found or [at for at, values in free.items() if looks_like_unix_times(values)]
+        # MovieLens has the time fourth and last, and copies that lack it have 0 there.
+        is_four = 3 in free and not any(source.names[4:])
+        if is_four and (looks_like_times(free[3]) or set(free[3]) == {"0"}):
+            return 3
+    if len(found) > 1:
+        raise ValueError(
+            f"several columns could be the timestamp: {describe(source)}; "
+            f"pass {option('timestamp')} or {NO_TIMESTAMP}"
+        )
+    return found[0] if found else None
+
+
+def _all_match(pattern: str, values: list[str]) -> bool:
+    return bool(values) and all(re.fullmatch(pattern, value, re.IGNORECASE) for value in values)
+
+
+def looks_like_dates(values: list[str]) -> bool:
+    """Whether most are dates, as a few may be placeholders."""
+    return sum(_all_match(_DATE, [value]) for value in values) > len(values) / 2
+
+
+def ticks_per_second(number: float) -> int | None:
+    """The unit in which a number is a likely Unix time, if there is one."""
+    earliest, latest = _UNIX_SECONDS
+    return next((n for n in (1, 10**3, 10**6, 10**9) if earliest <= number / n < latest), None)
+
+
+def looks_like_unix_times(values: list[str]) -> bool:
+    are_numbers = _all_match(r"[1-9][0-9]{8,18}(\.[0-9]+)?", values)
+    return are_numbers and all(ticks_per_second(float(value)) for value in values)
+
+
+def looks_like_times(values: list[str]) -> bool:
+    return looks_like_dates(values) or looks_like_unix_times(values)
+
+
+def looks_like_fractions(values: list[str]) -> bool:
+    return _all_match(r"-?\d+(\.\d+)?", values) and not _all_match(r"-?\d+(\.0+)?", values)
+
+
+def looks_like_ratings(values: list[str]) -> bool:
+    return _all_match(r"[1-5](\.0)?", values)
+
+
+def looks_like_ids(values: list[str]) -> bool:
+    """Whether they are codes, and not words, times or ratings."""
+    is_measure = looks_like_times(values) or looks_like_fractions(values)
+    are_small = _all_match(r"-?(\d|10)([.,]\d+)?", values)
+    return _all_match(r".*\d.*", values) and not is_measure and not are_small
+
+
+def looks_like_names(values: list[str]) -> bool:
+    are_words = _all_match(r".*[^\W\d].*", values) and len(set(values)) > 2
+    return are_words and not looks_like_times(values) and not looks_like_events(values)
+
+
+def looks_like_row_numbers(values: list[str]) -> bool:
+    if len(values) < 3 or not _all_match(r"[0-9]{1,9}", values):
+        return False
+    steps = {int(after) - int(before) for before, after in pairwise(values)}
+    return steps == {1} or (min(steps) > 0 and len(values) >= 20)  # A filter leaves gaps.
+
+
+def looks_like_labels(values: list[str]) -> bool:
+    return len(set(values)) == 2 and _all_match(r"(-1|0|1)(\.0)?|true|false", values)
+
+
+def looks_like_events(values: list[str]) -> bool:
+    distinct = {value.lower() for value in values}
+    known = sum(bool(_EVENTS.fullmatch(value)) for value in distinct)
+    return len(distinct) > 1 and known >= len(distinct) / 2
+
+
+def looks_like_lists(values: list[str]) -> bool:
+    """Whether cells hold several ids each, and not one name of several words."""
+    lists = [re.split(r"[\s,;|]+", value) for value in values]
+    if not values or sum(len(words) > 1 for words in lists) < len(values) / 5:
+        return False
+    if _all_match(r"\[.*\]", values):
+        return True
+    if not all(re.search(r"\d", word) for words in lists for word in words):
+        lists = [re.split(r" *[,;|] *", value) for value in values]
+        firsts = {words[0] for words in lists}
+        return _lengths_vary(lists) and any(firsts.intersection(words[1:]) for words in lists)
+    if _all_match(r"\d{1,3}([\s,]\d{3})*", values):
+        # These may be one number with its thousands marked.
+        return _lengths_vary(lists) and all(len(words[0]) == 3 for words in lists)
+    shapes = {re.sub(r"\d+", "0", word) for words in lists for word in words}
+    return _lengths_vary(lists) or (len(shapes) == 1 and _all_match(r".*[a-z].*", [*shapes]))
+
+
+def _lengths_vary(lists: list[list[str]]) -> bool:
+    return max(Counter(map(len, lists)).values()) < 0.8 * len(lists)

@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,23 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from ...common.messages import counted, logger, option
-from .columns import plain_name
+from .columns import describe, plain_name
 from .delimited import delimited_source
 from .item_lists import LIST_FORMATS, lists_source
-from .joining import joined, with_folder_columns
 from .json_lines import json_lines_source
-from .parts import Part, Places, find_parts, reporting_damage
-from .source import SAMPLE_ROWS, Input, NoRowsError, naming_file
-from .text import TextOptions, open_text
+from .source import (
+    SAMPLE_ROWS,
+    Input,
+    Job,
+    NoRowsError,
+    Part,
+    Places,
+    TextOptions,
+    find_parts,
+    naming_file,
+    open_text,
+    reporting_damage,
+)
 
 FORMATS = ("csv", "tsv", "jsonl", "parquet", *LIST_FORMATS)
 
@@ -152,3 +162,58 @@ def _each_opened(
         if source.has_header or any(name.isdecimal() for name in source.names):
             # Names or numbers show at once whether the next file starts alike.
             options = replace(options, sample_lines=_LATER_SAMPLE_LINES)
+
+
+def with_folder_columns(source: Input, part: Part) -> Input:
+    """Add the columns that the names of the file's folders hold."""
+    added = {key: text for key, text in part.folder_columns.items() if key not in source.names}
+    if not added or not source.has_header:
+        return source
+    width, texts = len(source.names), list(added.values())
+
+    def widened(job: Job, stored: list[int], positions: list[int]) -> list[pa.ChunkedArray]:
+        columns = dict(zip(stored, job(), strict=True))
+        for at, text in enumerate(texts, width):
+            if at in positions:
+                repeated = pa.repeat(pa.scalar(text, pa.string()), len(columns[stored[0]]))
+                columns[at] = pa.chunked_array([repeated])
+        return [columns[at] for at in positions]
+
+    def jobs(positions: list[int]) -> Iterator[Job]:
+        stored = [at for at in positions if at < width] or [0]
+        return (partial(widened, job, stored, positions) for job in source.jobs(stored))
+
+    def head(at: int) -> list[Any]:
+        return source.head(at) if at < width else [texts[at - width]]
+
+    return replace(source, names=[*source.names, *added], jobs=jobs, head=head)
+
+
+def joined(opened: Iterator[tuple[Part, Input]]) -> Input:
+    """The rows of several files, under the columns of the first."""
+    try:
+        first_part, first = next(opened)
+    except StopIteration:
+        raise NoRowsError from None
+
+    def jobs(positions: list[int]) -> Iterator[Job]:
+        for part, source in chain([(first_part, first)], opened):
+            with naming_file(part.name):
+                for job in source.jobs(_same_columns(source, part, first, positions)):
+                    yield naming_file(part.name)(job)
+
+    return replace(first, jobs=jobs)
+
+
+def _same_columns(source: Input, part: Part, first: Input, positions: list[int]) -> list[int]:
+    if not first.has_header and not source.has_header and len(first.names) == len(source.names):
+        return positions
+    if first.has_header and source.has_header:
+        if source.names == first.names:
+            return positions
+        wanted = [first.names[at] for at in positions]
+        if all(source.names.count(name) == 1 for name in wanted):
+            if set(source.names) != set(first.names):
+                logger.warning("%s differs from the first file: %s", part.name, describe(source))
+            return [source.names.index(name) for name in wanted]
+    raise ValueError(f"{describe(source)}, but in the first file {describe(first)}")

@@ -10,7 +10,7 @@ from ...common.messages import counted, listed, logger, shown
 from ..arrays import distinct_values, id_column, is_text, plain_integers
 from ..escaping import MISSING_WORDS, ids_of_cells
 from ..ids import Ids, number_distinct, number_ids
-from .looks import looks_like_lists
+from .columns import looks_like_lists
 
 _ROUNDED_NUMBER = r"^[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"
 _THOUSANDS = r"^[1-9][0-9]{0,2}([,.'\p{Zs}][0-9]{3})+$"

@@ -8,8 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...common.messages import counted, logger, option, shown
-from .source import Input, Job
-from .text import Text
+from .source import Input, Job, Text
 
 LIST_FORMATS = ("adjacency", "counted", "negatives")
 

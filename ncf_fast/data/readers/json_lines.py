@@ -15,8 +15,7 @@ import pyarrow.json
 
 from ...common.limits import MAX_NESTING
 from ..arrays import as_text, to_arrow
-from .source import Input, Job, NoRowsError, check_width
-from .text import Text
+from .source import Input, Job, NoRowsError, Text, check_width
 
 _SAMPLE_RECORDS = 1000
 _LIST = pa.list_(pa.string())

@@ -10,9 +10,19 @@ import pyarrow as pa
 from ...common.messages import option
 from ..pairs import Pairs
 from ..values import parse_numbers, parse_timestamps
-from .columns import Columns, describe, log_columns
+from .columns import (
+    NO_TIMESTAMP,
+    Columns,
+    choose_columns,
+    describe,
+    log_columns,
+    usual_timestamp,
+    usual_weight,
+)
 from .filters import (
     Filters,
+    label_columns,
+    label_masks,
     rows_passing,
     weigh_events,
     with_final_weights,
@@ -20,8 +30,6 @@ from .filters import (
     within_bounds,
 )
 from .id_columns import check_ids, read_ids
-from .labels import label_columns, label_masks
-from .roles import NO_TIMESTAMP, choose_columns, usual_timestamp, usual_weight
 from .source import Input, NoRowsError, submit_or_run
 
 
