@@ -64,7 +64,6 @@ class Pairs:
     timestamps: np.ndarray | None = None
     # Each pair's place in the input, kept with timestamps to break their ties.
     input_order: np.ndarray | None = None
-    why_no_timestamps: str = "the data has none"
     repeats: Events | None = None  # Kept only with timestamps, and only if some pair recurs.
 
     def __len__(self) -> int:
@@ -83,11 +82,8 @@ class Pairs:
         item_ids, item_rows = _renumber(self.item_ids, self.item_rows[keep])
         extras = (self.weights, self.timestamps, self.input_order)
         weights, timestamps, order = (_take(extra, keep) for extra in extras)
-        why, repeats = self.why_no_timestamps, self.repeats
-        repeats = None if repeats is None else repeats.select(keep[repeats.pair_rows])
-        return Pairs(
-            user_ids, item_ids, user_rows, item_rows, weights, timestamps, order, why, repeats
-        )
+        repeats = self.repeats and self.repeats.select(keep[self.repeats.pair_rows])
+        return Pairs(user_ids, item_ids, user_rows, item_rows, weights, timestamps, order, repeats)
 
     def select_events(self, keep: np.ndarray) -> Pairs:
         """The pairs as they would be if only the events where the mask is true had happened."""

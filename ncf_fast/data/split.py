@@ -74,7 +74,10 @@ def _late_events(data: Interactions, method: str, test_size: float) -> np.ndarra
     """Mark the events from the first held-out pair on: each user's own, or the first of all."""
     pairs = pairs_of(data)
     if pairs.timestamps is None:
-        raise ValueError(f"the {method!r} split needs timestamps, but {pairs.why_no_timestamps}")
+        raise ValueError(
+            f"the {method!r} split needs timestamps, but the data has none; read it with "
+            f"{option('timestamp')}, or ordered=True (--ordered) if its rows are in time order"
+        )
     if not _has_order_in_time(data):
         raise ValueError(
             f"the {method!r} split needs timestamps that differ, but all are "

@@ -1,7 +1,6 @@
 """Decide which column of a table plays which role, by its name or by its first values."""
 
 import re
-from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import pairwise
@@ -13,6 +12,7 @@ from .source import Input
 Column: TypeAlias = str | int | None
 # Beyond this, a table without a header is more likely lists of items than user, item, extras.
 _WIDEST_WITHOUT_HEADER = 5
+LISTS_ADVICE = f"{option('format', 'adjacency')} if each line is a user and then only their items"
 NO_TIMESTAMP = "timestamp=False (--no-timestamp)"
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
 _DAY = (
@@ -124,13 +124,13 @@ def usual_columns(source: Input, role: str, taken: Collection[int] = ()) -> list
     return [at for at, name in enumerate(names) if name in USUAL_NAMES[role] and at not in taken]
 
 
-def usual_column(source: Input, role: str, taken: Collection[int], fallback: int | None) -> int:
+def _usual_column(source: Input, role: str, taken: Collection[int], fallback: int | None) -> int:
     """Find the one column with a usual name, or the ``fallback`` where there is no header."""
     matches = usual_columns(source, role, taken)
     if len(matches) == 1:
         return matches[0]
-    is_free = fallback is not None and fallback < len(source.names) and fallback not in taken
-    if fallback is not None and is_free and not source.has_header:
+    is_free = fallback in range(len(source.names)) and fallback not in taken
+    if fallback is not None and not source.has_header and is_free:
         return fallback
     cause = "several columns could be" if matches else "no column is recognised as"
     raise ValueError(f"{cause} the {role}: {describe(source)}; pass {option(role)}")
@@ -143,18 +143,16 @@ def choose_columns(source: Input, columns: Columns, needed: Collection[str]) -> 
     is_narrow = len(source.names) <= _WIDEST_WITHOUT_HEADER
     if not (source.has_header or is_narrow or {"user", "item"} <= positions.keys()):
         raise ValueError(
-            f"there are {len(source.names)} columns and no header; for a table, pass "
-            f"{option('user')} and {option('item')}; if each line is a user and then only their "
-            f"items, {option('format', 'adjacency')}, and {option('delimiter')} unless it is space"
+            f"there are {len(source.names)} columns and no header; pass {option('user')} and "
+            f"{option('item')} for a table, or {LISTS_ADVICE}, with any {option('delimiter')}"
         )
     for role, fallback in (("user", 0), ("item", 1), ("rating", 2), ("event", None)):
         if role not in positions and role in ("user", "item", *needed):
-            positions[role] = usual_column(source, role, positions.values(), fallback)
+            positions[role] = _usual_column(source, role, positions.values(), fallback)
     if positions["user"] == positions["item"]:
         raise ValueError(f"{option('user')} and {option('item')} name the same column")
     for role, position in positions.items():
-        is_by_position = not source.has_header or str(named.get(role)) == str(position)
-        if is_by_position:
+        if not source.has_header or str(named.get(role)) == str(position):
             _check_values_fit(source, role, position, is_named=role in named)
     is_idle = "rating" not in needed and positions.pop("rating", None) is not None
     if is_idle and "weight" not in named:
@@ -163,11 +161,13 @@ def choose_columns(source: Input, columns: Columns, needed: Collection[str]) -> 
             option("min_rating"),
             option("weight"),
         )
+    if columns.timestamp is None:
+        positions |= _usual_timestamp(source, positions.values())
     return positions
 
 
 def _check_values_fit(source: Input, role: str, position: int, is_named: bool) -> None:
-    """Refuse a column that only its place speaks for, if it looks like something else."""
+    """Reject a column chosen by position if its values contradict its role."""
     values = source.first_values(position)
     content = "times" if role == "rating" and looks_like_times(values) else ""
     if role in ("user", "item"):
@@ -202,8 +202,8 @@ def _non_id_content(source: Input, role: str, position: int, is_named: bool) -> 
         return "row numbers"
     if has_ids and looks_like_unix_times(values):
         return "times"
-    is_stars = len(values) > 2 and looks_like_ratings(values)
-    return "ratings" if role == "item" and later and not is_rated and is_stars else ""
+    are_ratings = len(values) > 2 and looks_like_ratings(values)
+    return "ratings" if role == "item" and later and not is_rated and are_ratings else ""
 
 
 def usual_weight(source: Input, taken: Collection[int]) -> int | None:
@@ -222,7 +222,7 @@ def usual_weight(source: Input, taken: Collection[int]) -> int | None:
     return weights[0]
 
 
-def usual_timestamp(source: Input, taken: Collection[int]) -> int | None:
+def _usual_timestamp(source: Input, taken: Collection[int]) -> dict[str, int]:
     """Find the column of times, by its name or else by its values."""
     found = usual_columns(source, "timestamp", taken)
     found = [at for at in found if plain_name(source.names[at]) == "timestamp"] or found
@@ -233,13 +233,13 @@ def usual_timestamp(source: Input, taken: Collection[int]) -> int | None:
         # MovieLens has the time fourth and last, and copies that lack it have 0 there.
         is_four = 3 in free and not any(source.names[4:])
         if is_four and (looks_like_times(free[3]) or set(free[3]) == {"0"}):
-            return 3
+            found = [3]
     if len(found) > 1:
         raise ValueError(
             f"several columns could be the timestamp: {describe(source)}; "
             f"pass {option('timestamp')} or {NO_TIMESTAMP}"
         )
-    return found[0] if found else None
+    return {"timestamp": found[0]} if found else {}
 
 
 def _all_match(pattern: str, values: list[str]) -> bool:
@@ -277,8 +277,8 @@ def looks_like_ratings(values: list[str]) -> bool:
 def looks_like_ids(values: list[str]) -> bool:
     """Whether they are codes, and not words, times or ratings."""
     is_measure = looks_like_times(values) or looks_like_fractions(values)
-    are_small = _all_match(r"-?(\d|10)([.,]\d+)?", values)
-    return _all_match(r".*\d.*", values) and not is_measure and not are_small
+    are_ratings = _all_match(r"-?(\d|10)([.,]\d+)?", values)
+    return _all_match(r".*\d.*", values) and not is_measure and not are_ratings
 
 
 def looks_like_names(values: list[str]) -> bool:
@@ -293,33 +293,7 @@ def looks_like_row_numbers(values: list[str]) -> bool:
     return steps == {1} or (min(steps) > 0 and len(values) >= 20)  # A filter leaves gaps.
 
 
-def looks_like_labels(values: list[str]) -> bool:
-    return len(set(values)) == 2 and _all_match(r"(-1|0|1)(\.0)?|true|false", values)
-
-
 def looks_like_events(values: list[str]) -> bool:
     distinct = {value.lower() for value in values}
     known = sum(bool(_EVENTS.fullmatch(value)) for value in distinct)
     return len(distinct) > 1 and known >= len(distinct) / 2
-
-
-def looks_like_lists(values: list[str]) -> bool:
-    """Whether cells hold several ids each, and not one name of several words."""
-    lists = [re.split(r"[\s,;|]+", value) for value in values]
-    if not values or sum(len(words) > 1 for words in lists) < len(values) / 5:
-        return False
-    if _all_match(r"\[.*\]", values):
-        return True
-    if not all(re.search(r"\d", word) for words in lists for word in words):
-        lists = [re.split(r" *[,;|] *", value) for value in values]
-        firsts = {words[0] for words in lists}
-        return _lengths_vary(lists) and any(firsts.intersection(words[1:]) for words in lists)
-    if _all_match(r"\d{1,3}([\s,]\d{3})*", values):
-        # These may be one number with its thousands marked.
-        return _lengths_vary(lists) and all(len(words[0]) == 3 for words in lists)
-    shapes = {re.sub(r"\d+", "0", word) for words in lists for word in words}
-    return _lengths_vary(lists) or (len(shapes) == 1 and _all_match(r".*[a-z].*", [*shapes]))
-
-
-def _lengths_vary(lists: list[list[str]]) -> bool:
-    return max(Counter(map(len, lists)).values()) < 0.8 * len(lists)

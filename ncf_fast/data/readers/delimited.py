@@ -15,14 +15,13 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from ...common.messages import counted, listed, logger, option
-from .columns import plain_name
+from .columns import LISTS_ADVICE, plain_name
 from .source import (
     SAMPLE_ROWS,
     Input,
     Job,
     NoRowsError,
     Text,
-    TextOptions,
     check_width,
     occurrences,
 )
@@ -33,10 +32,9 @@ _SAMPLE_CHARACTERS = 1 << 20
 _MOST_TITLE_ROWS = 20
 _NUMBER = re.compile(r"[-+]?\d[\d.,]*")
 _THROUGH_QUOTE = re.compile(r'(?:[^"]++|"")*+".*\n')
-LAYOUT_ADVICE = (
+_LAYOUT_ADVICE = (
     f"pass {option('delimiter')} if another mark separates the values, {option('skip_rows')} if a "
-    f"title lies above them, or {option('format', 'adjacency')} if each line is a user and then "
-    "only their items"
+    f"title lies above them, or {LISTS_ADVICE}"
 )
 # Split at commas or tabs, these would pass for tables with strange ids.
 _LOOKALIKES = {"jsonl": r'\s*(\[\s*)?\{\s*"', "negatives": r"\s*\(\d+, ?\d+\)\s"}
@@ -82,24 +80,19 @@ class Dialect:
             text = re.sub(r'("[^"\n]*")|^ +| +$|( ) +', r"\1\2", text, flags=re.MULTILINE)
         elif self.separator != self.delimiter:
             text = text.replace(self.delimiter, self.separator)
+        ends = rf"\x{ord(self.separator):02x}\n"
         if self.quoting is False:
-            ends = rf"{re.escape(self.separator)}\n"
             return re.sub(rf'(?<![^{ends}])()([^"{ends}]*+"[^{ends}]*)', _quoted, text)
         if "\\" in text and '\\"' in text:  # One character is far quicker to rule out.
             # MySQL writes a quote as \". In standard CSV that pair can only end a value.
             escape = re.compile(rf'\\"[^"{re.escape(self.separator)}]')
             lines = text.split("\n")
             text = "\n".join(x.replace('\\"', '""') if escape.search(x) else x for x in lines)
-        return self._quote_literal_quotes(text) if '"' in text else text
-
-    def _quote_literal_quotes(self, text: str) -> str:
-        """Protect an unquoted value such as ``"Weird Al" Yankovic``, whose quotes are its own."""
-        ends = rf"\x{ord(self.separator):02x}\n"
+        # Protect an unquoted value such as `"Weird Al" Yankovic`, whose quotes are its own.
         pattern = rf'(^|[{ends}])("[^"{ends}]+" *[^" {ends}][^{ends}]*)'
         # Arrow's search is many times faster than Python's, and nearly always finds nothing.
-        if not pc.match_substring_regex(pa.scalar(text), pattern).as_py():
-            return text
-        return re.sub(pattern, _quoted, text)
+        is_found = '"' in text and pc.match_substring_regex(pa.scalar(text), pattern).as_py()
+        return re.sub(pattern, _quoted, text) if is_found else text
 
     def rows(self, text: str) -> list[CsvRow]:
         """Parse a sample, leaving out its empty rows."""
@@ -119,56 +112,53 @@ class Dialect:
         check_width(1 + max(line.count(mark) for line in lines))
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     dialect: Dialect
-    rows: list[CsvRow]  # The first rows, from the header on.
+    width: int
+    lines_before_data: int
     header_line: str | None
 
-    @property
-    def first_row(self) -> list[str]:
-        return self.rows[0].cells
 
-    @property
-    def lines_before_data(self) -> int:
-        return self.rows[0].start if self.header_line is None else self.rows[0].end
-
-    @property
-    def sample(self) -> list[list[str]]:
-        data = self.rows if self.header_line is None else self.rows[1:]
-        return [row.cells for row in data if len(row.cells) == len(self.first_row)]
-
-
-def find_layout(text: str, options: TextOptions, header_words: set[str]) -> Layout:
-    """Lay out ``text``, the start of a file after its skipped rows."""
-    sample = _first_lines(text, options.sample_lines)
-    if not sample.strip():
-        raise NoRowsError
+def delimited_source(text: Text, header_words: set[str]) -> Input:
+    options = text.options
+    for format_name, pattern in _LOOKALIKES.items():
+        if options.delimiter is None and re.match(pattern, text.start):
+            raise ValueError(f"this is not a table; pass {option('format', format_name)}")
+    sample = _first_lines(text.start, options.sample_lines)
     delimiter = options.delimiter or _find_delimiter(sample[:_SAMPLE_CHARACTERS], options.quoting)
     dialect = Dialect(delimiter, options.quoting)
+    rows = _table_rows(sample, dialect, header_words if options.header is not False else set())
+    first, width = rows[0], len(rows[0].cells)
+    may_be_lists = delimiter == " " and options.delimiter is None
+    if width < 2 and not may_be_lists:
+        line = f"line {options.skip_rows + first.start + 1} has one column, {listed(first.cells)}"
+        raise ValueError(f"{line}; {_LAYOUT_ADVICE}")
+    has_header = _is_header(rows, header_words) if options.header is None else options.header
+    if may_be_lists and not has_header and width != 2:
+        raise ValueError(
+            f"the values are separated by spaces; pass {option('delimiter', ' ')} if they are a "
+            f"table, or {LISTS_ADVICE}"
+        )
+    header_line = "\n".join(sample.split("\n")[first.start : first.end]) if has_header else None
+    layout = Layout(dialect, width, first.end if has_header else first.start, header_line)
+    body = [row.cells for row in (rows[1:] if has_header else rows) if len(row.cells) == width]
+    jobs = partial(_jobs, text, layout)
+    return Input(first.cells, jobs, lambda at: [x[at] for x in body], has_header, is_padded=True)
+
+
+def _table_rows(sample: str, dialect: Dialect, header_words: set[str]) -> list[CsvRow]:
+    """The first rows, less the titles above a header that is beyond doubt."""
     dialect.check_widths(sample)
-    rows = dialect.rows(sample)
-    if not rows:
+    if not (rows := dialect.rows(sample)):
         raise NoRowsError
     width = _usual_width(rows[1:] or rows)[0]
     rows = _with_aligned_header(rows, width)
-    if options.header is not False and (titles := _count_title_rows(rows, width, header_words)):
-        logger.warning("skipped %s above the header", counted(titles, "line"))
-        rows = rows[titles:]
-    first = rows[0]
-    may_be_lists = dialect.delimiter == " " and options.delimiter is None
-    if len(first.cells) < 2 and not may_be_lists:
-        line = f"line {options.skip_rows + first.start + 1} has one column, {listed(first.cells)}"
-        raise ValueError(f"{line}; {LAYOUT_ADVICE}")
-    has_header = _is_header(rows, header_words) if options.header is None else options.header
-    if may_be_lists and not has_header and len(first.cells) != 2:
-        raise ValueError(
-            f"the values are separated by spaces; pass {option('delimiter', ' ')} if they are a "
-            f"table, or {option('format', 'adjacency')} if each line is a user and then only their "
-            "items"
-        )
-    header_line = "\n".join(sample.split("\n")[first.start : first.end]) if has_header else None
-    return Layout(dialect, rows, header_line)
+    for titles, row in enumerate(rows[:_MOST_TITLE_ROWS]):
+        if len(row.cells) == width and _count_words(row, header_words) >= 2:
+            if titles:
+                logger.warning("skipped %s above the header", counted(titles, "line"))
+            return rows[titles:]
+    return rows
 
 
 def _first_lines(text: str, count: int) -> str:
@@ -185,10 +175,8 @@ def _first_lines(text: str, count: int) -> str:
 def _usual_width(rows: list[CsvRow]) -> tuple[int, float]:
     """The commonest width of two or more, and the share of rows that have it."""
     widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
-    if not widths:
-        return 1, 0.0
-    width, count = widths.most_common(1)[0]
-    return width, count / len(rows)
+    width, count = max(widths.items(), key=lambda entry: entry[1], default=(1, 0))
+    return width, count / max(len(rows), 1)
 
 
 def _find_delimiter(sample: str, quoting: bool | None) -> str:
@@ -213,10 +201,8 @@ def _with_aligned_header(rows: list[CsvRow], width: int) -> list[CsvRow]:
     """Fit the header to the rows below, where only it or only they end with a delimiter."""
     first = next((at for at, row in enumerate(rows) if len(row.cells) == width), 0)
     header, below = rows[first - 1], [row for row in rows if len(row.cells) == width]
-    extra = header.cells[width:] or [
-        cell for row in below for cell in row.cells[len(header.cells) :]
-    ]
-    if not first or any(extra) or len(header.cells) < 2:
+    shared = min(width, len(header.cells))
+    if not first or shared < 2 or any(any(row.cells[shared:]) for row in (header, *below)):
         return rows
     cells = (header.cells + [""] * width)[:width]
     return [*rows[: first - 1], header._replace(cells=cells), *rows[first:]]
@@ -224,14 +210,6 @@ def _with_aligned_header(rows: list[CsvRow], width: int) -> list[CsvRow]:
 
 def _count_words(row: CsvRow, header_words: set[str]) -> int:
     return len({plain_name(cell) for cell in row.cells} & header_words)
-
-
-def _count_title_rows(rows: list[CsvRow], width: int, header_words: set[str]) -> int:
-    """Count the rows above a header that is beyond doubt, and none if there is no such header."""
-    for index, row in enumerate(rows[:_MOST_TITLE_ROWS]):
-        if len(row.cells) == width and _count_words(row, header_words) >= 2:
-            return index
-    return 0
 
 
 def _is_header(rows: list[CsvRow], header_words: set[str]) -> bool:
@@ -254,16 +232,13 @@ def _is_header(rows: list[CsvRow], header_words: set[str]) -> bool:
         if not words:
             logger.warning("took the first row, %s, for a header", listed(first))
         return True
-    if like_data and not is_counting and (not like_names or _recurs(columns)):
+    recurs = any(cell in column for cell, column in columns)
+    if like_data and not is_counting and (not like_names or recurs):
         return False
     raise ValueError(
         f"cannot tell whether the first row, {listed(first)}, is a header; pass header=True "
         f"(--header) or header=False (--no-header), or {option('skip_rows')} if it is a title"
     )
-
-
-def _recurs(columns: list[tuple[str, list[str]]]) -> bool:
-    return any(cell in column for cell, column in columns)
 
 
 def _is_like(cell: str, column: list[str]) -> bool:
@@ -276,34 +251,14 @@ def _is_like(cell: str, column: list[str]) -> bool:
     return same_pattern or (len(cell) >= 8 and {len(value) for value in column} == {len(cell)})
 
 
-def delimited_source(text: Text, header_words: set[str]) -> Input:
-    for format_name, pattern in _LOOKALIKES.items():
-        if text.options.delimiter is None and re.match(pattern, text.start):
-            raise ValueError(f"this is not a table; pass {option('format', format_name)}")
-    layout = find_layout(text.start, text.options, header_words)
-    has_header = layout.header_line is not None
-    jobs = partial(_jobs, text, layout)
-    sample = layout.sample
-    return Input(
-        layout.first_row, jobs, lambda at: [row[at] for row in sample], has_header, is_padded=True
-    )
-
-
 def _jobs(text: Text, layout: Layout, positions: list[int]) -> Iterator[Job]:
-    blocks = text.blocks(layout.lines_before_data, quoted=layout.dialect.quoting is not False)
-    if layout.header_line is not None:
-        blocks = _without_repeats(layout.header_line, blocks)
-    return (partial(_parse, layout, positions, *block) for block in blocks)
-
-
-def _without_repeats(header: str, blocks: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
-    """Blank out the headers of files that were joined end to end."""
-    repeats = 0
-    for line_number, block in blocks:
-        if header in block:
+    header, repeats = layout.header_line, 0
+    quoted = layout.dialect.quoting is not False
+    for line_number, block in text.blocks(layout.lines_before_data, quoted=quoted):
+        if header is not None and header in block:  # Files were joined end to end.
             block, count = re.subn(f"(?m)^\ufeff?{re.escape(header)}$", "", block)
             repeats += count
-        yield line_number, block
+        yield partial(_parse, layout, positions, line_number, block)
     if repeats:
         logger.warning("dropped %s that repeated the header", counted(repeats, "line"))
 
@@ -327,7 +282,7 @@ def _parse(
 
 def _read_csv(block: str, layout: Layout, positions: list[int]) -> list[pa.ChunkedArray]:
     utf8 = block.encode()
-    names = [str(position) for position in range(len(layout.first_row))]
+    names = [str(position) for position in range(layout.width)]
     return pyarrow.csv.read_csv(
         pa.BufferReader(utf8),
         pyarrow.csv.ReadOptions(column_names=names, block_size=len(utf8) + 1, use_threads=False),
@@ -344,7 +299,7 @@ def _check_records(block: str, first_line_number: int, layout: Layout) -> None:
     """Name the first line that has the wrong width, or a quote that is not properly closed."""
     layout.dialect.check_widths(block)
     reader = csv.reader(io.StringIO(block), delimiter=layout.dialect.separator, strict=True)
-    width, lines = len(layout.first_row), block.split("\n")
+    width, lines = layout.width, block.split("\n")
     while True:
         start = reader.line_num
         line = f"line {first_line_number + start:,}"
@@ -365,13 +320,13 @@ def _check_records(block: str, first_line_number: int, layout: Layout) -> None:
         if cells and len(cells) != width:
             raise ValueError(
                 f"{line} has {counted(len(cells), 'column')}, but the first row has {width}; "
-                f"mend the line, or {LAYOUT_ADVICE}"
+                f"mend the line, or {_LAYOUT_ADVICE}"
             )
 
 
 def _are_rows(lines: list[str], layout: Layout) -> bool:
     separator = layout.dialect.separator
-    rows = [line for line in lines if line.count(separator) == len(layout.first_row) - 1]
+    rows = [line for line in lines if line.count(separator) == layout.width - 1]
     if len(rows) <= max(1, len(lines) / 2):
         return False
     # A few lines of prose may have as many commas by chance, but do not start with ids too.

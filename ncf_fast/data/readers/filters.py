@@ -15,7 +15,7 @@ from ...common.messages import counted, listed, logger, option, shown
 from ..arrays import as_words, distinct_values, to_arrow
 from ..pairs import Pairs
 from ..values import parse_timestamps
-from .columns import USUAL_NAMES, looks_like_events, looks_like_labels, plain_name, ticks_per_second
+from .columns import USUAL_NAMES, looks_like_events, plain_name, ticks_per_second
 from .source import Input
 
 _HEAVY_TAIL = 50  # The largest weight over the median.
@@ -28,16 +28,16 @@ _LABEL_NAMES = (
     r"label|clk|click(s|ed)?|liked?|purchased?|bought|buy|ordered|converted|conversion|reward"
     r"|positive|relevant|relevance|watched|engaged|recommend(ed)?|votedup|upvoted?|thumbs?(up)?"
 )
-# These may also hold stars, counts or prose, where a 0 or a "no" is no verdict.
-_SCORE_NAMES = "|".join(
-    [*USUAL_NAMES["rating"], "y|target|vote|feedback|response|reaction|interaction"]
-)
+# These may also hold stars, counts or prose, where a 0 or a "no" is no label.
+_OTHER_SCORES = {"y", "target", "vote", "feedback", "response", "reaction", "interaction"}
+_SCORE_NAMES = "|".join(USUAL_NAMES["rating"] | _OTHER_SCORES)
 # Column names, and the values that say "no" under them.
 _NO_BY_NAME = {
     f"{_LABEL_NAMES}|{_SCORE_NAMES}": _NO,
     "disliked?|skip(ped)?|downvoted?|notinterested": "1|true|t|yes|y",
     "|".join(USUAL_NAMES["event"]): _NEGATIVE_EVENT,
 }
+_BINARY = {"-1", "0", "1", "-1.0", "0.0", "1.0", "true", "false"}
 _MOST_WORDS = 20  # A column with more holds prose.
 _MOST_UNNAMED = 50  # Columns that are judged by their values alone.
 _ADVICE = f"pass the one that decides as {option('label')}, or label=False (--no-label) for none"
@@ -57,8 +57,7 @@ class Filters:
         if self.min_rating is not None and not math.isfinite(self.min_rating):
             raise ValueError(f"{option('min_rating')} must be finite, not {self.min_rating}")
         for name in ("min_user_count", "min_item_count"):
-            if (getattr(self, name) or 0) < 0:
-                raise ValueError(f"{option(name)} must be at least 0, not {getattr(self, name)}")
+            checked_number(option(name), getattr(self, name) or 0)
         for name, bound in self.bounds().items():
             _parse_bound(name, bound)
         if self.weight_transform is not None:
@@ -188,12 +187,12 @@ def label_columns(source: Input, positions: dict[str, int]) -> list[int]:
         if _negative_pattern(source, at) is not None:
             if not _is_no_label(source, at, source.first_values(at)):
                 found.append(at)
-        elif at >= _MOST_UNNAMED or at in positions.values():
-            continue
-        elif looks_like_events(values := source.first_values(at)):
-            found.append(at)
-        elif not source.has_header and looks_like_labels(values):
-            raise ValueError(f"column {at} may say which rows are positives; {_ADVICE}")
+        elif at < _MOST_UNNAMED and at not in positions.values():
+            words = {value.lower() for value in source.first_values(at)}
+            if looks_like_events(list(words)):
+                found.append(at)
+            elif not source.has_header and len(words) == 2 and words <= _BINARY:
+                raise ValueError(f"column {at} may say which rows are positives; {_ADVICE}")
     return found
 
 
@@ -228,9 +227,8 @@ def _has_name(source: Input, position: int, names: str) -> bool:
 
 
 def _negative_pattern(source: Input, position: int) -> str | None:
-    return next(
-        (no for names, no in _NO_BY_NAME.items() if _has_name(source, position, names)), None
-    )
+    matches = (no for names, no in _NO_BY_NAME.items() if _has_name(source, position, names))
+    return next(matches, None)
 
 
 def _is_no_label(source: Input, position: int, values: list[str]) -> bool:

@@ -14,6 +14,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 
+from ...common.limits import check_choice
 from ...common.messages import counted, logger, option
 from .columns import describe, plain_name
 from .delimited import delimited_source
@@ -35,14 +36,8 @@ from .source import (
 
 FORMATS = ("csv", "tsv", "jsonl", "parquet", *LIST_FORMATS)
 
-_FORMAT_BY_SUFFIX = {
-    ".json": "jsonl",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".parquet": "parquet",
-    ".pq": "parquet",
-    ".negative": "negatives",
-}
+_SUFFIXES = {"jsonl": ".json .jsonl .ndjson", "parquet": ".parquet .pq", "negatives": ".negative"}
+_FORMAT_BY_SUFFIX = {suffix: name for name, text in _SUFFIXES.items() for suffix in text.split()}
 _LATER_SAMPLE_LINES = 25
 _CONTAINERS = {".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz", ".7z", ".xz"}
 
@@ -52,8 +47,7 @@ def open_source(
     places: Places, format: str | None, options: TextOptions, header_words: set[str]
 ) -> Iterator[Input]:
     """Open a table. A complaint from within the block starts with the table's name."""
-    if format is not None and format not in FORMATS:
-        raise ValueError(f"{option('format')} must be one of {', '.join(FORMATS)}, not {format!r}")
+    check_choice(option("format"), "csv" if format is None else format, FORMATS)
     parts = find_parts(places)
     if len(parts) == 1 and not parts[0].folder_columns:
         (part,) = parts
@@ -119,16 +113,10 @@ def _parquet_source(part: Part) -> Input:
         schema = pyarrow.parquet.read_schema(content)
     # pandas saves an index such as 1, 2, 3 only as its range.
     indices = (schema.pandas_metadata or {}).get("index_columns", [])
-    ranges = {
-        index["name"]: index for index in indices if isinstance(index, dict) and index["name"]
-    }
+    ranges = {x["name"]: x for x in indices if isinstance(x, dict) and x["name"]}
     names = [*schema.names, *(name for name in ranges if name not in schema.names)]
-    opened = partial(
-        pyarrow.parquet.ParquetFile,
-        content,
-        coerce_int96_timestamp_unit="us",
-        page_checksum_verification=True,
-    )
+    options = {"coerce_int96_timestamp_unit": "us", "page_checksum_verification": True}
+    opened = partial(pyarrow.parquet.ParquetFile, content, **options)
 
     def column(at: int) -> pa.ChunkedArray:
         if names[at] not in schema.names:
@@ -173,10 +161,9 @@ def with_folder_columns(source: Input, part: Part) -> Input:
 
     def widened(job: Job, stored: list[int], positions: list[int]) -> list[pa.ChunkedArray]:
         columns = dict(zip(stored, job(), strict=True))
-        for at, text in enumerate(texts, width):
-            if at in positions:
-                repeated = pa.repeat(pa.scalar(text, pa.string()), len(columns[stored[0]]))
-                columns[at] = pa.chunked_array([repeated])
+        for at in set(positions) - set(stored):
+            repeated = pa.repeat(pa.scalar(texts[at - width], pa.string()), len(columns[stored[0]]))
+            columns[at] = pa.chunked_array([repeated])
         return [columns[at] for at in positions]
 
     def jobs(positions: list[int]) -> Iterator[Job]:
@@ -191,13 +178,12 @@ def with_folder_columns(source: Input, part: Part) -> Input:
 
 def joined(opened: Iterator[tuple[Part, Input]]) -> Input:
     """The rows of several files, under the columns of the first."""
-    try:
-        first_part, first = next(opened)
-    except StopIteration:
-        raise NoRowsError from None
+    if (head := next(opened, None)) is None:
+        raise NoRowsError
+    first = head[1]
 
     def jobs(positions: list[int]) -> Iterator[Job]:
-        for part, source in chain([(first_part, first)], opened):
+        for part, source in chain([head], opened):
             with naming_file(part.name):
                 for job in source.jobs(_same_columns(source, part, first, positions)):
                     yield naming_file(part.name)(job)

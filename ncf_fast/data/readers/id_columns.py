@@ -1,5 +1,7 @@
 """Number a column of ids, minding the marks that people and other programs leave in one."""
 
+import re
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -10,12 +12,11 @@ from ...common.messages import counted, listed, logger, shown
 from ..arrays import distinct_values, id_column, is_text, plain_integers
 from ..escaping import MISSING_WORDS, ids_of_cells
 from ..ids import Ids, number_distinct, number_ids
-from .columns import looks_like_lists
 
 _ROUNDED_NUMBER = r"^[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"
 _THOUSANDS = r"^[1-9][0-9]{0,2}([,.'\p{Zs}][0-9]{3})+$"
 _SAMPLE = 200
-_LONGEST_JUDGED = 10_000  # The start of a cell shows whether it is a list.
+_LONGEST_JUDGED = 10_000  # The start and the end of a cell show whether it is a list.
 _MOST_BYTES_BY_HAND = 10**6  # More text than this comes from a program, which spells it one way.
 
 
@@ -42,7 +43,11 @@ def check_ids(ids: Ids, kind: str) -> None:
         return
     texts = ids.to_arrow()
     sample = texts.take(np.arange(0, len(texts), len(texts) // _SAMPLE + 1))
-    _refuse_lists(sample.to_pylist(), kind)
+    if _look_like_lists([text[:-1][:_LONGEST_JUDGED] + text[-1] for text in sample.to_pylist()]):
+        raise ValueError(
+            f"the {kind} column holds lists, such as {shown(max(sample.to_pylist(), key=len))}, "
+            f"but each row must have one {kind}"
+        )
     odd = texts.filter(pc.is_in(texts, pa.array(MISSING_WORDS)))
     if pc.mean(pc.match_substring_regex(sample, r"^-?[0-9]")).as_py() >= 0.5 or len(texts) < 10:
         others = texts.filter(plain_integers(texts).is_null())
@@ -77,13 +82,23 @@ def warn_of_near_duplicates(texts: pa.Array, what: str) -> None:
         logger.warning("%s that are spelled almost alike stay apart, such as %s", what, alike)
 
 
-def _refuse_lists(sample: list[str], kind: str) -> None:
-    if looks_like_lists([_shortened(text) for text in sample]):
-        raise ValueError(
-            f"the {kind} column holds lists, such as {shown(max(sample, key=len))}, "
-            f"but each row must have one {kind}"
-        )
+def _look_like_lists(values: list[str]) -> bool:
+    """Whether cells hold several ids each, and not one name of several words."""
+    lists = [re.split(r"[\s,;|]+", value) for value in values]
+    if sum(len(words) > 1 for words in lists) < len(values) / 5:
+        return False
+    if all(re.fullmatch(r"\[.*\]", value) for value in values):
+        return True
+    if not all(re.search(r"\d", word) for words in lists for word in words):
+        lists = [re.split(r" *[,;|] *", value) for value in values]
+        firsts = {words[0] for words in lists}
+        return _lengths_vary(lists) and any(firsts.intersection(words[1:]) for words in lists)
+    if all(re.fullmatch(r"\d{1,3}([\s,]\d{3})*", value) for value in values):
+        # These may be one number with its thousands marked.
+        return _lengths_vary(lists) and all(len(words[0]) == 3 for words in lists)
+    shape, *others = {re.sub(r"\d+", "0", word) for words in lists for word in words}
+    return _lengths_vary(lists) or (not others and bool(re.search("[A-Za-z]", shape)))
 
 
-def _shortened(text: str) -> str:
-    return text if len(text) <= _LONGEST_JUDGED else text[:_LONGEST_JUDGED] + text[-10:]
+def _lengths_vary(lists: list[list[str]]) -> bool:
+    return max(Counter(map(len, lists)).values()) < 0.8 * len(lists)

@@ -25,11 +25,10 @@ def _jobs(text: Text, format: str, positions: list[int]) -> Iterator[Job]:
         lists = _split(block, line_number, format, text.options.delimiter)
         owners, items = pc.list_element(lists, 0), pc.list_slice(lists, 1)
         lengths = pc.list_value_length(items).to_numpy()
+        if format == "counted" or not lists_before:
+            _check_counts(owners, lengths, format)
         if format == "counted":
-            _check_counts(owners, lengths)
             owners = pa.array(lists_before + np.arange(len(lists))).cast(pa.string())
-        elif format == "adjacency" and not lists_before:
-            _refuse_counts(owners[:1000], lengths[:1000])
         lists_before += len(lists)
         without_items += int(np.count_nonzero(lengths == 0))
         yield partial(_columns, owners, items, positions)
@@ -38,13 +37,15 @@ def _jobs(text: Text, format: str, positions: list[int]) -> Iterator[Job]:
 
 
 def _split(block: str, line_number: int, format: str, delimiter: str | None) -> pa.ListArray:
-    lines = pa.array(block.split("\n"))
-    if delimiter is not None and format != "negatives":
-        lines = pc.utf8_trim(lines, delimiter + " \t")
-    else:
-        lines = pc.utf8_trim_whitespace(lines)
+    lines = pc.utf8_trim_whitespace(pa.array(block.split("\n")))
     if format == "negatives":
-        lines = _without_test_items(lines, line_number)
+        is_valid = pc.match_substring_regex(lines, f"{_USER_AND_TEST_ITEM}|^$")
+        if (invalid := pc.index(is_valid, False).as_py()) >= 0:
+            line, found = line_number + invalid, shown(lines[invalid].as_py())
+            raise ValueError(f"line {line:,} does not start with (user,item): {found}")
+        lines = pc.replace_substring_regex(lines, _USER_AND_TEST_ITEM, r"\1")
+    elif delimiter is not None:
+        lines = pc.utf8_trim(lines, delimiter + " \t")
     lines = lines.filter(pc.not_equal(lines, ""))
     if delimiter is None or delimiter.isspace():
         return pc.utf8_split_whitespace(lines)
@@ -56,29 +57,16 @@ def _columns(owners: pa.Array, items: pa.ListArray, positions: list[int]) -> lis
     return [pa.chunked_array([pc.utf8_trim_whitespace(columns[at])]) for at in positions]
 
 
-def _refuse_counts(owners: pa.Array, lengths: np.ndarray) -> None:
-    """Refuse lines that start with their length, but for the chance that user 2 has two items."""
-    are_users = lengths.max(initial=0) < 2 or (np.diff(lengths) == 1).all()
-    if owners.to_pylist() == list(map(str, lengths)) and not are_users:
+def _check_counts(firsts: pa.Array, lengths: np.ndarray, format: str) -> None:
+    """Lines start with their length if they are counted, or by chance: user 2 has two items."""
+    wrong = pc.index(pc.equal(firsts, pa.array(lengths).cast(pa.string())), False).as_py()
+    if format == "counted" and wrong >= 0:
+        raise ValueError(
+            f"a line of {counted(lengths[wrong], 'item')} starts with "
+            f"{shown(firsts[wrong].as_py())}, which is not their number"
+        )
+    by_chance = lengths.max(initial=0) < 2 or (np.diff(lengths) == 1).all()
+    if format == "adjacency" and wrong < 0 and not by_chance:
         raise ValueError(
             f"each line starts with the number of items on it; pass {option('format', 'counted')}"
         )
-
-
-def _check_counts(counts: pa.Array, lengths: np.ndarray) -> None:
-    wrong = pc.index(pc.equal(counts, pa.array(lengths).cast(pa.string())), False).as_py()
-    if wrong >= 0:
-        raise ValueError(
-            f"a line of {counted(lengths[wrong], 'item')} starts with "
-            f"{shown(counts[wrong].as_py())}, which is not their number"
-        )
-
-
-def _without_test_items(lines: pa.Array, first_line_number: int) -> pa.Array:
-    is_valid = pc.or_(pc.match_substring_regex(lines, _USER_AND_TEST_ITEM), pc.equal(lines, ""))
-    if (invalid := pc.index(is_valid, False).as_py()) >= 0:
-        raise ValueError(
-            f"line {first_line_number + invalid:,} does not start with (user,item): "
-            f"{shown(lines[invalid].as_py())}"
-        )
-    return pc.replace_substring_regex(lines, _USER_AND_TEST_ITEM, r"\1")

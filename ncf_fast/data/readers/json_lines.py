@@ -86,13 +86,10 @@ def _parse(block: str, line_number: int, schema: pa.Schema) -> list[pa.ChunkedAr
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(utf8) + 1),
             pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
         ).columns
-        if not any(map(_may_be_rounded, columns)):
+        floats = [column for column in columns if column.type == pa.float64()]
+        if all((pc.max(pc.abs(column)).as_py() or 0) < 2**53 for column in floats):  # not rounded
             return columns
     # Arrow wants one type in a field, but 7, "a7" and 2**70 may all be ids.
     records = list(_records(block, line_number))
     fields = {name: [record.get(name) for record in records] for name in schema.names}
     return [to_arrow(fields[name], f"the values of {name!r}", lists=True) for name in fields]
-
-
-def _may_be_rounded(column: pa.ChunkedArray) -> bool:
-    return column.type == pa.float64() and (pc.max(pc.abs(column)).as_py() or 0) >= 2**53

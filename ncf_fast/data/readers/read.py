@@ -10,15 +10,7 @@ import pyarrow as pa
 from ...common.messages import option
 from ..pairs import Pairs
 from ..values import parse_numbers, parse_timestamps
-from .columns import (
-    NO_TIMESTAMP,
-    Columns,
-    choose_columns,
-    describe,
-    log_columns,
-    usual_timestamp,
-    usual_weight,
-)
+from .columns import NO_TIMESTAMP, Columns, choose_columns, describe, log_columns, usual_weight
 from .filters import (
     Filters,
     label_columns,
@@ -36,19 +28,16 @@ from .source import Input, NoRowsError, submit_or_run
 def read_pairs(
     source: Input, columns: Columns, filters: Filters, timestamp_format: str | None, ordered: bool
 ) -> Pairs:
-    needs_times = timestamp_format is not None or bool(filters.bounds())
     positions, labels = _positions(source, columns, filters)
-    why_no_timestamps = (
-        f"no column is taken for the timestamp: {describe(source)}; pass {option('timestamp')}"
-    )
-    if needs_times and "timestamp" not in positions:
-        raise ValueError(why_no_timestamps)
-    why_no_timestamps += ", or ordered=True (--ordered) if each user's rows are in time order"
-    log_columns(source, [*positions.items(), *(("label", at) for at in labels)])
+    if (timestamp_format is not None or filters.bounds()) and "timestamp" not in positions:
+        raise ValueError(
+            f"no column is taken for the timestamp: {describe(source)}; pass {option('timestamp')}"
+        )
+    roles = [*positions.items(), *(("label", at) for at in labels)]
+    log_columns(source, roles)
     # Columns are popped from here on, so that the text of each is freed once it is parsed.
-    loaded = _load(source, positions, labels)
-    by_label = label_masks(source, loaded.pop("labels"), columns.label is not None)
-    pairs, keep = _usable_rows(loaded, source, filters, by_label, columns.weight is not False)
+    loaded = dict(zip([*positions, *labels], source.load([at for _, at in roles]), strict=True))
+    pairs, keep = _usable_rows(source, loaded, labels, columns, filters)
     pa.default_memory_pool().release_unused()
     if "timestamp" in loaded:
         try:
@@ -57,7 +46,7 @@ def read_pairs(
             raise ValueError(f"{error}; to read no times, pass {NO_TIMESTAMP}") from None
         pairs = replace(pairs, timestamps=timestamps)
     pa.default_memory_pool().release_unused()
-    pairs = within_bounds(replace(pairs, why_no_timestamps=why_no_timestamps), filters)
+    pairs = within_bounds(pairs, filters)
     check_ids(pairs.user_ids, "user")
     check_ids(pairs.item_ids, "item")
     pairs = (pairs.timed_by_row_order() if ordered else pairs).merged()
@@ -74,11 +63,6 @@ def _positions(
     if columns.event is not None and "event" not in needed:
         raise ValueError(f"{option('event')} needs {option('event_weights')}")
     positions = choose_columns(source, columns, needed)
-    if (
-        columns.timestamp is None
-        and (at := usual_timestamp(source, positions.values())) is not None
-    ):
-        positions["timestamp"] = at
     labels = [positions.pop("label")] if "label" in positions else []
     if columns.label is None and not needed:  # Those options say which rows count.
         labels = label_columns(source, positions)
@@ -94,19 +78,8 @@ def _positions(
     return positions, labels
 
 
-def _load(source: Input, positions: dict[str, int], labels: list[int]) -> dict[str, Any]:
-    distinct = sorted({*positions.values(), *labels})
-    loaded = dict(zip(distinct, source.load(distinct), strict=True))
-    by_role = {role: loaded[position] for role, position in positions.items()}
-    return by_role | {"labels": {at: loaded[at] for at in labels}}
-
-
 def _usable_rows(
-    loaded: dict[str, Any],
-    source: Input,
-    filters: Filters,
-    by_label: dict[str, np.ndarray],
-    is_weighted: bool,
+    source: Input, loaded: dict[Any, Any], labels: list[int], columns: Columns, filters: Filters
 ) -> tuple[Pairs, np.ndarray]:
     """Return the rows that count, not yet merged, and their mask among all rows."""
     with ThreadPoolExecutor(1) as pool:
@@ -115,7 +88,8 @@ def _usable_rows(
     item_ids, item_rows = items.result()
     if len(user_rows) == 0:
         raise NoRowsError
-    tests = {"with no user id": user_rows >= 0, "with no item id": item_rows >= 0} | by_label
+    tests = {"with no user id": user_rows >= 0, "with no item id": item_rows >= 0}
+    tests |= label_masks(source, {at: loaded.pop(at) for at in labels}, columns.label is not None)
     if filters.min_rating is not None:
         ratings = parse_numbers(loaded.pop("rating"), "ratings")
         tests["with no rating"] = ~np.isnan(ratings)
@@ -124,7 +98,7 @@ def _usable_rows(
     if filters.event_weights is not None:
         by_event, reason = weigh_events(loaded.pop("event"), filters.event_weights)
         tests[reason] = by_event > 0
-        if is_weighted:
+        if columns.weight is not False:
             weights = by_event if weights is None else weights * by_event
     keep = rows_passing(tests)
     pairs = Pairs(user_ids, item_ids, user_rows, item_rows, weights)

@@ -18,17 +18,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.dataset
 
-from ...common.limits import MAX_COLUMNS, MAX_LINE_CHARACTERS
+from ...common.limits import MAX_COLUMNS, MAX_LINE_CHARACTERS, checked_number
 from ...common.messages import first_line, option
 from ..arrays import as_text, to_arrow
 
 Job: TypeAlias = Callable[[], list[Any]]  # Gives some rows of each wanted column.
-
-SAMPLE_ROWS = 300
-_MOST_THREADS = 4  # One thread reads and decodes, and cannot feed more.
 Place: TypeAlias = str | os.PathLike[str] | IO[Any]
 Places: TypeAlias = Place | Sequence[Place]
 
+SAMPLE_ROWS = 300
+BLOCK_CHARACTERS = 1 << 22
+_MOST_THREADS = 4  # One thread reads and decodes, and cannot feed more.
 _CODEC_BY_SUFFIX = {
     ".gz": "gzip",
     ".gzip": "gzip",
@@ -40,7 +40,6 @@ _CODEC_BY_SUFFIX = {
 }
 # By custom, these name the codec inside a plain Parquet file.
 _INNER_CODEC = re.compile(r"(?<=\.parquet)\.(gzip|zstd|brotli|snappy)$")
-BLOCK_CHARACTERS = 1 << 22
 
 
 class NoRowsError(ValueError):
@@ -67,17 +66,18 @@ class Input:
 
     def load(self, positions: list[int]) -> list[Any]:
         """Run the jobs on threads, holding the input of only a few at once."""
-        threads = min(pa.cpu_count(), _MOST_THREADS)
+        threads, distinct = min(pa.cpu_count(), _MOST_THREADS), list(dict.fromkeys(positions))
         futures = []
         with ThreadPoolExecutor(threads) as pool:
-            for job in self.jobs(positions):
+            for job in self.jobs(distinct):
                 futures.append(submit_or_run(pool, job))
                 if len(futures) > threads:
                     futures[-threads - 1].result()
         if not futures:
             raise NoRowsError
         results = [future.result() for future in futures]
-        return [_concatenated(pieces) for pieces in zip(*results, strict=True)]
+        columns = dict(zip(distinct, map(_concatenated, zip(*results, strict=True)), strict=True))
+        return [columns[at] for at in positions]
 
 
 def check_width(columns: int) -> None:
@@ -123,18 +123,15 @@ class Part:
     folder_columns: dict[str, str | None] = field(default_factory=dict)
 
     @property
-    def _plain_name(self) -> Path:
-        return Path(_INNER_CODEC.sub("", self.name.lower()))
-
-    @property
     def codec(self) -> str | None:
-        is_file = isinstance(self.content, Path)  # `gzip.open` keeps the name that it undid.
-        return _CODEC_BY_SUFFIX.get(self._plain_name.suffix) if is_file else None
+        # A stream from `gzip.open` keeps the name that it undid.
+        is_packed = isinstance(self.content, Path) and not _INNER_CODEC.search(self.name.lower())
+        return _CODEC_BY_SUFFIX.get(Path(self.name.lower()).suffix) if is_packed else None
 
     @property
     def suffix(self) -> str:
         """The suffix that names the format: ``.csv`` for ``clicks.CSV.gz``."""
-        name = self._plain_name
+        name = Path(_INNER_CODEC.sub("", self.name.lower()))
         return (Path(name.stem) if name.suffix in _CODEC_BY_SUFFIX else name).suffix
 
     @contextmanager
@@ -187,11 +184,9 @@ def _parts_at(name: str) -> list[Part]:
 def _parts_matching(pattern: tuple[str, ...], matches: list[str]) -> list[Part]:
     """As in a folder, pass over names such as Spark's ``_temporary``, unless they are asked for."""
     asked = [piece for piece in pattern if piece.startswith("_")]
-
-    def is_hidden(name: str) -> bool:
-        return name.startswith("_") and not any(fnmatch(name, piece) for piece in asked)
-
-    matches = [match for match in matches if not any(map(is_hidden, Path(match).parts))]
+    hidden = {name for match in matches for name in Path(match).parts if name.startswith("_")}
+    hidden = {name for name in hidden if not any(fnmatch(name, piece) for piece in asked)}
+    matches = [match for match in matches if hidden.isdisjoint(Path(match).parts)]
     files = [match for match in matches if not os.path.isdir(match)]
     parts = find_parts(files or matches)  # ``**`` matches a folder as well as its files.
     for part in parts:
@@ -215,11 +210,8 @@ class TextOptions:
     sample_lines: int = SAMPLE_ROWS  # How many to find the layout from.
 
     def __post_init__(self) -> None:
-        if self.skip_rows < 0:
-            raise ValueError(f"{option('skip_rows')} must be at least 0, not {self.skip_rows}")
-        if self.delimiter is not None and (
-            not self.delimiter or set(self.delimiter) & set('"\r\n')
-        ):
+        checked_number(option("skip_rows"), self.skip_rows)
+        if self.delimiter is not None and not re.fullmatch(r'[^"\r\n]+', self.delimiter):
             raise ValueError(f"{option('delimiter')} cannot be {self.delimiter!r}")
         if self.delimiter == r"\t":  # A shell passes the two characters.
             object.__setattr__(self, "delimiter", "\t")
