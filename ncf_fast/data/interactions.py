@@ -16,9 +16,8 @@ from .arrays import without_masked_rows
 from .ids import Ids, number_ids
 from .pairs import Pairs
 from .readers.columns import Column, Columns, header_words
-from .readers.filters import Filters
 from .readers.formats import frame_source, open_source
-from .readers.read import read_pairs
+from .readers.read import Filters, read_pairs
 from .readers.source import Places, TextOptions, naming_file
 from .values import parse_numbers, parse_timestamps
 from .write import write_table
