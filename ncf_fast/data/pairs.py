@@ -14,7 +14,7 @@ from .values import check_weights
 
 @dataclass(frozen=True)
 class Events:
-    """The rows that were merged into pairs, grouped by pair in the pairs' order."""
+    """The rows that were merged into pairs, by pair and then in the order of the input."""
 
     is_new_pair: np.ndarray
     weights: np.ndarray | None
@@ -154,12 +154,13 @@ class Pairs:
             weights = weights.astype(np.float32)
         if events.timestamps is None:
             return replace(self, weights=weights)
+        recurs = not events.is_new_pair.all()
         return replace(
             self,
             weights=np.log1p(weights) if weights is not None and events.log_weights else weights,
             timestamps=events.per_pair(np.minimum, events.timestamps),
-            input_order=events.per_pair(np.minimum, events.input_order),
-            repeats=None if events.is_new_pair.all() else events,
+            input_order=events.input_order[events.is_new_pair] if recurs else events.input_order,
+            repeats=events if recurs else None,
         )
 
     def _without_zeros(self, weights: np.ndarray) -> Pairs:
@@ -192,7 +193,7 @@ def _sort_with_order(keys: np.ndarray) -> np.ndarray:
     """Sort non-negative ``keys`` in place, and return where each one came from."""
     bits = len(keys).bit_length()
     if int(keys.max()).bit_length() + bits > 63:
-        order = np.argsort(keys)
+        order = np.argsort(keys, kind="stable")
         keys.sort()
     else:
         # Carrying the position in the low bits is several times faster than argsort.

@@ -118,19 +118,21 @@ def _parquet_source(part: Part) -> Input:
     options = {"coerce_int96_timestamp_unit": "us", "page_checksum_verification": True}
     opened = partial(pyarrow.parquet.ParquetFile, content, **options)
 
-    def column(at: int) -> pa.ChunkedArray:
-        if names[at] not in schema.names:
-            bounds = (ranges[names[at]][key] for key in ("start", "stop", "step"))
-            return pa.chunked_array([np.arange(*bounds)])
+    def load(positions: list[int]) -> list[pa.ChunkedArray]:
+        wanted = [names[at] for at in positions]
         with reporting_damage("Parquet"), opened() as file:
-            return file.read([names[at]])[0]
+            table = file.read([name for name in wanted if name in schema.names])
+        for name in set(wanted) - set(schema.names):
+            bounds = (ranges[name][key] for key in ("start", "stop", "step"))
+            table = table.append_column(name, [np.arange(*bounds)])
+        return table.select(wanted).columns
 
     def head(at: int) -> list[Any]:
         with reporting_damage("Parquet"), opened() as file:
             batch = next(file.iter_batches(SAMPLE_ROWS, columns=[names[at]]), None)
         return batch[0].to_pylist() if batch else []
 
-    return Input(names, lambda positions: [lambda: [column(at) for at in positions]], head)
+    return Input(names, lambda positions: [partial(load, positions)], head)
 
 
 def _each_opened(
