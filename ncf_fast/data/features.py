@@ -7,7 +7,6 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from json import JSONDecodeError
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -36,9 +35,9 @@ TagColumns: TypeAlias = Sequence[str | int] | str | int | None
 
 _ID_NAMES = {"id"} | USUAL_NAMES["item"] | USUAL_NAMES["user"]
 _TAG_NAMES = {"tag", "tags", "genre", "genres", "category", "categories", "brand"}
-ONES = ("1", "true", "True", "TRUE")
-ZEROS = ("0", "false", "False", "FALSE")
 
+ONES = ("1", "true", "True", "TRUE")
+_ZEROS = ("0", "false", "False", "FALSE")
 # Fewer ids than this, such as a day's new items, may well share no tag.
 _FEWEST_JUDGED = 50
 _MOST_ALONE = 0.8
@@ -74,9 +73,9 @@ class Features:
         if hasattr(values, "columns"):
             source = frame_source(values)
             names, cells = list(source.names), source.load(list(range(len(source.names))))
-        self._hold(numbered, id_rows, names, cells, separator, allow_distinct)
+        self._set_tags(numbered, id_rows, names, cells, separator, allow_distinct)
 
-    def _hold(
+    def _set_tags(
         self,
         ids: Ids,
         id_rows: np.ndarray,
@@ -92,10 +91,8 @@ class Features:
             for name, values in zip(names, cells, strict=True)
         ]
         if len(columns) == 1:
-            tags, self._label = (
-                columns[0],
-                plain_name(names[0]) if isinstance(names[0], str) else "",
-            )
+            (tags,), (name,) = columns, names
+            self._label = plain_name(name) if isinstance(name, str) else ""
         else:
             tags, self._zeros = _labelled(names, columns)
         if len(tags.id_rows) == 0 and not any(len(rows) for _, rows in self._zeros):
@@ -167,9 +164,8 @@ class Features:
         levels = 0
         if isinstance(frame, pd.DataFrame) and not set(frame.index.names) & set(frame.columns):
             # Unnamed integers may be the row numbers that a filter left.
-            unnamed = (
-                "index" if id == "index" or frame.index.dtype.kind != "i" else "__index_level_0__"
-            )
+            may_be_ids = id == "index" or frame.index.dtype.kind != "i"
+            unnamed = "index" if may_be_ids else "__index_level_0__"
             names = [name or unnamed for name in frame.index.names]
             index = frame.index.to_frame().set_axis(names, axis=1)
             if any(frame.index.names) or not frame.index.equals(pd.RangeIndex(len(frame))):
@@ -199,7 +195,7 @@ class Features:
             logger.warning("dropped %s of tags with no id", counted(missing, "row"))
         names = [source.names[at] if source.has_header else at for at in tags_at]
         features = cls.__new__(cls)
-        features._hold(ids, id_rows, names, tag_cells, separator, allow_distinct)
+        features._set_tags(ids, id_rows, names, tag_cells, separator, allow_distinct)
         return features
 
     @property
@@ -234,14 +230,14 @@ def entries_for(features: Features, known: set[str]) -> TagEntries:
     """The tags for a model that has the `known` ones: an only column's are labelled too."""
     texts, label = features.tags.to_arrow(), features._label
     is_known = any(name.startswith(f"{label}=") for name in known)
-    is_flag = are_flags(texts) and known.isdisjoint(texts.to_pylist())
+    is_flag = _are_flags(texts) and known.isdisjoint(texts.to_pylist())
     # Any other is one of the model's columns under another name.
     if label not in ("", "tag", "tags") and (is_known or is_flag or not known):
         texts = pc.utf8_replace_slice(texts, 0, 0, f"{label}=")
     # A few new ids may have only the codes 0 and 1 of a column that has more.
     codes = [_one_tag(name, id_rows) for name, id_rows in features._zeros if name in known]
     tags = TagEntries(texts, features.id_rows, features.tag_rows)
-    return joined([tags, *codes]) if codes else tags
+    return _joined([tags, *codes]) if codes else tags
 
 
 def _one_tag(text: str, id_rows: np.ndarray) -> TagEntries:
@@ -255,16 +251,16 @@ def _labelled(
     parts, zeros, labels = [], [], set()
     for name, tags in zip(names, columns, strict=True):
         label = plain_name(name)
-        if are_flags(tags.texts) and label not in _TAG_NAMES:
+        if _are_flags(tags.texts) and label not in _TAG_NAMES:
             parts.append(_one_tag(str(name), tags.ids_with(ONES)))
-            zeros += [(f"{label}={zero}", tags.ids_with([zero])) for zero in ZEROS]
+            zeros += [(f"{label}={zero}", tags.ids_with([zero])) for zero in _ZEROS]
         elif label in labels:
             raise ValueError(f"the columns of tags need names that differ, not {listed(names)}")
         else:
             labels.add(label)
             texts = pc.utf8_replace_slice(tags.texts, 0, 0, f"{label}=")
             parts.append(TagEntries(texts, tags.id_rows, tags.tag_rows))
-    return joined(parts), tuple(zeros)
+    return _joined(parts), tuple(zeros)
 
 
 def _column_tags(
@@ -276,11 +272,11 @@ def _column_tags(
     if isinstance(getattr(values, "dtype", None), pd.SparseDtype):
         values = values.to_numpy()
     try:
-        tags = read_tags(values, id_rows, separator, what)
-    except (pa.ArrowException, SyntaxError, JSONDecodeError) as error:
+        tags = _read_tags(values, id_rows, separator, what)
+    except (pa.ArrowException, SyntaxError, json.JSONDecodeError) as error:
         raise ValueError(f"{what} must hold text or lists of text: {first_line(error)}") from None
     if not allow_distinct:
-        check_are_shared(tags, what)
+        _check_are_shared(tags, what)
     warn_of_near_duplicates(tags.texts, "tags")
     return tags
 
@@ -371,29 +367,31 @@ def text_ids(texts: Iterable[str]) -> Ids:
     return Ids.from_arrays({"offsets": np.cumsum([0, *map(len, encoded)]), "utf8": utf8})
 
 
-def are_flags(texts: pa.Array) -> bool:
+def _are_flags(texts: pa.Array) -> bool:
     values = set(texts[:20].to_pylist()) - {"", *MISSING_MARKS, *MISSING_WORDS}
-    return bool(values) and values <= {*ONES, *ZEROS}
+    return bool(values) and values <= {*ONES, *_ZEROS}
 
 
-def read_tags(values: Any, id_rows: np.ndarray, separator: str | None, what: str) -> TagEntries:
+def _read_tags(values: Any, id_rows: np.ndarray, separator: str | None, what: str) -> TagEntries:
     """Read a matrix, or a column whose cells hold a tag, a list of tags, or joined tags."""
     if getattr(values, "ndim", 1) == 2:
         values = values if hasattr(values, "tocoo") else np.asarray(values)
-        if values.dtype.kind in "biuf":
-            return _matrix_tags(values, id_rows)
-        values = list(values)
-    cells = to_arrow(values, "tags", lists=True)
-    _check_length(len(cells), id_rows)
+        values = values if values.dtype.kind in "biuf" else list(values)
+    is_matrix = getattr(values, "ndim", 1) == 2
+    cells = values if is_matrix else to_arrow(values, "tags", lists=True)
+    if (length := cells.shape[0] if is_matrix else len(cells)) != len(id_rows):
+        raise ValueError(f"ids and values differ in length: {len(id_rows):,} and {length:,}")
+    if is_matrix:
+        return _matrix_tags(cells, id_rows)
     if not pa.types.is_nested(cells.type):
         cells = _split(as_text(cells), separator, what, len(np.unique(id_rows)) < len(id_rows))
     elif separator is not None:
-        return read_tags(*_flattened(cells, id_rows), separator, what)
+        return _read_tags(*_flattened(cells, id_rows), separator, what)
     widths = pc.list_value_length(cells).unique().to_pylist()
     cells, entry_ids = _flattened(cells, id_rows)
     spellings, places = distinct_values(as_text(to_arrow(cells, "tags")))
     spellings = as_words(pa.chunked_array([spellings]))
-    if len(widths) == 1 and len(places) > max(2, len(id_rows)) and are_flags(spellings):
+    if len(widths) == 1 and len(places) > max(2, len(id_rows)) and _are_flags(spellings):
         is_set = np.append(np.isin(spellings.to_pylist(), ONES), False)  # a matrix, as lists
         return _matrix_tags(is_set[places].reshape(len(id_rows), -1), id_rows)
     is_tag = np.append(pc.binary_length(spellings).to_numpy() > 0, False)  # The last serves -1.
@@ -401,14 +399,8 @@ def read_tags(values: Any, id_rows: np.ndarray, separator: str | None, what: str
     return TagEntries.of_entries(spellings, entry_ids[keep], places[keep])
 
 
-def _check_length(length: int, id_rows: np.ndarray) -> None:
-    if length != len(id_rows):
-        raise ValueError(f"ids and values differ in length: {len(id_rows):,} and {length:,}")
-
-
 def _matrix_tags(matrix: Any, id_rows: np.ndarray) -> TagEntries:
     """Each column is a tag, named by its position."""
-    _check_length(matrix.shape[0], id_rows)
     # A sparse matrix may hold counts or TF-IDF. In a dense one, other numbers may as well be codes.
     is_sparse = hasattr(matrix, "tocoo")
     if not (matrix.tocoo().data >= 0 if is_sparse else np.isin(matrix, (0, 1))).all():
@@ -458,7 +450,7 @@ def _elements(printed: str) -> list[str]:
     return elements
 
 
-def joined(columns: list[TagEntries]) -> TagEntries:
+def _joined(columns: list[TagEntries]) -> TagEntries:
     starts = np.cumsum([0, *(len(tags.texts) for tags in columns)])
     places = [tags.tag_rows + start for tags, start in zip(columns, starts, strict=False)]
     id_rows = np.concatenate([tags.id_rows for tags in columns])
@@ -489,7 +481,7 @@ def _check_are_single(texts: list[str], what: str, is_long: bool) -> None:
             )
 
 
-def check_are_shared(tags: TagEntries, what: str) -> None:
+def _check_are_shared(tags: TagEntries, what: str) -> None:
     """Refuse titles, prices and the like: a tag teaches only through the ids that share it."""
     tagged = len(np.unique(tags.id_rows))
     if tagged < _FEWEST_JUDGED:

@@ -18,7 +18,7 @@ from .pairs import Pairs
 from .readers.columns import Column, Columns, header_words
 from .readers.formats import frame_source, open_source
 from .readers.read import Filters, read_pairs
-from .readers.source import Places, TextOptions, naming_file
+from .readers.source import Places, TextOptions
 from .values import parse_numbers, parse_timestamps
 from .write import write_table
 
@@ -250,8 +250,7 @@ class Interactions:
             events = self._pairs.events()
             table = self._table(events.pair_rows, events.additive_weights(), events.timestamps)
             table = table.take(np.argsort(events.input_order))  # Ties in time keep their order.
-        with naming_file(path):
-            write_table(table, Path(path), escape_formulas)
+        write_table(table, Path(path), escape_formulas)
 
     def _table(
         self, pairs: np.ndarray | slice, weights: np.ndarray | None, timestamps: np.ndarray | None

@@ -19,37 +19,33 @@ from .arrays import TEXT, distinct_values, is_text, to_arrow
 from .escaping import escape, ids_of_cells
 
 _DELIMITER_BY_SUFFIX = {".csv": ",", ".tsv": "\t"}
-_SUFFIXES = (*_DELIMITER_BY_SUFFIX, ".parquet")
-_BAD_SUFFIX = "the name must end in .csv, .tsv or .parquet, optionally with .gz"
 # Any name that promises no format, such as "top.txt", gets CSV. These promise another.
-OTHER_FORMATS = {".xlsx", ".xlsm", ".xls", ".ods", ".json", ".xml", ".html", ".yaml", ".pdf"}
-OTHER_FORMATS |= {".feather", ".arrow", ".ipc", ".orc", ".avro", ".h5", ".hdf5", ".db", ".sqlite"}
-OTHER_FORMATS |= {".npy", ".npz", ".pkl", ".pickle", ".pt", ".safetensors"}
-OTHER_FORMATS |= {".zip", ".tar", ".tgz", ".7z", ".gzip", ".bz2", ".xz", ".zst", ".lz4", ".snappy"}
+_OTHER_FORMATS = {".xlsx", ".xlsm", ".xls", ".ods", ".json", ".xml", ".html", ".yaml", ".pdf"}
+_OTHER_FORMATS |= {".feather", ".arrow", ".ipc", ".orc", ".avro", ".h5", ".hdf5", ".db", ".sqlite"}
+_OTHER_FORMATS |= {".npy", ".npz", ".pkl", ".pickle", ".pt", ".safetensors", ".snappy"}
+_OTHER_FORMATS |= {".zip", ".tar", ".tgz", ".7z", ".gzip", ".bz2", ".xz", ".zst", ".lz4"}
 
 
 def check_table_output(path: str | os.PathLike[str]) -> None:
-    """Refuse now what `write_table` would refuse after the work."""
+    """Refuse, before the work, a place that cannot be written or a format that is not."""
     check_writable(path)
-    if format_suffix(Path(path)) not in _SUFFIXES:
-        raise ValueError(f"cannot write {path}: {_BAD_SUFFIX}")
+    if format_suffix(Path(path)) not in (*_DELIMITER_BY_SUFFIX, ".parquet"):
+        raise ValueError(
+            f"cannot write {path}: the name must end in .csv, .tsv or .parquet, optionally with .gz"
+        )
 
 
 def write_table(table: pa.Table, path: Path, escape_formulas: bool) -> None:
-    suffix = format_suffix(path)
-    if suffix not in _SUFFIXES:
-        raise ValueError(_BAD_SUFFIX)
-    if suffix in _DELIMITER_BY_SUFFIX:
-        columns = [_as_cells(column, escape_formulas) for column in table.columns]
-        table = pa.table(columns, table.column_names)
+    """Write pairs. Arrow is faster than pandas, but quotes all text."""
+    check_table_output(path)
     with replacing_maybe_gzipped(path) as sink:
-        if suffix == ".parquet":
-            pyarrow.parquet.write_table(table, sink)
-        else:
-            delimiter = _DELIMITER_BY_SUFFIX[suffix]
+        if delimiter := _DELIMITER_BY_SUFFIX.get(format_suffix(path)):
+            columns = [_as_cells(column, escape_formulas) for column in table.columns]
             sink.write(f"{delimiter.join(table.column_names)}\n".encode())
             options = pyarrow.csv.WriteOptions(include_header=False, delimiter=delimiter)
-            pyarrow.csv.write_csv(table, sink, options)
+            pyarrow.csv.write_csv(pa.table(columns, table.column_names), sink, options)
+        else:
+            pyarrow.parquet.write_table(table, sink)
 
 
 def _as_cells(column: pa.ChunkedArray, escape_formulas: bool) -> pa.ChunkedArray:
@@ -58,20 +54,20 @@ def _as_cells(column: pa.ChunkedArray, escape_formulas: bool) -> pa.ChunkedArray
         return column
     ids, places = distinct_values(column)
     cells = escape(pa.chunked_array([ids])) if escape_formulas else ids
-    is_changed = pc.not_equal(ids_of_cells(cells), ids).fill_null(True)
-    fragile = ids.filter(pc.or_(is_changed, pc.match_substring_regex(ids, r"[\r\x00]")))
-    if len(fragile):
+    differs = pc.not_equal(ids_of_cells(cells), ids).fill_null(True)
+    changed = ids.filter(pc.or_(differs, pc.match_substring_regex(ids, r"[\r\x00]")))
+    if len(changed):
         raise ValueError(
-            f"the id {shown(fragile[0].as_py())} would not read back from text as it is; "
+            f"the id {shown(changed[0].as_py())} would not read back from text as it is; "
             "write a .parquet file"
         )
     return cells.take(places)
 
 
 def check_output(path: str | os.PathLike[str]) -> None:
-    """Refuse, before the work, a place that cannot be written or a format that is not."""
+    """The same for recommendations, which have more formats."""
     check_writable(path)
-    if format_suffix(Path(path)) in OTHER_FORMATS:
+    if format_suffix(Path(path)) in _OTHER_FORMATS:
         raise ValueError(
             f"cannot write {path}: the formats are .csv, .tsv, .jsonl and .parquet, "
             "optionally with .gz"
@@ -108,12 +104,6 @@ def _write_parquet(frames: Iterable[pd.DataFrame], file: IO[bytes]) -> None:
             writer.write_table(table.cast(writer.schema))
 
 
-def _write_json_lines(frames: Iterable[pd.DataFrame], file: IO[bytes]) -> None:
-    for frame in frames:
-        if len(frame):
-            file.write(frame.to_json(orient="records", lines=True, double_precision=15).encode())
-
-
 def write_frames(
     frames: Iterable[pd.DataFrame], path: str | os.PathLike[str], escape_formulas: bool
 ) -> None:
@@ -124,6 +114,8 @@ def write_frames(
         if suffix in (".parquet", ".pq"):
             _write_parquet(frames, file)
         elif suffix in (".jsonl", ".ndjson"):
-            _write_json_lines(frames, file)
+            for frame in filter(len, frames):
+                lines = frame.to_json(orient="records", lines=True, double_precision=15)
+                file.write(lines.encode())
         else:
-            write_csv(frames, file, escape_formulas, "\t" if suffix == ".tsv" else ",")
+            write_csv(frames, file, escape_formulas, _DELIMITER_BY_SUFFIX.get(suffix, ","))

@@ -1,1 +1,1 @@
-"""From files or a frame to pairs. `formats` opens a `Input`, and `read` takes its columns."""
+"""From files or a frame to pairs. `formats` opens an `Input`, and `read` takes its columns."""

@@ -10,6 +10,7 @@ from ...common.messages import listed, logger, option, shown
 from .source import Input
 
 Column: TypeAlias = str | int | None
+
 # Beyond this, a table without a header is more likely lists of items than user, item, extras.
 _WIDEST_WITHOUT_HEADER = 5
 LISTS_ADVICE = f"{option('format', 'adjacency')} if each line is a user and then only their items"

@@ -154,7 +154,7 @@ def _table_rows(sample: str, dialect: Dialect, header_words: set[str]) -> list[C
     width = _usual_width(rows[1:] or rows)[0]
     rows = _with_aligned_header(rows, width)
     for titles, row in enumerate(rows[:_MOST_TITLE_ROWS]):
-        if len(row.cells) == width and _count_words(row, header_words) >= 2:
+        if len(row.cells) == width and len(header_words & set(map(plain_name, row.cells))) >= 2:
             if titles:
                 logger.warning("skipped %s above the header", counted(titles, "line"))
             return rows[titles:]
@@ -208,13 +208,9 @@ def _with_aligned_header(rows: list[CsvRow], width: int) -> list[CsvRow]:
     return [*rows[: first - 1], header._replace(cells=cells), *rows[first:]]
 
 
-def _count_words(row: CsvRow, header_words: set[str]) -> int:
-    return len({plain_name(cell) for cell in row.cells} & header_words)
-
-
 def _is_header(rows: list[CsvRow], header_words: set[str]) -> bool:
     first = rows[0].cells
-    words = _count_words(rows[0], header_words)
+    words = len(header_words & set(map(plain_name, first)))
     if words >= 2:
         return True
     below = [row.cells for row in rows[1:] if len(row.cells) == len(first)]

@@ -44,10 +44,9 @@ def _records(block: str, first_line_number: int) -> Iterator[dict[str, Any]]:
             continue
         if _nests_too_deep(line):
             raise ValueError(f"line {line_number:,} nests deeper than the limit of {MAX_NESTING}")
-        try:
+        record = None
+        with suppress(json.JSONDecodeError):
             record = json.loads(line)
-        except json.JSONDecodeError:
-            record = None
         if not isinstance(record, dict):
             raise ValueError(
                 f"line {line_number:,} is not a whole JSON object; JSON Lines has one on each line"

@@ -77,9 +77,7 @@ class Filters:
             check_choice(option("weight_transform"), self.weight_transform, ["log"])
         if self.event_weights is not None:
             if not isinstance(self.event_weights, Mapping) or not self.event_weights:
-                raise ValueError(
-                    f'{option("event_weights")} must map events to weights, such as {{"buy": 5}}'
-                )
+                raise ValueError(f"{option('event_weights')} must map events to weights")
             for event, weight in self.event_weights.items():
                 checked_number(f"the weight of the event {shown(event)}", weight)
 
@@ -88,7 +86,7 @@ class Filters:
         return {name: bound for name, bound in given.items() if bound is not None}
 
 
-def rows_passing(tests: dict[str, np.ndarray]) -> np.ndarray:
+def _rows_passing(tests: dict[str, np.ndarray]) -> np.ndarray:
     """Mark the rows that pass every test, and count the others under the first that they fail."""
     keep = np.ones(len(next(iter(tests.values()))), bool)
     for reason, passes in tests.items():
@@ -101,7 +99,7 @@ def rows_passing(tests: dict[str, np.ndarray]) -> np.ndarray:
     return keep
 
 
-def weigh_events(values: Any, event_weights: Mapping[Any, float]) -> tuple[np.ndarray, str]:
+def _weigh_events(values: Any, event_weights: Mapping[Any, float]) -> tuple[np.ndarray, str]:
     """Return each row's weight, which is 0 for other events, and a phrase that names those."""
     spellings, places = distinct_values(to_arrow(values, "events"))
     events = as_words(pa.chunked_array([spellings]))
@@ -116,23 +114,27 @@ def weigh_events(values: Any, event_weights: Mapping[Any, float]) -> tuple[np.nd
     return np.append(weights, 0)[places], reason  # The spare slot serves place -1.
 
 
-def within_bounds(pairs: Pairs, filters: Filters) -> Pairs:
+def _within_bounds(pairs: Pairs, filters: Filters) -> Pairs:
     """Keep the rows with ``since <= time < until``."""
     if pairs.timestamps is None or not filters.bounds():
         return pairs
     times, tests = pairs.timestamps, {}
     span = f"the times run from {times.min()} to {times.max()}"
     for name, bound in filters.bounds().items():
-        moment = _comparable(_parse_bound(name, bound), times)
-        if moment is None:
-            raise ValueError(f"{option(name)} cannot be compared with {shown(bound)}: {span}")
+        moment: Any = _parse_bound(name, bound)
+        is_date = isinstance(moment, np.datetime64)
+        if is_date != (times.dtype.kind == "M"):
+            if not is_date or not (ticks := ticks_per_second(times.max())):
+                raise ValueError(f"{option(name)} cannot be compared with {shown(bound)}: {span}")
+            micros = int(moment.astype(np.int64))  # The date, put as a Unix time.
+            moment = micros * (ticks // 10**6) if ticks > 10**3 else micros * ticks / 10**6
         passes = times >= moment if name == "since" else times < moment
         if passes.all():
             logger.warning("%s drops no row: %s", option(name), span)
         elif not passes.any():
             raise ValueError(f"{option(name)} leaves no row: {span}")
         tests[f"before {bound}" if name == "since" else f"from {bound} on"] = passes
-    return pairs.select(rows_passing(tests)).retyped()
+    return pairs.select(_rows_passing(tests)).retyped()
 
 
 def _parse_bound(name: str, bound: Any) -> np.generic:
@@ -144,18 +146,7 @@ def _parse_bound(name: str, bound: Any) -> np.generic:
         ) from None
 
 
-def _comparable(bound: Any, times: np.ndarray) -> Any:
-    """The bound on the scale of the times, or None. A date can be put as a Unix time."""
-    is_date = isinstance(bound, np.datetime64)
-    if is_date == (times.dtype.kind == "M"):
-        return bound
-    if is_date and (ticks := ticks_per_second(times.max())):
-        microseconds = int(bound.astype(np.int64))
-        return microseconds * (ticks // 10**6) if ticks > 10**3 else microseconds * ticks / 10**6
-    return None
-
-
-def with_min_counts(pairs: Pairs, filters: Filters) -> Pairs:
+def _with_min_counts(pairs: Pairs, filters: Filters) -> Pairs:
     kept = pairs.with_min_counts(filters.min_user_count or 0, filters.min_item_count or 0)
     if len(kept) == 0:
         raise ValueError(
@@ -171,7 +162,7 @@ def with_min_counts(pairs: Pairs, filters: Filters) -> Pairs:
     return kept
 
 
-def with_final_weights(pairs: Pairs, filters: Filters, are_unasked: bool) -> Pairs:
+def _with_final_weights(pairs: Pairs, filters: Filters, are_unasked: bool) -> Pairs:
     """Transform the merged weights, or say so if raw ones may come as a surprise."""
     weights = pairs.weights
     if weights is None:
@@ -193,7 +184,7 @@ def with_final_weights(pairs: Pairs, filters: Filters, are_unasked: bool) -> Pai
     return pairs
 
 
-def label_columns(source: Input, positions: dict[str, int]) -> list[int]:
+def _label_columns(source: Input, positions: dict[str, int]) -> list[int]:
     """The free columns that may say "no", going by their names and first values."""
     found, taken = [], [at for role, at in positions.items() if role != "weight"]
     for at in (at for at in range(len(source.names)) if at not in taken):
@@ -209,7 +200,7 @@ def label_columns(source: Input, positions: dict[str, int]) -> list[int]:
     return found
 
 
-def label_masks(source: Input, columns: dict[int, Any], is_named: bool) -> dict[str, np.ndarray]:
+def _label_masks(source: Input, columns: dict[int, Any], is_named: bool) -> dict[str, np.ndarray]:
     """Mark the rows that do not say "no", under a phrase for those that do."""
     tests = {}
     for at, values in columns.items():
@@ -275,12 +266,12 @@ def read_pairs(
             raise ValueError(f"{error}; to read no times, pass {NO_TIMESTAMP}") from None
         pairs = replace(pairs, timestamps=timestamps)
     pa.default_memory_pool().release_unused()
-    pairs = within_bounds(pairs, filters)
+    pairs = _within_bounds(pairs, filters)
     check_ids(pairs.user_ids, "user")
     check_ids(pairs.item_ids, "item")
     pairs = (pairs.timed_by_row_order() if ordered else pairs).merged()
-    pairs = with_min_counts(pairs, filters)
-    return with_final_weights(pairs, filters, "weight" in positions and columns.weight is None)
+    pairs = _with_min_counts(pairs, filters)
+    return _with_final_weights(pairs, filters, "weight" in positions and columns.weight is None)
 
 
 def _positions(
@@ -294,7 +285,7 @@ def _positions(
     positions = choose_columns(source, columns, needed)
     labels = [positions.pop("label")] if "label" in positions else []
     if columns.label is None and not needed:  # Those options say which rows count.
-        labels = label_columns(source, positions)
+        labels = _label_columns(source, positions)
     taken = [*positions.values(), *labels]
     if columns.weight is None and (at := usual_weight(source, taken)) is not None:
         positions["weight"] = at
@@ -318,17 +309,17 @@ def _usable_rows(
     if len(user_rows) == 0:
         raise NoRowsError
     tests = {"with no user id": user_rows >= 0, "with no item id": item_rows >= 0}
-    tests |= label_masks(source, {at: loaded.pop(at) for at in labels}, columns.label is not None)
+    tests |= _label_masks(source, {at: loaded.pop(at) for at in labels}, columns.label is not None)
     if filters.min_rating is not None:
         ratings = parse_numbers(loaded.pop("rating"), "ratings")
         tests["with no rating"] = ~np.isnan(ratings)
         tests[f"rated below {filters.min_rating:g}"] = ratings >= filters.min_rating
     weights = parse_numbers(loaded.pop("weight"), "weights") if "weight" in loaded else None
     if filters.event_weights is not None:
-        by_event, reason = weigh_events(loaded.pop("event"), filters.event_weights)
+        by_event, reason = _weigh_events(loaded.pop("event"), filters.event_weights)
         tests[reason] = by_event > 0
         if columns.weight is not False:
             weights = by_event if weights is None else weights * by_event
-    keep = rows_passing(tests)
+    keep = _rows_passing(tests)
     pairs = Pairs(user_ids, item_ids, user_rows, item_rows, weights)
     return pairs if keep.all() else pairs.select(keep).retyped(), keep
