@@ -25,14 +25,13 @@ from .fitted.storage import Place
 from .nn import NCF
 from .ops import dispatch
 from .options import OPTION_NAMES, Options, checked_values
-from .training.adoption import adopted
-from .training.arguments import Callback, FitArguments, PathLike
-from .training.cold import with_cold_ids
-from .training.features import GivenFeatures, with_added_ids
 from .training.fit import Fit
 from .training.fold_in import fold_in
-from .training.incremental import continued
+from .training.initial import adopted
+from .training.partial_fit import continued
+from .training.schedule import Callback, FitArguments, PathLike
 from .training.settings import device_of
+from .training.tags import GivenFeatures, with_added_ids, with_cold_ids
 
 Data: TypeAlias = Interactions | pd.DataFrame | PathLike
 

@@ -17,9 +17,9 @@ import torch
 
 from ncf_fast import Interactions, Recommender, evaluate
 from ncf_fast.fitted.record import fitted_of
+from ncf_fast.training.initial import start_spectrally
 from ncf_fast.training.settings import device_of
 from ncf_fast.training.smoothing import Smoother, gmf_sides
-from ncf_fast.training.spectral import start_spectrally
 
 from . import corpora, measure, steppers
 from .rank import Ranking

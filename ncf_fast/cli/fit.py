@@ -18,9 +18,9 @@ from ..fitted import storage
 from ..fitted.record import Fitted, fitted_of
 from ..options import OPTION_NAMES, Options, checked_values
 from ..recommender import Recommender
-from ..training.arguments import FitArguments
-from ..training.features import GivenFeatures
 from ..training.fit import Fit
+from ..training.schedule import FitArguments
+from ..training.tags import GivenFeatures
 from . import curves
 from .files import check_outputs, read_data, read_features
 

@@ -14,11 +14,11 @@ from ..data import Interactions
 from ..fitted.storage import Saved
 from ..nn import NCF
 from ..options import Options
-from ..training.arguments import PathLike
 from ..training.examples import Examples
 from ..training.memory import TagSizes
 from ..training.pooling import BothTagRows
 from ..training.processes import OneProcess, T
+from ..training.schedule import PathLike
 from ..training.settings import Settings
 from ..training.trainer import ITEM_TABLE, USER_TABLE, Trainer
 from .job import Job, agreed_settings, check_memory

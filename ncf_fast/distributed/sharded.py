@@ -20,13 +20,12 @@ from ..fitted.storage import Saved, Snapshot
 from ..nn import NCF, as_model
 from ..ops.head import DEFAULT_MLP_DIM
 from ..options import Options, checked_values
-from ..training.arguments import FitArguments
 from ..training.checkpoints import check_is_finished, fingerprint, resumed_settings
 from ..training.examples import Examples, examples_of
 from ..training.initial import new_module
 from ..training.loop import Position, Run
 from ..training.progress import Display
-from ..training.schedule import EPOCHS_WITHOUT_VALIDATION
+from ..training.schedule import EPOCHS_WITHOUT_VALIDATION, FitArguments
 from ..training.settings import Settings
 from . import checkpoint
 from .job import Job, agreed_settings, check_memory

@@ -2,5 +2,5 @@
 
 A `Fit` turns `Options` into `Settings` and a `Schedule`, and makes a `Run` for each of its phases.
 A `Run` takes a `Trainer` through epochs, validates and saves. A `Trainer` takes the steps. Before
-the first run comes the `spectral` start; after it, `trials` choose the `smoothing` and the `tower`.
+the first run come the `initial` rows; after it, `selection` chooses `smoothing` and `tower`.
 """

@@ -1,12 +1,18 @@
-"""Whether a checkpoint belongs to this run, and with which settings the run goes on."""
+"""What a run can go back to: its checkpoint, safe from signals, and its best weights."""
 
+import io
+import signal
+import tempfile
+import threading
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from ..common.messages import counted, logger
 from ..data import Interactions
@@ -14,10 +20,13 @@ from ..data.interactions import rows_of
 from ..fitted import storage
 from ..fitted.storage import Saved
 from ..options import Options, checked_values
-from .arguments import FitArguments, PathLike
+from .schedule import FitArguments, PathLike
 from .settings import Settings
 
 MAY_CHANGE_ON_RESUME = ("epochs", "device", "backend", "precision", "smoothing", "popularity_boost")
+
+IN_MEMORY_BYTES = 1 << 28
+PIECE_BYTES = 1 << 24
 
 
 def fingerprint(data: Interactions) -> int:
@@ -93,3 +102,77 @@ def resumed_settings(options: Options, settings: Settings, saved: Mapping[str, A
         if given[name] is not None and now != was:
             raise ValueError(f"cannot resume: the checkpoint has {name}={was!r}, not {now!r}")
     return replace(settings, **kept)
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1).view(torch.uint8)
+
+
+class BestWeights:
+    """A copy of the best weights so far. A large one waits on disk, so that memory does not double.
+
+    `keep` and `restore` copy from and to the `live` tensors, unless they are given others.
+    """
+
+    def __init__(self, live: Mapping[str, Tensor]) -> None:
+        self.live = live
+        large = sum(tensor.nbytes for tensor in live.values()) > IN_MEMORY_BYTES
+        self.file = tempfile.TemporaryFile() if large else io.BytesIO()  # noqa: SIM115
+
+    def _pieces(self, tensors: Mapping[str, Tensor]) -> Iterator[Tensor]:
+        self.file.seek(0)
+        for name in self.live:
+            yield from _bytes_of(tensors[name]).split(PIECE_BYTES)
+
+    def keep(self, tensors: Mapping[str, Tensor] | None = None) -> None:
+        for piece in self._pieces(tensors or self.live):
+            self.file.write(piece.cpu().numpy().data)
+
+    def restore(self, into: Mapping[str, Tensor] | None = None) -> None:
+        for piece in self._pieces(into or self.live):
+            buffer = np.empty(len(piece), np.uint8)
+            self.file.readinto(buffer.data)
+            piece.copy_(torch.from_numpy(buffer))
+
+    def copy(self) -> dict[str, Tensor]:
+        tensors = {name: torch.empty_like(t, device="cpu") for name, t in self.live.items()}
+        self.restore(tensors)
+        return tensors
+
+    def close(self) -> None:
+        self.file.close()
+
+
+class Interruption:
+    """While active, holds Ctrl-C and SIGTERM until a step has ended. A second one is not held."""
+
+    def __init__(self, active: bool) -> None:
+        self.active = active and threading.current_thread() is threading.main_thread()
+        self.received: int | None = None
+        self.previous: dict[int, Any] = {}
+
+    def __enter__(self) -> "Interruption":
+        if self.active:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self.previous[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, kind: type | None, *details: object) -> None:
+        self._release()
+        if kind is None:
+            self.stop_if_asked()
+
+    def _note(self, number: int, frame: object) -> None:
+        self.received = number
+        self._release()
+
+    def _release(self) -> None:
+        while self.previous:
+            number, handler = self.previous.popitem()
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def stop_if_asked(self) -> None:
+        if self.received == signal.SIGINT:
+            raise KeyboardInterrupt
+        if self.received is not None:
+            raise SystemExit(128 + self.received)

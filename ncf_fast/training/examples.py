@@ -1,5 +1,6 @@
-"""Training pairs on the device, ready for the samplers."""
+"""Training pairs on the device, ready for the samplers, and the order of each epoch."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,15 +9,50 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ncf_fast_kernels.contract import Pairs
+from ncf_fast_kernels.counter import random_bits
 
 from ..common.messages import counted, logger
 from ..data.lists import Lists
-from . import shuffle
 from .device_lists import DeviceLists, on_device
 from .settings import Settings
 
+SHUFFLE_ROUNDS = 6
+SHUFFLE_BLOCK = 1 << 22  # numbers permuted at a time
+
 POPULARITY_EXPONENT = 0.75
 MOST_MASS = (1 << 31) - 1  # the samplers' limit
+
+
+def shuffle_bytes(count: int) -> int:
+    """What `permutation` needs beside its result: up to eight int64 tensors of a block's size."""
+    return 64 * min(SHUFFLE_BLOCK, (math.isqrt(count) + 1) ** 2)
+
+
+def permutation(count: int, seed: int, device: torch.device) -> Tensor:
+    """The numbers below `count`, in an order that depends on `seed` alone.
+
+    CUDA's `randperm` depends on the GPU's number of multiprocessors, so the ranks of a job could
+    disagree about a batch, and its sort takes 32 to 48 bytes per pair. This Feistel network needs
+    only the 8 of its result.
+
+    The numbers are laid out in the smallest square that holds them. A round moves every row along
+    by a random amount and transposes the square. The spare numbers are then dropped.
+    """
+    side = math.isqrt(count) + 1
+    rounds = torch.arange(SHUFFLE_ROUNDS, device=device)
+    shifts = random_bits(rounds.new_full((), seed), rounds, torch.arange(side, device=device))
+    order = torch.empty(count, dtype=torch.int64, device=device)
+    filled = 0
+    for start in range(0, side * side, SHUFFLE_BLOCK):
+        numbers = torch.arange(start, min(start + SHUFFLE_BLOCK, side * side), device=device)
+        row, column = numbers // side, numbers % side
+        for shift in shifts:
+            row, column = (column + shift[row]) % side, row
+        numbers = row * side + column
+        numbers = numbers[numbers < count]
+        order[filled : filled + len(numbers)] = numbers
+        filled += len(numbers)
+    return order
 
 
 @dataclass(frozen=True)
@@ -46,7 +82,7 @@ class Examples:
             dtype = torch.int32 if self.count < 1 << 31 else torch.int64  # in the same order
             order = torch.randperm(self.count, generator=generator, dtype=dtype, device=device)
         else:
-            order = shuffle.permutation(self.count, seed, device)
+            order = permutation(self.count, seed, device)
         return order if self.usable is None else self.usable[order]
 
 

@@ -13,25 +13,22 @@ from ..data.lists import seen_in
 from ..fitted.record import Fitted
 from ..fitted.storage import Saved, Snapshot
 from ..options import Options, checked_values
-from . import pooling, pretraining, seeds, tower, validation
-from .arguments import FitArguments
+from . import pooling, tower, validation
 from .checkpoints import check_can_replace, checked_inputs, fingerprint, resumed_settings
-from .cold import with_cold_ids
 from .defaults import continuing_rate_share
 from .device_lists import DeviceLists, deleted, on_device
 from .examples import examples_of
-from .features import report_unused, with_features
-from .initial import new_module
+from .initial import joined_module, joined_options, new_module, start_spectrally
 from .loop import Position, Run
 from .processes import OneProcess
 from .progress import Display
 from .recipe import sizes_of
-from .schedule import Length, length_of, saved_schedule, schedule_for, usual_boost
-from .settings import Settings
+from .schedule import FitArguments, Length, length_of, saved_schedule, schedule_for, usual_boost
+from .selection import Trials
+from .settings import HOLD_OUT, Settings, seed_for
 from .smoothing import Smoother, gmf_sides
-from .spectral import start_spectrally
+from .tags import report_unused, with_cold_ids, with_features
 from .trainer import Trainer
-from .trials import Trials
 from .validation import Carved, Validation
 
 CATCH_UP_VISITS = 3  # more to each held-out pair, in the final epoch
@@ -52,7 +49,7 @@ class Fit:
         data = arguments.data
         processes = processes or OneProcess()
         if arguments.init is not None:
-            options = pretraining.joined_options(options, arguments.init, data)
+            options = joined_options(options, arguments.init, data)
         settings = processes.settings(options, data)
         processes.check_same(arguments.features.fingerprint(), "the ranks read different features")
         schedule = schedule_for(options, settings, sizes_of(data))
@@ -92,7 +89,7 @@ class Fit:
 
     def run(self) -> Fitted:
         with self.display:
-            rng = np.random.default_rng(seeds.seed_for(self.settings.random_state, seeds.HOLD_OUT))
+            rng = np.random.default_rng(seed_for(self.settings.random_state, HOLD_OUT))
             carved, fewest_users = None, self.schedule.fewest_validation_users
             if self.length.holds_out:
                 carved = validation.carved(self.pairs, self.data.num_items, fewest_users, rng)
@@ -152,7 +149,7 @@ class Fit:
         if self.resumed is not None:
             return replace(self.resumed.fitted, seen=self.seen, settings=asdict(settings))
         if self.arguments.init is not None:
-            module = pretraining.joined_module(self.arguments.init, settings)
+            module = joined_module(self.arguments.init, settings)
         else:
             module = new_module(settings, data.num_users, data.num_items)
             if self.schedule.trains_gmf_first:

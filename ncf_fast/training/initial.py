@@ -1,20 +1,41 @@
-"""A model's first weights, as a function of the seed alone."""
+"""A model's first weights: seeded, spectral, pre-trained, or those of an imported module."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
+from operator import attrgetter
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from ncf_fast_kernels.architecture import BATCH_NORM_EPS
 from ncf_fast_kernels.counter import random_bits
 
-from ..nn import INITIAL_STD, NCF, module_holding
+from ..data import Interactions
+from ..data.interactions import check_is_interactions
+from ..data.lists import seen_in
+from ..fitted.record import Fitted
+from ..nn import INITIAL_STD, NCF, as_model, module_holding
 from ..ops import allocation
-from .seeds import INITIAL_HEAD, INITIAL_ROWS, seed_for
-from .settings import Settings
+from ..options import Options, checked_values, shape_options_of
+from .defaults import resolve
+from .neighbours import Side, blocks_of, gram
+from .recipe import sizes_of
+from .settings import INITIAL_HEAD, INITIAL_ROWS, Settings, seed_for
+from .tags import without_cold_ids
 
 GENERATED_BLOCK = 1 << 18  # weights drawn from one seed
 HASHED_BLOCK = 1 << 22  # weights hashed at a time, with about 130 MB of scratch
 QUANTILE_BITS = 16
+
+SPECTRAL_ITERATIONS = 2
+USER_POWER = -0.5
+# At -0.5, every small island of the graph has a singular value of 1 and takes up a factor.
+ITEM_POWER = -0.3
+RIDGE = 1e-5  # of the trace: a table may have more factors than the matrix has rank
+
+FINE_TUNING_RATE = 1e-3  # the rate for new weights would undo the pre-training
 
 
 def _fill_by_generator(rows: Tensor, seed: int, table: int, first: int) -> None:
@@ -90,3 +111,126 @@ def module_with(state: Mapping[str, Tensor], settings: Settings) -> NCF:
         state, **settings.shape_options, device=device, backend=settings.backend
     )
     return module.eval()
+
+
+def _orthonormalize(table: torch.Tensor) -> None:
+    """Cholesky QR, in place."""
+    products = gram(table)
+    products.diagonal().add_(RIDGE * products.trace())
+    inverse = torch.linalg.cholesky(products, upper=True).inverse().float().to(table.device)
+    for rows in blocks_of(table):
+        table[rows] = table[rows].float() @ inverse
+
+
+def _multiply(target: Side, target_power: float, source: Side, source_power: float) -> None:
+    """Overwrite the target's table with N, or its transpose, times the source's."""
+    scales = target.degree_to(target_power)
+    for rows, sums in target.sums(source.table, source.degree_to(source_power)):
+        target.table[rows] = sums.mul_(scales[rows, None])
+
+
+def start_spectrally(users: Side, items: Side) -> None:
+    """Replace both tables' random rows by unit rows that lie close if they share neighbours.
+
+    With A the matrix of pairs and D the degrees, N = D_users^-0.5 A D_items^-0.3. Subspace
+    iteration turns the rows towards N's leading subspace. It does not go on to the singular vectors
+    themselves: a rotation changes no score, and would make the rows depend on how rounding splits
+    near-equal singular values.
+    """
+    # Only the shorter table is orthonormalized, which is most of the arithmetic.
+    short, long = sorted([(users, USER_POWER), (items, ITEM_POWER)], key=lambda s: len(s[0].table))
+    with torch.autocast(users.table.device.type, enabled=False):
+        for iteration in range(SPECTRAL_ITERATIONS + 1):
+            _multiply(*long, *short)
+            _multiply(*short, *long)
+            if iteration < SPECTRAL_ITERATIONS:
+                _orthonormalize(short[0].table)
+    for table in (users.table, items.table):
+        for rows in blocks_of(table):
+            block = table[rows].float()
+            # A row without pairs has come out as zero, where cosine has no gradient.
+            table[rows] = F.normalize(block + (block == 0).all(1, keepdim=True))
+
+
+def joined_options(options: Options, init: tuple[Fitted, Fitted], data: Interactions) -> Options:
+    """`options`, with the shapes of the two models."""
+    gmf, mlp = init
+    if options.model != "neumf":
+        raise ValueError('init= joins a GMF and an MLP, so it needs model="neumf"')
+    if gmf.settings["model"] not in ("gmf", "mf") or mlp.settings["model"] != "mlp":
+        raise ValueError("init must be a fitted GMF and a fitted MLP, in that order")
+    if options.initialization is not None:
+        raise ValueError("init= gives the first weights, so it cannot go with initialization")
+    for part in map(without_cold_ids, init):
+        if part.user_ids != data.user_ids or part.item_ids != data.item_ids:
+            raise ValueError("the models in init must have been fitted on these users and items")
+
+    shape = {name: shape_options_of(gmf.settings)[name] for name in ("factors", "cosine")}
+    shape |= {name: mlp.settings[name] for name in ("mlp_dim", "hidden", "batch_norm")}
+    values = checked_values(options)
+    for name, value in shape.items():
+        if values[name] and values[name] != value:
+            raise ValueError(f"{name}={values[name]!r}, but the model in init has {value!r}")
+    values |= shape
+    values["dropout"] = values["dropout"] or mlp.settings["dropout"]
+    if values["learning_rate"] is None and values["optimizer"] in (None, "lazy_adam"):
+        values["learning_rate"] = FINE_TUNING_RATE
+    return Options(**values)
+
+
+def joined_module(init: tuple[Fitted, Fitted], settings: Settings) -> NCF:
+    gmf, mlp = map(without_cold_ids, init)
+    state = NCF.from_pretrained(gmf.module, mlp.module).state_dict()
+    for name in ("user_embedding.weight", "item_embedding.weight"):
+        state[name] = state[name].to(settings.dtype)
+    return module_with(state, settings)
+
+
+def _check_can_adopt(module: NCF, data: Interactions) -> None:
+    if not isinstance(module, NCF):
+        raise TypeError(f"module must be an ncf_fast.nn.NCF, not {type(module).__name__}")
+    check_is_interactions(data)
+    if (module.num_users, module.num_items) != (data.num_users, data.num_items):
+        raise ValueError(
+            f"the module has {module.num_users:,} users and {module.num_items:,} items, but the "
+            f"data has {data.num_users:,} and {data.num_items:,}"
+        )
+    as_model(module)  # which refuses what the kernels would misread
+    if any(norm.eps != BATCH_NORM_EPS for norm in module.head.norms):
+        raise ValueError(f"a Recommender's BatchNorm has eps={BATCH_NORM_EPS}")
+
+
+def _options_of(module: NCF) -> dict[str, Any]:
+    shape, table = module.head.architecture, module.user_embedding.weight
+    return {
+        "model": module.head.model,
+        "factors": shape.factors or None,
+        "mlp_dim": shape.mlp_dim or None,
+        "hidden": shape.hidden or None,
+        "batch_norm": shape.batch_norm,
+        "dropout": shape.dropout,
+        "cosine": shape.cosine,
+        "table_dtype": "bf16" if table.dtype == torch.bfloat16 else "fp32",
+        "device": str(table.device),
+        "backend": module.backend,
+    }
+
+
+def _weights_of(module: NCF, settings: Settings) -> dict[str, Tensor]:
+    """In the types of a fitted model. A parametrized weight is taken at its present value."""
+    blank = NCF(1, 1, **settings.shape_options, device="meta", dtype=settings.dtype)
+    state = {}
+    for name, wanted in blank.state_dict().items():
+        state[name] = attrgetter(name)(module).detach().to(wanted.dtype)
+        if not torch.stack(state[name].aminmax()).isfinite().all():
+            raise ValueError(f"the module's {name} is not finite")
+    return state
+
+
+def adopted(module: NCF, data: Interactions) -> tuple[Fitted, dict[str, Any]]:
+    """A record that holds a copy of the module, and the options that describe it."""
+    _check_can_adopt(module, data)
+    options = _options_of(module)
+    settings = resolve(Options(**options, initialization="random"), sizes_of(data))
+    copy = module_with(_weights_of(module, settings), settings)
+    return Fitted(copy, data.user_ids, data.item_ids, seen_in(data), asdict(settings)), options

@@ -13,10 +13,9 @@ from ncf_fast_kernels.compiling import working_time
 from ..errors import DivergenceError
 from ..fitted.record import Fitted
 from ..fitted.storage import Snapshot, under
-from .arguments import Callback
-from .best import BestWeights
-from .interruption import Interruption
+from .checkpoints import BestWeights, Interruption
 from .progress import Display
+from .schedule import Callback
 from .trainer import Trainer
 from .validation import SCORE, Validation
 

@@ -1,19 +1,57 @@
 """Refuse a fit that cannot fit, before anything is allocated."""
 
-from collections.abc import Sequence
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from ncf_fast_kernels.traits import optimizer_traits
 
-from ..common.host_memory import host_memory
-from . import shuffle
+from .examples import shuffle_bytes
 from .settings import Settings
+
+PROCESS = Path("/proc/self")
+CGROUPS = Path("/sys/fs/cgroup")
 
 PAIR_BYTES = 16  # user, item, and a place in the epoch's order
 OLD_PAIR_BYTES = 4
 ENTRY_BYTES = 16  # the copies of one tag of one id
+
+
+def _container_limits() -> Iterator[int]:
+    """Those of the process's control groups and of their parents, in either version's files."""
+    for line in (PROCESS / "cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            file = CGROUPS / controllers / folder / name
+            if os.access(file, os.R_OK) and (text := file.read_text().strip()) != "max":
+                yield int(text)
+
+
+def _ulimits() -> Iterator[int]:
+    """What is left of them, since they count address space, of which torch alone takes much."""
+    import resource  # which Windows lacks
+
+    mapped, *_, data, _ = map(int, (PROCESS / "statm").read_text().split())
+    for kind, pages in ((resource.RLIMIT_AS, mapped), (resource.RLIMIT_DATA, data)):
+        limit = resource.getrlimit(kind)[0]
+        if limit != resource.RLIM_INFINITY:
+            yield max(0, limit - pages * resource.getpagesize())
+
+
+def host_memory() -> int | None:
+    """The least of the machine's memory, a container's limit and `ulimit`'s. None if unknown."""
+    if sys.platform == "win32":
+        return None
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if not (PROCESS / "cgroup").exists():
+        return physical
+    return min([physical, *_container_limits(), *_ulimits()])
 
 
 class TagSizes(NamedTuple):
@@ -37,7 +75,7 @@ def estimate(settings: Settings, num_users: int, num_items: int, pairs: int) -> 
     on_cpu = settings.device == "cpu"
     # Two more for each row: Adagrad's accumulator, and a back end's scratch.
     state_floats = shape.width * _state_floats_per_weight(settings.optimizer) + 2
-    shuffling = 0 if on_cpu else shuffle.scratch_bytes(pairs)
+    shuffling = 0 if on_cpu else shuffle_bytes(pairs)
     shared = settings.shared_negatives and shape.shares_negatives
     batch_pairs = min(settings.batch_size, pairs) * (1 if shared else 1 + settings.negatives)
     # Only the layered GPU kernels and the reference keep activations, but they may be chosen.

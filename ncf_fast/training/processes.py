@@ -10,13 +10,13 @@ from ..fitted.storage import Saved
 from ..nn import NCF
 from ..options import Options
 from . import memory
-from .arguments import PathLike
 from .checkpoints import load_checkpoint
 from .defaults import resolve
 from .examples import Examples
 from .memory import TagSizes
 from .pooling import BothTagRows
 from .recipe import sizes_of
+from .schedule import PathLike
 from .settings import Settings
 from .trainer import Trainer
 

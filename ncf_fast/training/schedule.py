@@ -1,18 +1,48 @@
-"""What a fit does beyond its settings: how long it trains, and which stages follow."""
+"""A fit's arguments, how long it trains, and which stages follow."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ..common.limits import MAX_EPOCHS, checked_count
+from ..data import Interactions
+from ..fitted.record import Fitted
 from ..options import Options, checked_values
 from . import recipe
-from .arguments import FitArguments
 from .recipe import Sizes
 from .settings import Settings
+from .tags import NO_FEATURES, GivenFeatures
 from .validation import FEWEST_USERS
+
+Callback = Callable[[dict[str, Any]], Any]
+PathLike = str | os.PathLike[str]
 
 PATIENCE = 5
 MOST_EPOCHS = 200  # when validation decides
 EPOCHS_WITHOUT_VALIDATION = 30
+
+
+@dataclass(frozen=True)
+class FitArguments:
+    """The arguments of `Recommender.fit`, which describes them."""
+
+    data: Interactions
+    validation: Interactions | None = None
+    patience: int | None = None
+    callback: Callback | None = None
+    show_progress: bool | None = None
+    init: tuple[Fitted, Fitted] | None = None
+    checkpoint: PathLike | None = None
+    resume: bool = False
+    features: GivenFeatures = NO_FEATURES
+
+    def __post_init__(self) -> None:
+        self.features.check(self.data.user_ids, self.data.item_ids)
+        if self.patience is not None:
+            checked_count("patience", self.patience, MAX_EPOCHS)
+        if self.resume and self.checkpoint is None:
+            raise ValueError("resume needs checkpoint= (--checkpoint)")
 
 
 class Schedule(NamedTuple):

@@ -1,8 +1,9 @@
-"""Options with every choice made. `defaults` makes the choices."""
+"""Options with every choice made, and the seeds that follow from them. `defaults` chooses."""
 
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from ncf_fast_kernels.architecture import Architecture
@@ -11,6 +12,12 @@ from ncf_fast_kernels.contract import Precision
 from ..fitted.record import Fitted
 from ..ops.head import architecture_of
 from ..options import checked_value, shape_options_of
+
+# Purposes. An epoch's purpose starts with its number, so these lie far above any epoch.
+INITIAL_HEAD = 1 << 32
+HOLD_OUT = 1 << 33
+INITIAL_ROWS = 1 << 34
+TOWER = 1 << 35
 
 
 @dataclass(frozen=True)
@@ -79,3 +86,7 @@ def settings_of(fitted: Fitted, **changes: Any) -> Settings:
         "backend": module.backend,
     }
     return Settings(**fitted.settings | here | changes)
+
+
+def seed_for(random_state: int, *purpose: int) -> int:
+    return int(np.random.SeedSequence([random_state, *purpose]).generate_state(1)[0])

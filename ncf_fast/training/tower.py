@@ -15,11 +15,10 @@ from ..nn import NCF, as_model
 from ..ops import flat_head
 from ..ops.allocation import as_contiguous
 from ..ops.ranking import without_silent_tower
-from . import seeds
 from .examples import Examples
 from .initial import initialize_rows, new_module
 from .pooling import BothTagRows, tag_rows_of
-from .settings import Settings
+from .settings import TOWER, Settings, seed_for
 from .trainer import HEAD, ITEM_TABLE, USER_TABLE, Trainer
 
 SHARE_OF_AN_EPOCH = 0.25
@@ -81,7 +80,7 @@ class TowerTrainer(Trainer):
 
     def __init__(self, fitted: Fitted, examples: Examples, settings: Settings) -> None:
         whole = fitted.module
-        seed = seeds.seed_for(settings.random_state, seeds.TOWER)
+        seed = seed_for(settings.random_state, TOWER)
         count = max(int(SHARE_OF_AN_EPOCH * examples.count), FEWEST_POSITIVES)
         examples = replace(examples, usable=examples.shuffled(seed)[:count].clone())
         batch_size = min(settings.batch_size, max(1, examples.count // FEWEST_STEPS))
@@ -149,4 +148,4 @@ def adopt_tower(fitted: Fitted, weights: list[Tensor]) -> None:
 def discard_tower(module: NCF, settings: Settings) -> None:
     """Fresh MLP parts, so that every process of a job holds the same, and can train them later."""
     for table, part in enumerate(_mlp_parts(module)):
-        initialize_rows(part, seeds.seed_for(settings.random_state, seeds.TOWER), table)
+        initialize_rows(part, seed_for(settings.random_state, TOWER), table)

@@ -21,8 +21,7 @@ from ..ops.door import Door
 from ..ops.graph import GRAPHED_DEVICES, Graphed
 from .examples import Examples
 from .pooling import NO_TAGS, BothTagRows, put_together, taken_apart
-from .seeds import seed_for
-from .settings import Settings
+from .settings import Settings, seed_for
 
 T = TypeVar("T")
 PARAMETERS = ("user", "item", "head")  # their names in a checkpoint

@@ -12,10 +12,10 @@ from ncf_fast.distributed import sharded
 from ncf_fast.distributed.sharded import check_can_shard
 from ncf_fast.options import Options
 from ncf_fast.training import memory
-from ncf_fast.training.arguments import FitArguments
 from ncf_fast.training.defaults import resolve
 from ncf_fast.training.initial import initialize_rows
 from ncf_fast.training.recipe import Sizes
+from ncf_fast.training.schedule import FitArguments
 
 
 @pytest.mark.parametrize(("first", "end"), [(0, 10), (2000, 9000), (9999, 10_000)])

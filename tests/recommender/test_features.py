@@ -14,7 +14,7 @@ from ncf_fast import Features, Interactions, Recommender
 from ncf_fast.cli import main
 from ncf_fast.fitted import storage
 from ncf_fast.fitted.record import fitted_of
-from ncf_fast.training import memory, trials
+from ncf_fast.training import memory, selection
 from ncf_fast.training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("repeatable")
@@ -154,7 +154,7 @@ def test_partial_fit_gives_features_to_a_model_that_had_none(train, tags):
 
 
 def test_a_failed_update_leaves_the_tags_as_they_were(model, fitted, train, monkeypatch):
-    monkeypatch.setattr("ncf_fast.training.incremental.Smoother.apply", None)
+    monkeypatch.setattr("ncf_fast.training.partial_fit.Smoother.apply", None)
     with pytest.raises(TypeError):
         model.partial_fit(train, epochs=1)
     assert_same_weights(model, fitted)
@@ -173,7 +173,7 @@ def test_updates_from_several_threads_all_count(model):
 
 @pytest.mark.parametrize("kept", [True, False])
 def test_the_towers_turn_reaches_the_tags_only_if_it_is_kept(halves, tags, monkeypatch, kept):
-    monkeypatch.setattr(trials, "TOWER_ERRORS", -1e9 if kept else 1e9)
+    monkeypatch.setattr(selection, "TOWER_ERRORS", -1e9 if kept else 1e9)
     model = Recommender(epochs=1, random_state=0).fit(halves[0], validation=halves[1], **tags)
     untrained = Recommender(epochs=0, random_state=0).fit(halves[0], **tags)
     mlp_parts = [weights(each)["item_tags.weights"][:, :32] for each in (model, untrained)]

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ncf_fast.options import Options
-from ncf_fast.training import initial, memory, shuffle
+from ncf_fast.training import examples, initial, memory
 from ncf_fast.training.defaults import resolve
 from ncf_fast.training.examples import Examples
 from ncf_fast.training.recipe import Sizes
@@ -70,15 +70,15 @@ def test_a_hashed_shard_is_its_part_of_the_whole_table(monkeypatch):
 
 @pytest.mark.parametrize("count", [1, 2, 3, 16, 17, 1000])
 def test_a_shuffle_is_a_permutation_whatever_its_blocks(monkeypatch, count):
-    order = shuffle.permutation(count, 2**32 - 1, CPU)
+    order = examples.permutation(count, 2**32 - 1, CPU)
     assert order.sort().values.tolist() == list(range(count))
-    monkeypatch.setattr(shuffle, "BLOCK", 7)
-    assert shuffle.permutation(count, 2**32 - 1, CPU).equal(order)
+    monkeypatch.setattr(examples, "SHUFFLE_BLOCK", 7)
+    assert examples.permutation(count, 2**32 - 1, CPU).equal(order)
 
 
 def test_a_shuffle_parts_neighbours_and_differs_by_seed():
     count = 50_000
-    orders = [torch.arange(count), *(shuffle.permutation(count, seed, CPU) for seed in (1, 2))]
+    orders = [torch.arange(count), *(examples.permutation(count, seed, CPU) for seed in (1, 2))]
     rows = torch.stack([*orders, orders[1].roll(1)]).double()
     assert (torch.corrcoef(rows) - torch.eye(4)).abs().max() < 0.02
     # Pairs are sorted by user. Random batches of 500 hold 316 of 500 users on average.
@@ -87,7 +87,7 @@ def test_a_shuffle_parts_neighbours_and_differs_by_seed():
 
 
 def test_a_gpus_shuffle_uses_no_generator_and_stays_within_the_estimate(monkeypatch):
-    monkeypatch.setattr(shuffle, "BLOCK", 1 << 12)
+    monkeypatch.setattr(examples, "SHUFFLE_BLOCK", 1 << 12)
     count = 100_000
     on_cpu = resolve(Options("mf", device="cpu"), Sizes(10, count, count))
     needs = (
@@ -95,11 +95,11 @@ def test_a_gpus_shuffle_uses_no_generator_and_stays_within_the_estimate(monkeypa
     )
     scratch = next(needs) - next(needs)
     with Watch() as watch:
-        shuffle.permutation(count, 1, CPU)
+        examples.permutation(count, 1, CPU)
     assert not watch.drew
     assert 8 * count < watch.peak <= 8 * count + scratch < 12 * count
 
     users = torch.empty(count, device="meta")
-    monkeypatch.setattr(shuffle, "permutation", lambda *arguments: arguments)
-    examples = Examples(Pairs(users, users, users, 10), None, None, None)
-    assert examples.shuffled(7) == (count, 7, users.device)
+    monkeypatch.setattr(examples, "permutation", lambda *arguments: arguments)
+    on_meta = Examples(Pairs(users, users, users, 10), None, None, None)
+    assert on_meta.shuffled(7) == (count, 7, users.device)

@@ -13,7 +13,7 @@ from ncf_fast.data import planted_interactions
 from ncf_fast.data.lists import Lists
 from ncf_fast.fitted.record import fitted_of
 from ncf_fast.training import neighbours, smoothing
-from ncf_fast.training.spectral import start_spectrally
+from ncf_fast.training.initial import start_spectrally
 
 pytestmark = [pytest.mark.usefixtures("repeatable"), pytest.mark.any_device]
 

@@ -8,7 +8,6 @@ import tracemalloc
 import pytest
 
 from ncf_fast import Interactions, Recommender
-from ncf_fast.common import host_memory
 from ncf_fast.data import planted_interactions
 from ncf_fast.fitted.record import fitted_of
 from ncf_fast.training import memory
@@ -31,8 +30,8 @@ def test_a_containers_limit_refuses_a_fit(name, halves, tmp_path, monkeypatch):
         (tmp_path / folder).mkdir(parents=True)
     (tmp_path / "slice/job/memory.max").write_text("max\n")
     (tmp_path / file).write_text("100000000\n")
-    monkeypatch.setattr(host_memory, "PROCESS", tmp_path)
-    monkeypatch.setattr(host_memory, "CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "PROCESS", tmp_path)
+    monkeypatch.setattr(memory, "CGROUPS", tmp_path)
     with pytest.raises(MemoryError, match=r"allows 0\.1 GB; try"):
         Recommender("mf", factors=16_384, batch_size=4096, device="cpu").fit(halves[0])
 

@@ -13,7 +13,7 @@ from ncf_fast.data import planted_interactions
 from ncf_fast.fitted.record import fitted_of
 from ncf_fast.ops.door import Door
 from ncf_fast.options import Options
-from ncf_fast.training import trials
+from ncf_fast.training import selection
 from ncf_fast.training.defaults import LEARNING_RATES, resolve
 from ncf_fast.training.fit import CATCH_UP_VISITS
 from ncf_fast.training.recipe import Sizes
@@ -194,7 +194,7 @@ def test_a_tower_option_or_a_narrow_width_trains_jointly(halves, options):
 
 def test_a_useless_tower_is_left_out_and_never_ranked_through(halves, capsys, monkeypatch):
     model = Recommender(random_state=0).fit(halves[0], show_progress=True)
-    assert trials.DROPPED in capsys.readouterr().err
+    assert selection.DROPPED in capsys.readouterr().err
     assert [record["kept"] for record in model.history_ if "kept" in record] == [False]
     assert not model.module_.head.output.weight[0, :16].any()
     shapes, top_k = [], Door.top_k
@@ -214,7 +214,7 @@ def test_a_tower_that_helps_is_kept_and_leaves_the_gmf_part_alone(capsys):
     options = {"initialization": "random", "smoothing": 0, "epochs": 0, "random_state": 0}
     alone = Recommender(**options).fit(train)
     model = Recommender(**options).fit(train, validation=test, show_progress=True)
-    assert trials.KEPT in capsys.readouterr().err
+    assert selection.KEPT in capsys.readouterr().err
     assert model.history_[-1]["kept"]
     score = evaluate(model, test, k=20)["ndcg@20"]
     assert score == pytest.approx(model.history_[-1]["validation_ndcg@20"])

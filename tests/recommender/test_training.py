@@ -8,7 +8,7 @@ import torch
 
 from ncf_fast import Interactions, Recommender, evaluate, nn
 from ncf_fast.data import planted_interactions
-from ncf_fast.training import best
+from ncf_fast.training import checkpoints
 from ncf_fast.training.initial import new_module
 from ncf_fast.training.settings import Settings
 from ncf_fast.training.trainer import Trainer
@@ -139,7 +139,7 @@ def test_one_seed_gives_equal_bits_with_a_hot_item_and_leaves_torchs_generator_a
 
 @pytest.mark.parametrize("in_memory_bytes", [1, 1 << 28], ids=["on disk", "in memory"])
 def test_validation_stops_early_and_keeps_the_best_weights(halves, monkeypatch, in_memory_bytes):
-    monkeypatch.setattr(best, "IN_MEMORY_BYTES", in_memory_bytes)
+    monkeypatch.setattr(checkpoints, "IN_MEMORY_BYTES", in_memory_bytes)
     model = Recommender(**SMALL, learning_rate=0.05).fit(
         halves[0], validation=halves[1], patience=2
     )

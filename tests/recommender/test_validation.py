@@ -8,7 +8,7 @@ import torch
 from ncf_fast import Interactions, Recommender
 from ncf_fast.data.lists import Lists
 from ncf_fast.fitted.metrics import per_user
-from ncf_fast.training import trials, validation
+from ncf_fast.training import selection, validation
 from ncf_fast.training.device_lists import on_device
 from ncf_fast.training.validation import Scores, Shortlist
 
@@ -53,11 +53,11 @@ def test_all_users_judge_unsmoothed_rows_that_lead_at_a_first_look(
         smoother.apply(smoothing, 0.0)
         merit = 0 if smoothing else first_look if step > 1 else everyone
         values = np.full(len(self.validation.users[::step]), float(merit))
-        return trials.Candidate(smoothing, 0.0, Scores(values, values))
+        return selection.Candidate(smoothing, 0.0, Scores(values, values))
 
-    monkeypatch.setattr(trials.Trials, "_try", scripted)
-    monkeypatch.setattr(trials, "affordable_users", lambda *_: 0)
-    monkeypatch.setattr(trials, "FEWEST_IN_A_FIRST_LOOK", 75)
+    monkeypatch.setattr(selection.Trials, "_try", scripted)
+    monkeypatch.setattr(selection, "affordable_users", lambda *_: 0)
+    monkeypatch.setattr(selection, "FEWEST_IN_A_FIRST_LOOK", 75)
     model = Recommender("mf", epochs=1).fit(halves[0], validation=halves[1])
     assert bool(model.settings_["smoothing"]) == kept
     assert tried is None or [(bool(smoothing), step) for smoothing, step in calls] == tried

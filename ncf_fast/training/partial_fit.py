@@ -22,16 +22,14 @@ from ..nn import INITIAL_STD, NCF, module_holding
 from ..ops import allocation
 from ..options import SHAPE_OPTIONS, Options, check_has_gmf_part, checked_values
 from . import memory, pooling, tower
-from .cold import with_cold_ids, without_cold_ids
 from .defaults import continuing_rate_share
 from .examples import Examples, examples_of
-from .features import GivenFeatures, report_unused, with_features
 from .loop import Position, Run
 from .progress import Display
 from .schedule import usual_boost
-from .seeds import seed_for
-from .settings import Settings, settings_of
+from .settings import Settings, seed_for, settings_of
 from .smoothing import Smoother
+from .tags import GivenFeatures, report_unused, with_cold_ids, with_features, without_cold_ids
 from .trainer import Trainer
 
 EPOCHS = 10
