@@ -38,7 +38,7 @@ class Regime(NamedTuple):
 DENSE = Regime(temperature=0.15, rate=0.03, decay=0.2, epochs=6, shared_negatives=64, smoothing=1.0)
 SPARSE = DENSE._replace(temperature=0.11, rate=0.025, smoothing=1.5)
 # With far fewer factors than the data could fill, the start does less and training must do more.
-CRAMPED = Regime(
+FEW_FACTORS = Regime(
     temperature=0.1, rate=0.06, decay=0.2, epochs=10, shared_negatives=256, smoothing=0.5
 )
 
@@ -101,7 +101,7 @@ def regime_of(factors: int, sizes: Sizes) -> Regime:
     if softness > regime.temperature:
         smoothing = regime.smoothing * regime.temperature / softness
         return regime._replace(temperature=round(softness, 2), smoothing=round(smoothing, 1))
-    return CRAMPED if regime is SPARSE and 4 * factors <= wanted_factors(sizes) else regime
+    return FEW_FACTORS if regime is SPARSE and 4 * factors <= wanted_factors(sizes) else regime
 
 
 def epochs(factors: int, sizes: Sizes) -> int:
