@@ -5,8 +5,11 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
+from llvmlite import binding as llvm
 from numba import njit, typeof
 from numba.core import event
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 from numba.extending import register_jitable
 
 from ..compiling import CLOCK
@@ -16,8 +19,34 @@ _HERE = Path(__file__).parent
 _SOURCES = sorted([*_HERE.glob("*.py"), *_HERE.parent.glob("*.py")])
 _VERSION = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
 
-helper = register_jitable(error_model="numpy")  # called from kernels
-inlined = register_jitable(error_model="numpy", forceinline=True)
+
+class _HelperLibrary(JITCodeLibrary):
+    """A helper's code, which is only ever linked into kernels and optimised there.
+
+    Numba would also optimise each helper by itself, with all that it calls, and make machine code
+    of it that never runs. That takes longer than all the rest.
+    """
+
+    def _optimize_final_module(self) -> None:
+        self._shared_module = self._final_module.clone()
+        for module in (self._shared_module, self._final_module):
+            for function in module.functions:
+                if not function.is_declaration:
+                    function.linkage = "linkonce_odr"  # which may be dropped where it is unused
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_global_dead_code_eliminate_pass()
+        passes.run(self._final_module, self._codegen._pass_builder())
+
+
+class _HelperCompiler(Compiler):
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        self.state.library = _HelperLibrary(self.state.targetctx.codegen(), function.__qualname__)
+        return super().compile_extra(function)
+
+
+# Both are for kernels to call.
+helper = register_jitable(error_model="numpy", pipeline_class=_HelperCompiler)
+inlined = register_jitable(error_model="numpy", pipeline_class=_HelperCompiler, forceinline=True)
 
 
 class _Timer(event.Listener):
