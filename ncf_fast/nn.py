@@ -12,8 +12,8 @@ from ncf_fast_kernels.traits import LossKind
 
 from . import functional
 from .common.limits import BACKENDS, MAX_K, REDUCTIONS, check_choice, checked_count
-from .ops import allocation, arguments, dispatch, flat_head, ranking
-from .ops.head import Head
+from .ops import allocation, arguments, backends, ranking
+from .ops.head import Head, architecture_in_mode, flatten, weight_of
 
 __all__ = ["NCF", "BCEWithLogitsLoss", "BPRLoss", "Head", "SoftmaxLoss"]
 
@@ -194,8 +194,8 @@ class NCF(nn.Module):
 
 
 def _tables_of(module: NCF) -> tuple[Tensor, Tensor]:
-    user = flat_head.weight_of("user_embedding", module.user_embedding)
-    return user, flat_head.weight_of("item_embedding", module.item_embedding)
+    user = weight_of("user_embedding", module.user_embedding)
+    return user, weight_of("item_embedding", module.item_embedding)
 
 
 def _apply(function: Any, module: NCF, *batch: Tensor, **options: Any) -> Tensor:
@@ -213,19 +213,19 @@ def _apply(function: Any, module: NCF, *batch: Tensor, **options: Any) -> Tensor
 @torch.no_grad()
 def as_model(module: NCF, *, training: bool = False, precision: Precision | None = None) -> Model:
     """The module as a back end reads it. The head is a copy, and the tables usually are not."""
-    shape = flat_head.architecture_in_mode(module.head, training)
+    shape = architecture_in_mode(module.head, training)
     user, item = _tables_of(module)
     (user,) = arguments.table_parts("user_table", user.detach(), shape)
     (item,) = arguments.table_parts("item_table", item.detach(), shape)
-    head = flat_head.flatten(module.head, user, training)
+    head = flatten(module.head, user, training)
     arguments.check_one_device([user, item, head])
-    precision = precision or dispatch.autocast_precision(user)
+    precision = precision or backends.autocast_precision(user)
     return Model(
         shape,
         user=arguments.table_of(user, None, shape),
         item=arguments.table_of(item, None, shape),
         head=head,
-        precision=precision or dispatch.matmul_precision(user),
+        precision=precision or backends.matmul_precision(user),
     )
 
 

@@ -9,10 +9,8 @@ from torch.optim.optimizer import ParamsT
 from . import nn
 from .common.limits import checked_number
 from .ops import small_adam
-from .ops.binding import keeps_head_by_rows, refusal
-from .ops.fused_step import BoundStep
-from .ops.row_optimizer import RowOptimizer, scratch_of, state_of
-from .ops.staged import Given
+from .ops.fused_step import BoundStep, Given, keeps_head_by_rows, refusal
+from .ops.optimizer import RowOptimizer, scratch_of, state_of
 
 __all__ = ["FusedStep", "LazyAdam", "RowWiseAdagrad"]
 

@@ -23,7 +23,7 @@ from .fitted.requests import RequestOptions
 from .fitted.serving import Ranker, RecommendationFrames, Recommendations
 from .fitted.storage import Place
 from .nn import NCF
-from .ops import dispatch
+from .ops import backends
 from .options import OPTION_NAMES, Options, checked_values
 from .training.fit import Fit
 from .training.fold_in import fold_in
@@ -434,7 +434,7 @@ class Recommender(Options, HoldsFitted):
         if device is not None or options["device"] != target.type:
             options["device"] = device
         table = fitted.module.user_embedding.weight
-        if options["backend"] != "auto" and dispatch.why_not(options["backend"], table):
+        if options["backend"] != "auto" and backends.why_not(options["backend"], table):
             options["backend"] = "auto"
         fitted.module.backend = options["backend"]
         if snapshot is not None:  # a run adds the ids that have no pairs only at its end

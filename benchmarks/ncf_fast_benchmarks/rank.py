@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ncf_fast.common.limits import checked_count
-from ncf_fast.ops.flat_head import Weights, linears
+from ncf_fast.ops.head import Weights, linears
 from ncf_fast.training.initial import new_module
 from ncf_fast.training.settings import device_of
 

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ncf_fast import Recommender, nn, optim
-from ncf_fast.ops.flat_head import track_statistics
 from ncf_fast.ops.graph import Graphed
+from ncf_fast.ops.head import track_statistics
 from ncf_fast.training.trainer import Trainer
 from ncf_fast_kernels.contract import Batch
 from ncf_fast_kernels.reference.steps import averaged

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ncf_fast.common.files import replacing
 from ncf_fast.ops.allocation import new_state
-from ncf_fast.ops.door import Door
+from ncf_fast.ops.backends import Door
 from ncf_fast.ops.graph import Graphed
 from ncf_fast.training.settings import device_of
 from ncf_fast_kernels.architecture import Architecture

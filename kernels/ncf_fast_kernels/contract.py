@@ -1,6 +1,6 @@
 """What a back end implements. `reference` is its plain PyTorch form, and its definition.
 
-`ncf_fast.ops.door` has checked every tensor. No Triton operation reads results back to the
+`ncf_fast.ops.backends` has checked every tensor. No Triton operation reads results back to the
 host. Only `update_rows` and `train_steps` change their arguments, and only a dense optimizer
 allocates anything the size of a table. `traits` has the tables of losses and optimizers.
 
@@ -8,9 +8,11 @@ An index outside its table is never followed, and raises IndexError. On a GPU th
 Triton kernels mask it, make its scores and the loss NaN, and raise IndexError from a later call.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -304,3 +306,111 @@ def check_batch(model: Model, batch: Batch) -> None:
     check_indices(batch.items, model.item.rows, "item")
     if batch.shared is not None:
         check_indices(batch.shared, model.item.rows, "item")
+
+
+class TableGradient(NamedTuple):
+    # [1, n] int64, as in a sparse tensor. None if there is a row for each of the table's, in order.
+    indices: Tensor | None
+    rows: Tensor  # [n, width], packed
+
+
+def gradient_at(ids: Tensor, rows: Tensor, table_rows: int) -> TableGradient:
+    """From a row for each of a batch's ids, which are copied, since their owner may reuse them."""
+    # A GPU reports a bad index later. Until then its row of zeros must land inside the table.
+    return TableGradient(ids.clamp(0, table_rows - 1).unsqueeze_(0), rows)
+
+
+class Differentiated(NamedTuple):
+    """A `Result` whose gradient rows have indices of their own, all inside the tables."""
+
+    value: Tensor
+    statistics: Tensor | None
+    user: TableGradient
+    item: TableGradient
+    head: Tensor
+
+
+class PreparedLoss(Protocol):
+    """What a back end's `prepare_loss(model, dense)` returns, for tables that stay in place."""
+
+    def __call__(self, head: Tensor, batch: Batch, objective: Objective) -> Differentiated | None:
+        """Fresh gradients, which have no indices only if `dense`. None if `loss` is better."""
+
+
+class Mirror(NamedTuple):
+    """What a user's module and optimizer hold in place of a learner's flat head and step."""
+
+    pieces: Sequence[Tensor]  # vectors, which end to end are the head
+    counts: Tensor  # int64; each rises by one in a step
+
+
+class PreparedStep(Protocol):
+    """What a back end's `prepare_step(learner, mirror, batch, objective)` may return."""
+
+    def __call__(self) -> Tensor:
+        """Take one step on what the batch and the objective now hold, and return its loss."""
+
+    def copier(self, place: Tensor, like: Tensor) -> Callable[[Tensor], object]:
+        """`place.copy_`, or something quicker for tensors of `like`'s class, shape and type."""
+
+
+class Trained(NamedTuple):
+    table: Tensor
+    state: RowState
+    steps: Tensor  # how many it has taken
+
+
+class PreparedUpdates(Protocol):
+    """What a back end's `prepare_updates(trained)` returns."""
+
+    def __call__(self, gradients: Sequence[TableGradient], rule: Rule) -> None:
+        """Count a step of each table, and take it. `rule.step` is not read."""
+
+
+# A table's ids are dropped as this unit plus the table's place, which no tower reaches.
+FIRST_UNIT = 1 << 30
+
+
+class Bags(NamedTuple):
+    """The tags of one table's ids.
+
+    The learner's table then has a row for each id, a row for each tag, and a spare row of zeros.
+    A step leaves out the own row of an id that has tags unless `counter.keeps` keeps the id, under
+    the step's dropout seed. A row that is left out is not updated.
+    """
+
+    finished: Tensor  # [ids, width]: the model's table, of the learner's table's dtype
+    offsets: Tensor  # [ids + 1] int64: where each id's tags start
+    tags: Tensor  # int32 rows of the learner's table; there is at least one
+    most_tags: np.ndarray  # [ids + 1]: entry n is the most tags that any n ids have together
+    dropout: float
+
+
+BothBags = tuple[Bags | None, Bags | None]  # the users' and the items'
+
+
+def finished_tables(learner: Learner, bags: BothBags) -> list[Tensor]:
+    return [
+        learner.parameters[side] if own is None else own.finished for side, own in enumerate(bags)
+    ]
+
+
+def finished_model(learner: Learner, bags: BothBags) -> Model:
+    shape = learner.architecture
+    user, item = (Table.from_packed(table, shape) for table in finished_tables(learner, bags))
+    return learner.model._replace(user=user, item=item)
+
+
+class PooledSteps(Protocol):
+    """A back end's `pooled_steps`."""
+
+    def __call__(
+        self, learner: Learner, bags: BothBags, draws: Draws, objective: Objective, batch_size: int
+    ) -> Tensor | None:
+        """`train_steps` on pooled rows, for any steps that `are_fusable`. It gives None."""
+
+
+def are_fusable(learner: Learner, shared: bool) -> bool:
+    """Whether a back end's `pooled_steps` must take these. All others are made of operations."""
+    shape = learner.architecture
+    return not learner.is_dense and not shape.batch_norm and (shape.shares_negatives or not shared)

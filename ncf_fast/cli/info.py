@@ -11,7 +11,7 @@ import torch
 from .. import __version__
 from ..common.limits import BACKENDS
 from ..fitted.record import fitted_of
-from ..ops import dispatch
+from ..ops import backends
 from ..recommender import Recommender
 
 
@@ -29,7 +29,7 @@ def gpu_name() -> str | None:
 
 def _usability(backend: str) -> str:
     on_gpu = backend == "triton" and torch.cuda.is_available()
-    reason = dispatch.why_not(backend, torch.empty(1, 1, device="cuda" if on_gpu else "cpu"))
+    reason = backends.why_not(backend, torch.empty(1, 1, device="cuda" if on_gpu else "cpu"))
     return "usable" if reason is None else f"not usable: {reason}"
 
 

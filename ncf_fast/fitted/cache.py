@@ -18,7 +18,7 @@ from ncf_fast_kernels.contract import Model, Table
 from ncf_fast_kernels.screen import Screen, screen_of
 
 from ..nn import NCF, as_model
-from ..ops import checks, dispatch, ranking
+from ..ops import backends, checks, ranking
 from .record import Fitted
 
 # Of the items' weights: from how many a screen saves time, and from how many it is worth sharing.
@@ -99,7 +99,7 @@ def cache_of(module: NCF) -> ModelCache:
         return cache
     # The other back ends follow torch's precision at the time of a call.
     head = cache.model.head
-    precision = dispatch.autocast_precision(head) or dispatch.matmul_precision(head)
+    precision = backends.autocast_precision(head) or backends.matmul_precision(head)
     return ModelCache(cache.model._replace(precision=precision), may_screen=False)
 
 

@@ -11,7 +11,7 @@ from ncf_fast_kernels.screen import Request, Screen
 
 from ..data.lists import Lists
 from ..ops import ranking
-from ..ops.door import Door
+from ..ops.backends import Door
 
 SCORE_BLOCK = 1 << 18  # pairs
 NAN_SCORES = "the model gives NaN scores; train it again, with a lower learning_rate"

@@ -8,18 +8,211 @@ backward hands them on. The backward of `score` runs the fused pass again, with 
 gradient as the objective.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch.nn.utils.parametrize import is_parametrized
 
-from ncf_fast_kernels.contract import Gradients
-from ncf_fast_kernels.summing import TableGradient, gradient_at
+from ncf_fast_kernels.architecture import Architecture
+from ncf_fast_kernels.contract import (
+    Batch,
+    Differentiated,
+    Gradients,
+    Model,
+    Objective,
+    Precision,
+    Result,
+    TableGradient,
+    gradient_at,
+)
+from ncf_fast_kernels.traits import LossKind, terms_per_user
 
+from . import arguments, backends, checks
 from .allocation import as_dtype
-from .call import DIFFERENTIABLE, SCORES, Call, Tensors, batch_of, differentiate, run
-from .known_model import KnownModel
+from .arguments import contiguous, table_of
+from .backends import Differentiator, Door
+from .guard import Members, Pinned, are_same
+from .head import KNOWN, Head, tensors_of
+
+
+class KnownModel:
+    """Good for as long as it `serves`. The head keeps it, but not in its copies or pickles."""
+
+    def __init__(self, user: Tensor, item: Tensor, head: Head, weights: list[Tensor]) -> None:
+        shape = head.architecture
+        self.given = user, item, shape, head._modules
+        self.weights = weights
+        self.pinned = Pinned([user, item, *weights])
+        owners = head.modules()
+        self.members = Members(each for m in owners for each in (m._modules, m._parameters))
+
+        user_alias, item_alias, *weight_aliases = self.pinned.aliases
+        self.user = arguments.table_of(user_alias, None, shape)
+        self.item = arguments.table_of(item_alias, None, shape)
+        no_weights = user_alias.new_empty(0, dtype=torch.float32)
+        self.pieces = [alias.view(-1) for alias in weight_aliases] or [no_weights]
+        self.places = []
+        start = 0
+        for weight in weights:
+            self.places.append((weight.shape, weight.stride(), start))
+            start += weight.numel()
+        self.last: tuple[object, Differentiator | None] = None, None  # a `Call`, and what took it
+
+    def serves(self, user: Tensor, item: Tensor, head: Head) -> bool:
+        return (
+            are_same((user, item, head.architecture, head._modules), self.given)
+            and self.members.are_unchanged()
+            and self.pinned.holds()
+        )
+
+    def flat_head(self) -> Tensor:
+        """A copy of the weights as they are now, which autograd does not follow."""
+        return torch.cat(self.pieces)
+
+    def weight_gradients(self, of_flat_head: Tensor) -> Sequence[Tensor]:
+        """Views of the flat head's gradient, each made in one operation."""
+        view, first = of_flat_head.as_strided, int(of_flat_head.storage_offset())
+        return [view(shape, strides, first + start) for shape, strides, start in self.places]
+
+
+def _is_plain(tensor: Tensor, *dtypes: torch.dtype) -> bool:
+    """Only on the CPU, since an alias would keep a GPU's memory after the model has left it."""
+    is_parameter = type(tensor) is torch.nn.Parameter
+    return is_parameter and tensor.is_cpu and tensor.dtype in dtypes and tensor.is_contiguous()
+
+
+def _examined(user: Tensor, item: Tensor, head: Head) -> KnownModel | None:
+    if not all(_is_plain(table, torch.float32, torch.bfloat16) for table in (user, item)):
+        return None
+    if any(map(is_parametrized, head.modules())):  # to read such a weight is to compute it
+        return None
+    for name, table in (("the user table", user), ("the item table", item)):
+        checks.check_memory(name, table, table.numel())
+    weights = tensors_of(head)
+    if not all(_is_plain(weight, torch.float32) for weight in weights):
+        return None
+    return KnownModel(user, item, head, weights)
+
+
+def known_model(user: list[Tensor], item: list[Tensor], head: Head) -> KnownModel | None:
+    """For packed tables and plain parameters in eager training. Anything else gives None."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return None
+    if len(user) + len(item) > 2 or head.architecture.batch_norm or not torch.is_grad_enabled():
+        return None
+    known: KnownModel | None = vars(head).get(KNOWN)
+    if known is None or not known.serves(user[0], item[0], head):
+        known = vars(head)[KNOWN] = _examined(user[0], item[0], head)
+    return known
+
+
+SCORES = "scores"  # as a `Call.kind`: no loss, only the logits
+
+
+class Tensors(NamedTuple):
+    """A packed table comes as its first tensor, and separate ones as (mlp, gmf)."""
+
+    user_first: Tensor
+    user_second: Tensor | None
+    item_first: Tensor
+    item_second: Tensor | None
+    head: Tensor  # the last of the tensors that can have a gradient
+    users: Tensor
+    items: Tensor
+    shared: Tensor | None
+    seed: Tensor | None
+    target: Tensor | None
+    weight: Tensor | None
+
+
+DIFFERENTIABLE = Tensors._fields.index("head") + 1
+
+
+class Call(NamedTuple):
+    """The other arguments, in types that an op's schema allows. The op takes them as keywords."""
+
+    factors: int
+    mlp_dim: int
+    hidden: list[int]
+    has_output: bool
+    cosine: bool
+    batch_norm: bool
+    dropout: float
+    kind: str  # a loss, or SCORES
+    l2: float
+    temperature: float
+    mean: bool
+    gradients: bool
+    sparse: bool
+    backend: str
+    precision: str | None  # None follows torch's matmul setting
+
+
+_architecture = lru_cache(maxsize=64)(Architecture)  # each one works out its offsets only once
+
+
+def _model(tensors: Tensors, call: Call, known: KnownModel | None = None) -> Model:
+    shape = _architecture(
+        factors=call.factors,
+        mlp_dim=call.mlp_dim,
+        hidden=tuple(call.hidden),
+        has_output=call.has_output,
+        cosine=call.cosine,
+        batch_norm=call.batch_norm,
+        dropout=call.dropout,
+    )
+    return Model(
+        shape,
+        user=known.user if known else table_of(tensors.user_first, tensors.user_second, shape),
+        item=known.item if known else table_of(tensors.item_first, tensors.item_second, shape),
+        head=tensors.head.contiguous(),
+        precision=cast(Precision, call.precision or backends.matmul_precision(tensors.head)),
+    )
+
+
+def batch_of(tensors: Tensors) -> Batch:
+    return Batch(
+        users=tensors.users.contiguous(),
+        items=tensors.items.contiguous(),
+        shared=contiguous(tensors.shared),
+        seed=tensors.seed,
+    )
+
+
+def _objective(tensors: Tensors, call: Call) -> Objective:
+    users, columns = tensors.items.shape
+    terms = users * terms_per_user(call.kind, columns)
+    return Objective(
+        cast(LossKind, call.kind),
+        target=contiguous(tensors.target),
+        weight=contiguous(tensors.weight),
+        l2=call.l2,
+        temperature=call.temperature,
+        scale=1 / terms if call.mean and terms else 1.0,
+    )
+
+
+def run(tensors: Tensors, call: Call) -> Result:
+    """The scores or the loss, and if the call asks for them a gradient row for each index."""
+    door, model, batch = Door(call.backend), _model(tensors, call), batch_of(tensors)
+    if call.kind == SCORES:
+        return door.score(model, batch)
+    return door.loss(model, batch, _objective(tensors, call), call.gradients)
+
+
+def differentiate(tensors: Tensors, call: Call, known: KnownModel | None = None) -> Differentiated:
+    """The loss and its gradients, whose number of rows the back end chooses."""
+    last_call, differentiator = known.last if known else (None, None)
+    if differentiator is None or call != last_call:
+        model = _model(tensors, call, known)
+        differentiator = Door(call.backend).differentiator(model, dense=not call.sparse)
+        if known:
+            known.last = call, differentiator
+    return differentiator(tensors.head.contiguous(), batch_of(tensors), _objective(tensors, call))
+
 
 _INPUTS = len(Tensors._fields)
 _SCHEMA = (

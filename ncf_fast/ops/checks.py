@@ -14,6 +14,7 @@ from torch._subclasses import FakeTensor
 from ncf_fast_kernels.architecture import Architecture
 from ncf_fast_kernels.contract import (
     Batch,
+    BothBags,
     Draws,
     Halves,
     Learner,
@@ -24,12 +25,14 @@ from ncf_fast_kernels.contract import (
     Rule,
     Seen,
     Table,
+    TableGradient,
+    finished_model,
 )
 from ncf_fast_kernels.screen import Request, Screen, shapes_for
 from ncf_fast_kernels.traits import RuleKind, loss_traits, terms_per_user
 
-from .allocation import compute_dtype, state_shapes
-from .pinned import Storages
+from .allocation import as_dtype, compute_dtype, state_shapes
+from .guard import Storages
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _CPU = torch.device("cpu")
@@ -308,3 +311,60 @@ def check_examples(
         positives, columns = examples.positions.shape[0], 1 + examples.negatives
     if min(positives, columns, terms_per_user(objective.kind, columns), batch_size) < 1:
         raise ValueError("a step needs at least one positive, and one term for each")
+
+
+def check_bags(learner: Learner, bags: BothBags) -> None:
+    """The values of `offsets` and `tags` are their maker's to check, as those of `Pairs` are."""
+    check_model(finished_model(learner, bags))
+    for own, table in zip(bags, learner.parameters, strict=False):
+        if own is None:
+            continue
+        ids, device = len(own.finished), table.device
+        if ids >= len(table) or own.finished.dtype != table.dtype:
+            raise ValueError("the finished rows do not fit the table that they are pooled from")
+        check_contiguous("the bags' offsets", own.offsets, (ids + 1,), torch.int64, device)
+        check_contiguous("the bags' tags", own.tags, (own.tags.numel(),), torch.int32, device)
+
+
+def as_table(values: Tensor) -> Tensor:
+    """Any parameter as [rows, width] or as [rows], which is how its state is shaped too."""
+    if values.ndim in (1, 2):
+        return values
+    return values.flatten(1) if values.dim() else values.reshape(1)
+
+
+class GradientForm:
+    """What a back end takes as the gradient of a table, whose parameter has this shape."""
+
+    def __init__(self, table: Tensor, parameter_shape: torch.Size) -> None:
+        self.parameter_shape = parameter_shape
+        self.row_shape = table.shape[1:]
+        self.shape, self.dtype, self.device = table.shape, compute_dtype(table), table.device
+
+    def _is_ready(self, rows: Tensor, shape: Sequence[int]) -> bool:
+        return (
+            type(rows) is Tensor
+            and rows.dtype is self.dtype
+            and rows.shape == shape
+            and rows.device == self.device
+            and rows.is_contiguous()
+        )
+
+    def rows_of(self, gradient: Tensor) -> TableGradient:
+        """The rows that a gradient touches, or None for all of them, and its checked values."""
+        if gradient.shape != self.parameter_shape:
+            shapes = f"{list(gradient.shape)} for a parameter of {list(self.parameter_shape)}"
+            raise ValueError(f"a gradient does not fit its parameter: it is {shapes}")
+        indices, rows = None, gradient
+        shape: Sequence[int] = self.shape
+        if gradient.layout is not torch.strided:
+            if gradient.is_sparse and gradient.sparse_dim() == 1:
+                # Not coalesced, which would wait for the host.
+                indices, rows = gradient._indices().contiguous(), gradient._values()
+                shape = (indices.shape[1], *self.row_shape)
+            else:
+                rows = gradient.to_dense()
+        if not self._is_ready(rows, shape):
+            rows = as_dtype(rows, self.dtype).reshape(shape).contiguous()
+            check_contiguous("the gradient", rows, shape, self.dtype, self.device)
+        return TableGradient(indices, rows)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import dispatch
+from . import backends
 
 GRAPHED_DEVICES = {"cuda"}
 WARM_UP_STEPS = 3  # real steps, in which kernels compile and pass their first-use checks
@@ -56,7 +56,7 @@ class Graphed:
                 return None
             self.graph = _captured(step, self.inputs)
         # A replay runs none of the launchers, which would look for this.
-        dispatch.raise_flagged_index_error(inputs[0].device)
+        backends.raise_flagged_index_error(inputs[0].device)
         for new, held in zip(inputs, self.inputs, strict=True):
             held.copy_(new)
         return self.graph.replay()

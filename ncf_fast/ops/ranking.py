@@ -13,7 +13,7 @@ from ncf_fast_kernels.contract import Halves, Model, Seen, Table
 from ncf_fast_kernels.reference.ranking import best_first, expand_lists
 
 from . import checks
-from .door import Door
+from .backends import Door
 
 CHUNK_FLOATS = 1 << 22  # of item rows and halves at a time
 

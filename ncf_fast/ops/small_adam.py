@@ -8,9 +8,9 @@ from torch import Tensor
 from ncf_fast_kernels.contract import RowState
 
 from . import checks
-from .pinned import Pinned, are_same
-from .row_optimizer import learning_rate
-from .table_form import as_table
+from .checks import as_table
+from .guard import Pinned, are_same
+from .optimizer import learning_rate
 
 SMALL_PARAMETER = 1 << 16  # elements; below this, a call costs more than its arithmetic
 _STATE_NAMES = ("exp_avg", "exp_avg_sq", "step")

@@ -14,7 +14,7 @@ from ..data.lists import Lists
 from ..fitted.record import Fitted
 from ..nn import as_model
 from ..ops.allocation import new_state
-from ..ops.door import Door
+from ..ops.backends import Door
 from ..ops.ranking import without_silent_tower
 from .examples import examples_of
 from .settings import Settings, settings_of

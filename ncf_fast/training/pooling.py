@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ncf_fast_kernels.pooling import Bags
+from ncf_fast_kernels.contract import Bags
 
 from ..data.lists import Lists
 from ..fitted.record import Fitted

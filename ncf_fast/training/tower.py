@@ -12,8 +12,8 @@ from ncf_fast_kernels.traits import optimizer_traits
 
 from ..fitted.record import Fitted
 from ..nn import NCF, as_model
-from ..ops import flat_head
 from ..ops.allocation import as_contiguous
+from ..ops.head import unflatten
 from ..ops.ranking import without_silent_tower
 from .examples import Examples
 from .initial import initialize_rows, new_module
@@ -142,7 +142,7 @@ def adopt_tower(fitted: Fitted, weights: list[Tensor]) -> None:
     of_tags = [tags.weights[:, : fitted.settings["mlp_dim"]] for tags in fitted.tags.values()]
     for part, values in zip(_mlp_parts(fitted.module) + of_tags, parts, strict=True):
         part.copy_(values)
-    flat_head.unflatten(fitted.module.head, head)
+    unflatten(fitted.module.head, head)
 
 
 def discard_tower(module: NCF, settings: Settings) -> None:

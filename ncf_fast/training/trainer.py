@@ -7,18 +7,24 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor
 
-from ncf_fast_kernels.contract import Batch, Draws, Gradients, Learner, Objective, Rule
-from ncf_fast_kernels.pooling import finished_model
-from ncf_fast_kernels.reference import pooled
-from ncf_fast_kernels.reference.pooled import Entries
+from ncf_fast_kernels.contract import (
+    Batch,
+    Draws,
+    Gradients,
+    Learner,
+    Objective,
+    Rule,
+    finished_model,
+)
 from ncf_fast_kernels.reference.steps import averaged, drawn_batch, drawn_objective, update_of
+from ncf_fast_kernels.reference.tags import Entries, entries_of, pool, spread
 from ncf_fast_kernels.traits import LossKind, optimizer_traits
 
 from ..nn import NCF, as_model
-from ..ops import flat_head
 from ..ops.allocation import as_contiguous, new_state
-from ..ops.door import Door
+from ..ops.backends import Door
 from ..ops.graph import GRAPHED_DEVICES, Graphed
+from ..ops.head import track_statistics, unflatten
 from .examples import Examples
 from .pooling import NO_TAGS, BothTagRows, put_together, taken_apart
 from .settings import Settings, seed_for
@@ -113,14 +119,14 @@ class Trainer:
         if bags is None or not len(ids):  # a rank's share may be empty
             return None
         table, seed = self.learner.parameters[parameter], self.seed + self.learner.rule.step
-        return pooled.entries_of(bags, table, parameter, ids, seed)
+        return entries_of(bags, table, parameter, ids, seed)
 
     def pool(self, batch: Batch) -> list[Entries | None]:
         """Write the batch's finished rows where the model reads them. Return both `entries`."""
         both = [self.entries(*each) for each in enumerate((batch.users, batch.item_ids))]
         for bags, table, entries in zip(self.bags, self.learner.parameters, both, strict=False):
             if bags is not None and entries is not None:
-                pooled.pool(bags, table, entries, self.learner.rule.step)
+                pool(bags, table, entries, self.learner.rule.step)
         return both
 
     def update(
@@ -128,7 +134,7 @@ class Trainer:
     ) -> None:
         """From a gradient for each of `ids`, whose rows may have been pooled from `entries`."""
         if entries is not None:
-            ids, gradients = pooled.spread(entries, gradients)
+            ids, gradients = spread(entries, gradients)
         self.door.update_rows(*update_of(self.learner, parameter, ids, gradients))
 
     def objective_of(self, batch: Batch, positions: Tensor) -> Objective:
@@ -170,7 +176,7 @@ class Trainer:
             for number, of_step in enumerate(statistics):
                 positives = min(size, len(positions) - number * size)
                 pairs = positives * (1 + self.settings.negatives)
-                flat_head.track_statistics(self.module.head, of_step, pairs)
+                track_statistics(self.module.head, of_step, pairs)
 
     def scale_learning_rates(self, share: float) -> None:
         self.learner.rule.lr.fill_(self.settings.learning_rate * share)
@@ -204,7 +210,7 @@ class Trainer:
     def publish(self) -> None:
         """Bring the module up to date."""
         user, item, head = self.learner.parameters
-        flat_head.unflatten(self.module.head, head)
+        unflatten(self.module.head, head)
         for table, bags, tags in zip((user, item), self.bags, self.tags, strict=True):
             if bags is not None and tags is not None:
                 put_together(table, bags, tags)

@@ -20,7 +20,7 @@ from ..fitted.evaluation import held_out
 from ..fitted.metrics import per_user
 from ..fitted.scorer import NAN_SCORES, Scorer
 from ..ops import ranking
-from ..ops.door import Door
+from ..ops.backends import Door
 from .device_lists import DeviceLists, on_device
 
 K = 20

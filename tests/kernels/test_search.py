@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from ncf_fast.ops.door import Door
+from ncf_fast.ops.backends import Door
 from ncf_fast_benchmarks.shapes import SHAPES
+from ncf_fast_kernels import tasks
 from ncf_fast_kernels.architecture import Architecture
 from ncf_fast_kernels.contract import Model, Table
-from ncf_fast_kernels.cpu import threads
 from ncf_fast_kernels.screen import Request, screen_of
 from oracle import Oracle
 
@@ -93,10 +93,10 @@ def test_the_screen_changes_no_bit_of_any_list(name, two_threads, monkeypatch):
         model = gmf(users.to(items.dtype), items, cosine, bias)
         for user in range(7):
             for k in (1, 10, 300, 6000):
-                monkeypatch.setattr(threads, "LEAST_FLOPS", 1e9)
+                monkeypatch.setattr(tasks, "LEAST_FLOPS", 1e9)
                 denied = np.sort(search(model, Request(user, 20, NONE))[1][::2])
                 expected = search(model, Request(user, k, denied))
-                monkeypatch.setattr(threads, "LEAST_FLOPS", least_flops)
+                monkeypatch.setattr(tasks, "LEAST_FLOPS", least_flops)
                 found = search(model, Request(user, k, denied, screen=screen))
                 np.testing.assert_array_equal(found[1], expected[1])
                 np.testing.assert_array_equal(found[0], expected[0])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ncf_fast_kernels.cpu import slots, summed
+from ncf_fast_kernels.cpu import operations, slots
 
 GUARD = -7
 
@@ -16,7 +16,7 @@ def assigned(ids, in_place):
     places = np.full(count + 1, GUARD, np.int32)
     table = np.full(slots.table_size(count) + 1, GUARD, np.int32)
     addresses = (array.ctypes.data for array in (table, places, distinct))
-    found = summed._assign(given.ctypes.data, count, *addresses)
+    found = operations._assign(given.ctypes.data, count, *addresses)
     assert distinct[-1] == places[-1] == table[-1] == GUARD
     return distinct[:found], places[:-1]
 

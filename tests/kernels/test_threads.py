@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from ncf_fast import Interactions, Recommender, optim
-from ncf_fast_kernels.cpu import operations, row_updates, steps
+from ncf_fast_kernels.cpu import operations, steps
 
 OPTIONS = {"epochs": 1, "batch_size": 4096, "device": "cpu", "backend": "numba", "random_state": 0}
 # Adam would turn the rounding of a gradient near 0 into a whole step, so its rate is small.
@@ -79,13 +79,13 @@ def test_a_group_on_two_threads_updates_each_parameter_as_it_would_alone(monkeyp
             parameters.append(torch.nn.Parameter(start.clone()))
             parameters[-1].grad = gradient
 
-    counts, run_tasks = [], row_updates.run_tasks
+    counts, run_tasks = [], operations.run_tasks
 
     def counting(task, count):
         counts.append(count)
         run_tasks(task, count)
 
-    monkeypatch.setattr(row_updates, "run_tasks", counting)
+    monkeypatch.setattr(operations, "run_tasks", counting)
     kind(together, 0.1).step()
     assert counts == [2]
     torch.set_num_threads(1)

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ncf_fast import nn
-from ncf_fast.ops import dispatch
+from ncf_fast.ops import backends
 from ncf_fast_kernels.contract import KernelError
 
 IDS = torch.arange(4)
@@ -17,9 +17,9 @@ IDS = torch.arange(4)
 
 @pytest.fixture(autouse=True)
 def forgotten_warnings():
-    dispatch._warn_once.cache_clear()
+    backends._warn_once.cache_clear()
     yield
-    dispatch._warn_once.cache_clear()
+    backends._warn_once.cache_clear()
 
 
 def warnings_of_two_calls(module):
@@ -32,7 +32,7 @@ def warnings_of_two_calls(module):
 
 
 def test_auto_takes_the_fused_back_end_in_silence():
-    assert dispatch.choose("auto", torch.ones(1, 1)).NAME == "numba"
+    assert backends.choose("auto", torch.ones(1, 1)).NAME == "numba"
     assert warnings_of_two_calls(nn.NCF(4, 4, "mf", factors=5)) == []
 
 
@@ -48,7 +48,7 @@ def test_a_failed_kernel_gives_way_only_under_auto(monkeypatch):
     def fail(*arguments):
         raise KernelError("wrong sums")
 
-    monkeypatch.setattr(dispatch.load("numba"), "score", fail)
+    monkeypatch.setattr(backends.load("numba"), "score", fail)
     (message,) = warnings_of_two_calls(nn.NCF(4, 4))
     assert "wrong sums" in message
     with pytest.raises(KernelError):

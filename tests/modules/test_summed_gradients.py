@@ -5,7 +5,7 @@ import torch
 
 from ncf_fast import nn
 from ncf_fast_kernels.contract import Objective
-from ncf_fast_kernels.cpu import summed
+from ncf_fast_kernels.cpu import operations
 
 COLUMNS = 3
 
@@ -21,7 +21,7 @@ def backend():
 def test_each_thread_gives_one_row_for_each_of_its_ids(
     build, draw, assert_gradients, monkeypatch, model, threads
 ):
-    monkeypatch.setattr(summed, "threads_for_pass", lambda *_: threads)
+    monkeypatch.setattr(operations, "threads_for_pass", lambda *_: threads)
     (module, oracle), (users, items) = build(model, sparse=True), draw(203, COLUMNS)
     nn.BPRLoss(module)(users, items[:, 0], items[:, 1:]).backward()
     objective = Objective("bpr", scale=1 / items[:, 1:].numel())

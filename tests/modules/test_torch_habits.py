@@ -10,7 +10,7 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 from ncf_fast import functional, nn, optim
-from ncf_fast.ops import dispatch
+from ncf_fast.ops import backends
 from ncf_fast_kernels.contract import Objective
 from oracle import assert_matches
 
@@ -120,7 +120,7 @@ def test_non_leaf_and_strided_tables(build, draw, backend, device, derive):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, "frozen"])
 def test_no_gradients_are_computed_unless_wanted(build, draw, backend, monkeypatch, mode):
     (module, oracle), (users, items) = build(), draw()
-    kernels, asked = dispatch.load(backend), []
+    kernels, asked = backends.load(backend), []
     fused = kernels.loss
     monkeypatch.setattr(kernels, "loss", lambda *given: asked.append(given[3]) or fused(*given))
     module.requires_grad_(mode != "frozen")

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from ncf_fast import Recommender, nn
 from ncf_fast.data import planted_interactions
 from ncf_fast.data.lists import Lists, seen_in
-from ncf_fast.ops import dispatch
+from ncf_fast.ops import backends
 from ncf_fast.training import pooling
 from ncf_fast.training.defaults import resolve
 from ncf_fast.training.examples import examples_of
@@ -19,8 +19,8 @@ from ncf_fast.training.initial import new_module
 from ncf_fast.training.recipe import sizes_of
 from ncf_fast.training.trainer import Trainer
 from ncf_fast_kernels import counter
+from ncf_fast_kernels.contract import FIRST_UNIT
 from ncf_fast_kernels.cpu.steps import Division
-from ncf_fast_kernels.pooling import FIRST_UNIT
 from ncf_fast_kernels.reference.steps import averaged, drawn_objective
 from oracle import Oracle, assert_matches, moved
 
@@ -133,7 +133,7 @@ def test_one_side_may_lack_tags_on_any_number_of_threads(request, monkeypatch, t
     if threads > 1:
         request.getfixturevalue("two_threads")
         division = Division(threads, shares=threads)
-        monkeypatch.setattr("ncf_fast_kernels.cpu.pooled.division_of", lambda *_: division)
+        monkeypatch.setattr("ncf_fast_kernels.cpu.steps.division_of", lambda *_: division)
     assert_a_step_matches_float64("numba", CASES["mf"], tagged)
 
 
@@ -190,7 +190,7 @@ def test_the_step_has_fixed_shapes_and_reads_nothing_back(monkeypatch, options, 
     rows = DATA.num_users, DATA.num_items
     module = nn.NCF(*rows, **settings.shape_options, device="meta", dtype=settings.dtype)
     tags = [random_tags(count, settings.architecture.width, torch.Generator()) for count in rows]
-    monkeypatch.setattr(dispatch, "choose", lambda *_: dispatch.load("triton"))
+    monkeypatch.setattr(backends, "choose", lambda *_: backends.load("triton"))
     trainer = Trainer(module, examples_of(seen_in(DATA), rows[1], settings), settings, tuple(tags))
     with FakeTensorMode(allow_non_fake_inputs=True) if fake else nullcontext():
         trainer.step(torch.arange(24, device="meta"))

@@ -110,7 +110,7 @@ def call_kernels(tmp_path, monkeypatch):
     """Runs two kernels as a new process would, and says how many came from the disk."""
     from numba import config
 
-    from ncf_fast_kernels.cpu import disk_cache
+    from ncf_fast_kernels.cpu import jit
 
     monkeypatch.setattr(config, "CACHE_DIR", "")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
@@ -119,7 +119,7 @@ def call_kernels(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
 
     def call():
-        disk_cache._warn_once.cache_clear()
+        jit._warn_once.cache_clear()
         sys.modules.pop("cached_kernels", None)
         from cached_kernels import double, triple
 

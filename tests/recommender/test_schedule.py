@@ -11,7 +11,7 @@ import torch
 from ncf_fast import Interactions, Recommender, evaluate, split
 from ncf_fast.data import planted_interactions
 from ncf_fast.fitted.record import fitted_of
-from ncf_fast.ops.door import Door
+from ncf_fast.ops.backends import Door
 from ncf_fast.options import Options
 from ncf_fast.training import selection
 from ncf_fast.training.defaults import LEARNING_RATES, resolve

@@ -11,7 +11,7 @@ import torch
 
 from ncf_fast import Interactions, Recommender, UnknownIdError, evaluate
 from ncf_fast.fitted import serving
-from ncf_fast.ops import dispatch, ranking
+from ncf_fast.ops import backends, ranking
 from ncf_fast.training.loop import Run
 from ncf_fast_kernels.contract import KernelError
 
@@ -166,7 +166,7 @@ def test_a_history_gives_way_to_the_reference_when_a_kernel_fails_its_check(trai
 
     history = trained.item_ids_[:3]
     expected = trained.recommend_from_history(history)
-    backend = dispatch.choose("auto", trained.module_.user_embedding.weight)
+    backend = backends.choose("auto", trained.module_.user_embedding.weight)
     monkeypatch.setattr(backend, "sample", fail)
     with pytest.warns(RuntimeWarning, match="other items"):
         items, _ = trained.recommend_from_history(history)

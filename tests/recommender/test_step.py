@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from ncf_fast import Recommender, nn
 from ncf_fast.data.lists import Lists
-from ncf_fast.ops import dispatch
+from ncf_fast.ops import backends
 from ncf_fast.ops.graph import Graphed
 from ncf_fast.training.defaults import resolve
 from ncf_fast.training.examples import examples_of
@@ -41,7 +41,7 @@ def test_the_step_neither_reads_back_nor_mixes_devices(halves, monkeypatch, opti
         device="meta",
         dtype=settings.dtype,
     )
-    monkeypatch.setattr(dispatch, "choose", lambda *_: dispatch.load("triton"))
+    monkeypatch.setattr(backends, "choose", lambda *_: backends.load("triton"))
     trainer = Trainer(module, examples, settings)
     with FakeTensorMode(allow_non_fake_inputs=True) if fake else nullcontext():
         positions = torch.arange(settings.batch_size, device="meta")

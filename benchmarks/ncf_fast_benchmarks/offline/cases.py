@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ncf_fast.ops.door import Door
+from ncf_fast.ops.backends import Door
 from ncf_fast.ops.ranking import top_k
 from ncf_fast_kernels.architecture import Architecture
 from ncf_fast_kernels.contract import (

@@ -4,13 +4,9 @@ import torch
 from torch import Tensor
 
 from ..contract import Model
-from .operations import loss, sample, score, top_k
-from .pooled import pooled_steps
-from .prepared import prepare_step
-from .row_updates import prepare_updates, update_rows
+from .operations import loss, prepare_loss, prepare_updates, sample, score, top_k, update_rows
 from .searching import search
-from .steps import steps_per_call, train_steps
-from .summed import prepare_loss
+from .steps import pooled_steps, prepare_step, steps_per_call, train_steps
 
 __all__ = [
     "loss",

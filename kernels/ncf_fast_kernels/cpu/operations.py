@@ -1,6 +1,8 @@
 """The contract's operations: allocate results, take addresses, and spread the work over threads."""
 
 import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -10,22 +12,28 @@ from .. import contract
 from ..architecture import Architecture
 from ..contract import (
     Batch,
+    Differentiated,
     Gradients,
     Halves,
     Model,
     Objective,
     Pairs,
     Result,
+    RowState,
+    Rule,
     Seen,
+    TableGradient,
+    Trained,
 )
-from ..tasks import run_tasks
-from . import fused, ranking, sampling, slots
+from ..tasks import run_tasks, share, tasks_for, threads_for
+from . import fused, ranking, sampling, simd, slots, updates
 from .fused import Inputs, Outputs, raw_table
-from .jit import call
+from .jit import call, kernel
 from .losses import SCORES, RawObjective, raw_objective
-from .matrix import address_of, matrix_of
+from .matrix import Matrix, Rows, address_of, matrix_of, padded, rows_of, scalar_of
 from .rows import RawTable, Sink
-from .threads import share, tasks_for, threads_for
+from .slots import copy_ids
+from .updates import RawRule, Target
 from .workspace import workspace_for
 
 # What moving one float of a row, and drawing one negative, cost in matmul FLOPs.
@@ -242,3 +250,221 @@ def top_k(
 
     run_tasks(task, tasks)
     return scores, positions
+
+
+# Of table rows to the batch's indices. A dense gradient has to be zeroed whoever fills it, but a
+# large one should not be held from the forward pass until the backward.
+MOST_ROWS_PER_INDEX = {"dense": 16, "sparse": 2}
+
+
+@kernel
+def _assign(ids: int, count: int, table: int, places: int, distinct_ids: int) -> int:
+    return slots.assign(ids, count, table, places, distinct_ids)
+
+
+def _new_indices(count: int) -> Tensor:
+    return torch.empty((1, count), dtype=torch.int64, device=CPU)
+
+
+class Summing(NamedTuple):
+    """Memory for a table's gradient, and how each thread writes to it."""
+
+    gradient: TableGradient
+    sinks: list[Sink]
+    slots: Tensor  # of each id; kept alive for the sinks
+
+
+def _densely(ids: Tensor, rows: int, width: int) -> Summing:
+    gradient, places = empty(rows, width).zero_(), ids.int().mul_(2).add_(1)
+    sink = Sink(matrix_of(gradient), places.data_ptr())
+    return Summing(TableGradient(None, gradient), [sink], places)
+
+
+def _sparsely(ids: Tensor, shares: list[slice], width: int) -> Summing:
+    """Each share of the ids is summed into rows of its own."""
+    count = ids.shape[0]
+    indices = _new_indices(count)
+    places = torch.empty_like(ids, dtype=torch.int32)
+    table = empty(slots.table_size(count))
+    first_rows, distinct = [], 0
+    for part in shares:
+        first_rows.append(distinct)
+        distinct += _assign(
+            ids.data_ptr() + 8 * part.start,
+            part.stop - part.start,
+            table.data_ptr(),
+            places.data_ptr() + 4 * part.start,
+            indices.data_ptr() + 8 * distinct,
+        )
+    rows = empty(distinct, width)
+    starts = [rows.data_ptr() + 4 * width * first for first in first_rows]
+    sinks = [Sink(Matrix(start, 4 * width), places.data_ptr()) for start in starts]
+    return Summing(TableGradient(indices.resize_(1, distinct), rows), sinks, places)
+
+
+def _listed(width: int, ids: int, count: int, shared: int = 0, extra: int = 0) -> TableGradient:
+    """Memory for a row for each of `count` ids, and then of `extra` shared ones."""
+    indices = _new_indices(count + extra)
+    copy_ids(indices.data_ptr(), ids, count)
+    if extra:
+        copy_ids(indices.data_ptr() + 8 * count, shared, extra)
+    return TableGradient(indices, empty(count + extra, width))
+
+
+class TablesLoss:
+    """The addresses of a model's tables, and the size of batch from which summing pays."""
+
+    def __init__(self, model: Model, dense: bool) -> None:
+        self.shape = model.architecture
+        self.tables = raw_table(model.user), raw_table(model.item)
+        self.rows = model.user.rows, model.item.rows
+        self.dense = dense
+        self.fewest_to_sum = sum(self.rows) / MOST_ROWS_PER_INDEX["dense" if dense else "sparse"]
+        if sum(self.rows) > slots.MOST_PLACES:
+            self.fewest_to_sum = math.inf
+
+    def __call__(self, head: Tensor, batch: Batch, objective: Objective) -> Differentiated | None:
+        shape, width, (users, columns) = self.shape, self.shape.width, batch.items.shape
+        inputs, pairs = raw_inputs(*self.tables, head, batch), users * columns
+        threads = threads_for_pass(shape, inputs, users)
+        is_summed = users + pairs >= self.fewest_to_sum
+        if threads > 1 and (self.dense or inputs.shared_count or not is_summed):
+            return None
+        check_batch(batch, *self.rows)
+        if is_summed:
+            of_users, of_items = self._summing(batch, threads)
+            user, item = of_users.gradient, of_items.gradient
+            sinks = [
+                (user_rows, item_rows, Sink(item_rows.rows, item_rows.slots + 4 * pairs))
+                for user_rows, item_rows in zip(of_users.sinks, of_items.sinks, strict=True)
+            ]
+        else:
+            user = _listed(width, inputs.users, users)
+            item = _listed(width, inputs.items, pairs, inputs.shared, inputs.shared_count)
+            item_rows = Sink(matrix_of(item.rows))
+            shared_rows = Sink(Matrix(item_rows.rows.address + 4 * width * pairs, 4 * width))
+            sinks = [(Sink(matrix_of(user.rows)), item_rows, shared_rows)]
+        statistics = new_statistics(shape)
+        heads, outputs = [], []
+        for of_thread in sinks:
+            heads.append(empty(shape.head_size))
+            addresses = heads[-1].data_ptr(), address_of(statistics)
+            outputs.append(Outputs(0, *of_thread, *addresses, gradients=True))
+        value = run_pass(shape, inputs, raw_objective(objective, columns), users, outputs)
+        if threads > 1:
+            add_into_first(heads)
+        return Differentiated(holding(value), statistics, user, item, heads[0])
+
+    def _summing(self, batch: Batch, threads: int) -> tuple[Summing, Summing]:
+        """For the users and for the items."""
+        width, (users, columns), item_ids = self.shape.width, batch.items.shape, batch.item_ids
+        if self.dense:
+            return _densely(batch.users, self.rows[0], width), _densely(
+                item_ids, self.rows[1], width
+            )
+        of_users = [share(users, thread, threads) for thread in range(threads)]
+        of_items = [slice(part.start * columns, part.stop * columns) for part in of_users]
+        of_items[-1] = slice(of_items[-1].start, len(item_ids))  # with any shared negatives
+        return _sparsely(batch.users, of_users, width), _sparsely(item_ids, of_items, width)
+
+
+prepare_loss = TablesLoss
+
+
+def _with_rows(table: Tensor) -> Tensor:
+    """A vector counts as rows of one element."""
+    return table if table.ndim == 2 else table[:, None]
+
+
+def _described(trained: Trained) -> tuple[int, ...]:
+    table, state, steps = trained
+    moments = address_of(state.mean), address_of(state.square)
+    return len(table), *rows_of(_with_rows(table)), *moments, table.ndim, steps.data_ptr()
+
+
+@kernel
+def _update_all(
+    tables: np.ndarray,
+    gradients: np.ndarray,
+    rule: RawRule,
+    steps_ahead: int,
+    memory: np.ndarray,
+    thread: int,
+    threads: int,
+) -> int:
+    """Return -1, or with nothing changed the first table that was given an id out of range.
+
+    For each table, `gradients` has the address of any ids, a count of rows, and their address.
+    """
+    for index in range(len(tables)):
+        ids, count = gradients[3 * index], gradients[3 * index + 1]
+        if ids and not slots.are_below(ids, count, tables[index, 0]):
+            return index
+    staging: Any = np.int64(memory.ctypes.data)
+    for index in range(len(tables)):
+        _, address, stride, width, element_size, mean, square, dimensions, steps = tables[index]
+        ids, count, values = gradients[3 * index : 3 * index + 3]
+        if thread and not ids:
+            continue
+        is_whole_vector = dimensions == 1 and not ids
+        if is_whole_vector:
+            width, count = count, 1
+        rows = Rows(address, stride, width, element_size)
+        target = Target(rows, mean, square, is_whole_vector, staging)
+        scratch = staging + 4 * padded(width) if ids else 0
+        step = simd.int64s(steps)[0] + steps_ahead
+        gradient = Matrix(values, 4 * width)
+        updates.update(target, rule, step, ids, count, gradient, scratch, thread, threads)
+    return -1
+
+
+class RowUpdates:
+    """`preparing.PreparedUpdates`."""
+
+    def __init__(self, trained: Sequence[Trained]) -> None:
+        self.shapes = [_with_rows(each.table).shape for each in trained]
+        self.tables = np.array([_described(each) for each in trained], np.int64)
+        self.counts = [scalar_of(each.steps) for each in trained]
+        # A bf16 row is written through fp32, and a whole vector is one row.
+        rounded = [table.shape[-1] for table, _, _ in trained if table.itemsize == 2]
+        self.least_memory = padded(max(rounded, default=0))
+
+    def run(self, gradients: Sequence[TableGradient], rule: Rule, steps_ahead: int) -> None:
+        """Each table takes the step that lies this far beyond its `steps`."""
+        fields: list[int] = []
+        memory_size, chosen_floats = self.least_memory, 0
+        for (rows, width), (ids, values) in zip(self.shapes, gradients, strict=True):
+            if ids is None:
+                fields += 0, rows, values.data_ptr()
+                continue
+            count = ids.numel()
+            fields += ids.data_ptr(), count, values.data_ptr()
+            memory_size = max(memory_size, padded(width) + slots.scratch_size(count, width))
+            chosen_floats += count * width
+        arguments = self.tables, np.array(fields, np.int64), updates.raw_rule(rule)
+        threads = threads_for(ROW_FLOAT_FLOPS * chosen_floats)
+
+        def task(thread: int) -> None:
+            memory = np.empty(memory_size, np.float32)
+            refused = call(_update_all, None, *arguments, steps_ahead, memory, thread, threads)
+            if refused >= 0:
+                ids = cast(Tensor, gradients[refused].indices)
+                check_indices(ids, self.shapes[refused][0], "row")  # which names the index
+
+        run_tasks(task, threads)
+
+    def __call__(self, gradients: Sequence[TableGradient], rule: Rule) -> None:
+        self.run(gradients, rule, steps_ahead=1)
+        for count in self.counts:  # only now, since a step that was refused does not count
+            count.value += 1
+
+
+def update_rows(
+    table: Tensor, state: RowState, ids: Tensor | None, gradients: Tensor, rule: Rule
+) -> None:
+    of_table = RowUpdates([Trained(table, state, rule.step)])
+    indices = None if ids is None else ids[None]
+    of_table.run([TableGradient(indices, gradients)], rule, steps_ahead=0)
+
+
+prepare_updates = RowUpdates

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import fused, last_uses, simd, slopes, slots, turns, updates
-from .copies import copy_ids
+from . import fused, last_uses, simd, slopes, slots, threads, updates
 from .fused import Inputs, Outputs
 from .jit import helper, inlined, kernel
 from .last_uses import Uses
@@ -18,6 +17,7 @@ from .matrix import Matrix, Rows, at
 from .rows import Sink
 from .simd import int64
 from .slopes import Groups, Slopes
+from .slots import copy_ids
 from .updates import RawRule, Target
 from .workspace import Workspace
 
@@ -277,7 +277,7 @@ def take_steps(
         if steps.shares > 1:
             users, items = listed_rows(steps, number)
         for _ in range(steps.shares):
-            share = turns.claim(counters, worker, steps.threads, phase, steps.shares)
+            share = threads.claim(counters, worker, steps.threads, phase, steps.shares)
             if share < 0:
                 break
             if phase % 2 == 0:
@@ -288,5 +288,5 @@ def take_steps(
                     update(steps, targets, number, share, worker, users, items)
                 if steps.buffers.slopes.d_scores:
                     _update_from_slopes(ws, steps, targets.item, number, share, worker)
-            turns.report_done(counters)
-        turns.wait_for(counters, (phase + 1) * steps.shares)
+            threads.report_done(counters)
+        threads.wait_for(counters, (phase + 1) * steps.shares)

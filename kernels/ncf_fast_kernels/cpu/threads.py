@@ -1,23 +1,89 @@
-"""How many threads and tasks some work is worth, and which rows fall to each."""
+"""How threads take turns inside one call, without Python.
 
-import torch
+Work is a sequence of phases, each cut into the same number of shares for each thread. A thread
+takes its own shares and then any that nobody has taken. So a fast core relieves a slow one, and one
+thread alone can finish. It waits only for work that is under way: a helper that starts late, or
+never, delays nothing.
+"""
 
-# About 0.3 ms. Handing a thread less costs more than it saves.
-LEAST_FLOPS = 15e6
-MOST_TASKS = 8  # for each thread
+import sys
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from ..pages import CACHE_LINE
+from .jit import helper
+
+_I64 = ir.IntType(64)
+_YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
 
 
-def threads_for(flops: float) -> int:
-    worth_using = int(flops / LEAST_FLOPS)
-    return min(torch.get_num_threads(), worth_using) if worth_using > 1 else 1
+def new_board(threads: int) -> np.ndarray:
+    """A cache line that counts finished shares, and one for each thread that counts taken ones."""
+    return np.zeros((1 + threads, CACHE_LINE // 8), np.int64)
 
 
-def tasks_for(flops: float) -> int:
-    """For work that may be cut anywhere: several for each thread, so that a fast one takes more."""
-    threads = threads_for(flops)
-    return 1 if threads == 1 else threads * min(MOST_TASKS, int(flops / threads / LEAST_FLOPS))
+@intrinsic
+def _advance(typing_context: Any, address: Any, expected: Any) -> Any:
+    """Add one to a counter if it holds `expected`, in one indivisible step. Say whether it did."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        counter = builder.inttoptr(arguments[0], _I64.as_pointer())
+        following = builder.add(arguments[1], _I64(1))
+        return builder.extract_value(
+            builder.cmpxchg(counter, arguments[1], following, "seq_cst"), 1
+        )
+
+    return types.boolean(types.int64, types.int64), generate
 
 
-def share(count: int, task: int, tasks: int) -> slice:
-    """The rows, out of `count`, that fall to one of the tasks."""
-    return slice(count * task // tasks, count * (task + 1) // tasks)
+@intrinsic
+def _read(typing_context: Any, address: Any) -> Any:
+    """A counter's value. All that its last writer wrote before it is then visible too."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load_atomic(builder.inttoptr(arguments[0], _I64.as_pointer()), "seq_cst", 8)
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def _give_way(typing_context: Any) -> Any:
+    """Let another thread have this core, if one wants it."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(ir.IntType(32), [])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, _YIELD), [])
+        return context.get_dummy_value()
+
+    return types.void(), generate
+
+
+@helper
+def claim(board: int, worker: int, threads: int, phase: int, shares: int) -> int:
+    """Take one of a phase's `shares`, or return -1. A worker's own start at its number."""
+    each = shares // threads
+    for turn in range(threads):
+        owner = (worker + turn) % threads
+        counter = board + CACHE_LINE * (1 + owner)
+        for taken in range(_read(counter), (phase + 1) * each):  # type: ignore[call-arg]
+            if _advance(counter, taken):
+                return (taken - phase * each) * threads + owner
+    return -1
+
+
+@helper
+def report_done(board: int) -> None:
+    while not _advance(board, _read(board)):  # type: ignore[call-arg]
+        pass
+
+
+@helper
+def wait_for(board: int, shares: int) -> None:
+    """Until this many shares are done, counted over all phases."""
+    while _read(board) < shares:  # type: ignore[call-arg]
+        _give_way()

@@ -1,7 +1,13 @@
-"""The one way from tensors to a back end, whose kernels take addresses on trust."""
+"""Which back end serves a call. Only `door` runs an operation on the answer."""
 
+import os
+import sys
+import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -10,26 +16,127 @@ from torch import Tensor
 from ncf_fast_kernels.contract import (
     Backend,
     Batch,
+    BothBags,
+    Differentiated,
     Draws,
     Gradients,
     Halves,
+    KernelError,
     Learner,
+    Mirror,
     Model,
     Objective,
     Pairs,
+    PooledSteps,
+    Precision,
+    PreparedLoss,
+    PreparedStep,
+    PreparedUpdates,
     Result,
     RowState,
     Rule,
     Seen,
+    Trained,
+    are_fusable,
+    finished_model,
+    gradient_at,
 )
-from ncf_fast_kernels.pooling import BothBags, PooledSteps, are_fusable, finished_model
-from ncf_fast_kernels.preparing import Mirror, PreparedStep, PreparedUpdates, Trained
 from ncf_fast_kernels.screen import Request, Search
-from ncf_fast_kernels.summing import Differentiated, PreparedLoss, gradient_at
 
-from . import checks, dispatch
-from .bags import check_bags
-from .table_form import GradientForm
+from ..common.limits import BACKENDS, check_choice
+from . import checks
+from .checks import GradientForm, check_bags
+
+T = TypeVar("T")
+_MODULES = {"triton": "gpu", "numba": "cpu", "reference": "reference"}
+_FUSED = {"cuda": "triton", "cpu": "numba"}
+
+if hasattr(os, "register_at_fork"):
+    # The parent's OpenMP threads are gone, and torch would wait for them for ever. This cannot wait
+    # for a back end to be loaded, which may first happen in the child.
+    os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
+
+
+@cache
+def load(name: str) -> Backend:
+    return cast(Backend, import_module(f"ncf_fast_kernels.{_MODULES[name]}"))
+
+
+@cache
+def _is_installed(name: str) -> bool:
+    return name == "reference" or find_spec(name) is not None
+
+
+def why_not(name: str, subject: Model | Tensor) -> str | None:
+    """Why a back end cannot take this model or table, or None if it can."""
+    if not _is_installed(name):
+        return f"the {name} package is not installed"
+    if isinstance(subject, Model):
+        return load(name).unsupported(subject)
+    return load(name).unsupported_table(subject)
+
+
+@cache
+def _warn_once(name: str, reason: str) -> None:
+    message = f"ncf_fast is using plain PyTorch, which is slower, in place of {name}: {reason}"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def choose(requested: str, subject: Model | Tensor) -> Backend:
+    check_choice("backend", requested, BACKENDS)
+    device = (subject.head if isinstance(subject, Model) else subject).device
+    name = _FUSED.get(device.type, "reference") if requested == "auto" else requested
+    reason = why_not(name, subject)
+    if reason is None:
+        return load(name)
+    if requested != "auto":
+        raise ValueError(f"the {name} back end cannot run this: {reason}")
+    _warn_once(name, reason)
+    return load("reference")
+
+
+def run(requested: str, subject: Model | Tensor, operation: Callable[[Backend], T]) -> T:
+    return run_on(choose(requested, subject), requested, operation)
+
+
+def run_on(backend: Backend, requested: str, operation: Callable[[Backend], T]) -> T:
+    """Under "auto", a kernel that fails its first-use check gives way to the reference."""
+    try:
+        return operation(backend)
+    except KernelError as error:
+        if requested != "auto":
+            raise
+        _warn_once(backend.NAME, f"A KERNEL FAILED ITS CHECK, please report this. {error}")
+        return operation(load("reference"))
+
+
+def raise_pending_index_error(device: torch.device | str | None) -> None:
+    kernels = sys.modules.get("ncf_fast_kernels.gpu")  # never loaded, it has nothing to report
+    if kernels is not None:
+        default = "cuda" if torch.cuda.is_initialized() else "cpu"
+        kernels.raise_pending_index_error(default if device is None else device)
+
+
+def raise_flagged_index_error(device: torch.device) -> None:
+    """The same, but only for kernels that have finished, so that a good step waits for nothing."""
+    kernels = sys.modules.get("ncf_fast_kernels.gpu")
+    if kernels is not None:
+        kernels.raise_flagged_index_error(device)
+
+
+def autocast_precision(tensor: Tensor) -> Precision | None:
+    """What autocast allows on this tensor's device, if it is on."""
+    kind = "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else None
+    if kind is None or not torch.is_autocast_enabled(kind):
+        return None
+    # fp16 has tf32's ten bits of mantissa, and tf32 cannot overflow under a scaled loss.
+    return "bf16" if torch.get_autocast_dtype(kind) == torch.bfloat16 else "tf32"
+
+
+def matmul_precision(tensor: Tensor) -> Precision:
+    allowed = tensor.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if allowed else "fp32"
+
 
 Differentiator = Callable[[Tensor, Batch, Objective], Differentiated]  # the tensor is the flat head
 
@@ -41,12 +148,12 @@ class Door(NamedTuple):
 
     def served_by(self, model: Model) -> str:
         """The name of the back end that takes this model, to show to the user."""
-        return dispatch.choose(self.backend, model).NAME
+        return choose(self.backend, model).NAME
 
     def score(self, model: Model, batch: Batch) -> Result:
         checks.check_model(model)
         checks.check_batch(model.architecture, batch, model.head.device)
-        return dispatch.run(self._for(batch), model, lambda backend: backend.score(model, batch))
+        return run(self._for(batch), model, lambda backend: backend.score(model, batch))
 
     def loss(self, model: Model, batch: Batch, objective: Objective, gradients: bool) -> Result:
         checks.check_loss(model, batch, objective)
@@ -54,7 +161,7 @@ class Door(NamedTuple):
         def loss(backend: Backend) -> Result:
             return backend.loss(model, batch, objective, gradients)
 
-        return dispatch.run(self._for(batch), model, loss)
+        return run(self._for(batch), model, loss)
 
     def differentiator(self, model: Model, dense: bool) -> Differentiator:
         """`loss` with its gradients, while the caller sees to it that the tables do not move.
@@ -63,7 +170,7 @@ class Door(NamedTuple):
         """
         checks.check_model(model)
         form = model.head.shape, model.head.dtype, model.head.device
-        chosen = dispatch.choose(self.backend, model)
+        chosen = choose(self.backend, model)
         prepare = getattr(chosen, "prepare_loss", None)
         prepared: PreparedLoss | None = prepare(model, dense) if prepare else None
 
@@ -71,14 +178,14 @@ class Door(NamedTuple):
             checks.check_contiguous("the head", head, *form)
             checks.check_batch(model.architecture, batch, head.device)
             checks.check_objective(objective, batch, model)
-            backend = chosen if batch.items.shape[1] else dispatch.load("reference")
+            backend = chosen if batch.items.shape[1] else load("reference")
             if prepared and backend is chosen and (found := prepared(head, batch, objective)):
                 return found
 
             def loss(backend: Backend) -> Result:
                 return backend.loss(model._replace(head=head), batch, objective, True)
 
-            result = dispatch.run_on(backend, self.backend, loss)
+            result = run_on(backend, self.backend, loss)
             user_rows, item_rows, of_head = cast(Gradients, result.gradients)
             user = gradient_at(batch.users, user_rows, model.user.rows)
             item = gradient_at(batch.item_ids, item_rows, model.item.rows)
@@ -104,15 +211,15 @@ class Door(NamedTuple):
         def top_k(backend: Backend) -> tuple[Tensor, Tensor]:
             return backend.top_k(model, users, items, seen, k)
 
-        return dispatch.run(self.backend, model, top_k)
+        return run(self.backend, model, top_k)
 
     def can_search(self, model: Model) -> bool:
-        return hasattr(dispatch.choose(self.backend, model), "search")
+        return hasattr(choose(self.backend, model), "search")
 
     def search(self, model: Model, request: Request) -> tuple[np.ndarray, np.ndarray]:
         """Only if `can_search`."""
         checks.check_request(model, request)
-        search: Search = cast(Any, dispatch.choose(self.backend, model)).search
+        search: Search = cast(Any, choose(self.backend, model)).search
         return search(model, request)
 
     def update_rows(
@@ -134,7 +241,7 @@ class Door(NamedTuple):
             given = gradients.clone() if needs_copy else gradients
             backend.update_rows(table, state, ids, given, rule)
 
-        dispatch.run(self.backend, table, update_rows)
+        run(self.backend, table, update_rows)
 
     def sample(
         self, model: Model, pairs: Pairs, positions: Tensor, negatives: int, seed: Tensor
@@ -147,7 +254,7 @@ class Door(NamedTuple):
         def sample(backend: Backend) -> Batch:
             return backend.sample(pairs, positions, negatives, seed)
 
-        return dispatch.run(self.backend, model, sample)
+        return run(self.backend, model, sample)
 
     def train_steps(
         self,
@@ -166,13 +273,13 @@ class Door(NamedTuple):
         def train_steps(backend: Backend) -> Tensor | None:
             return backend.train_steps(checked.learner, examples, objective, batch_size)
 
-        return dispatch.run(self.backend, checked.model, train_steps)
+        return run(self.backend, checked.model, train_steps)
 
     def prepared_step(
         self, learner: checks.CheckedLearner, mirror: Mirror, batch: Batch, objective: Objective
     ) -> PreparedStep | None:
         """The caller may refill the batch, and must see to it that no tensor moves."""
-        prepare = getattr(dispatch.choose(self.backend, learner.model), "prepare_step", None)
+        prepare = getattr(choose(self.backend, learner.model), "prepare_step", None)
         checks.check_examples(learner.model, batch, objective, 1)
         return prepare(learner.learner, mirror, batch, objective) if prepare else None
 
@@ -183,7 +290,7 @@ class Door(NamedTuple):
 
         What it returns takes the `grad` of each table's parameter, which has one of `shapes`.
         """
-        backend, *others = {dispatch.choose(self.backend, each.table) for each in trained}
+        backend, *others = {choose(self.backend, each.table) for each in trained}
         prepare = getattr(backend, "prepare_updates", None)
         if others or prepare is None:
             return None
@@ -199,14 +306,14 @@ class Door(NamedTuple):
         return update
 
     def chunk_factor(self, model: Model) -> int:
-        return dispatch.choose(self.backend, model).CHUNK_FACTOR
+        return choose(self.backend, model).CHUNK_FACTOR
 
     def steps_per_call(self, learner: Learner, batch_size: int, columns: int) -> int:
-        backend = dispatch.choose(self.backend, learner.model)
+        backend = choose(self.backend, learner.model)
         return backend.steps_per_call(learner, batch_size, columns)
 
     def has_pooled_steps(self, learner: Learner, shared: bool) -> bool:
-        backend = dispatch.choose(self.backend, learner.model)
+        backend = choose(self.backend, learner.model)
         return hasattr(backend, "pooled_steps") and are_fusable(learner, shared)
 
     def pooled_steps(
@@ -217,5 +324,5 @@ class Door(NamedTuple):
         check_bags(learner, bags)
         model = finished_model(learner, bags)
         checks.check_examples(model, draws, objective, batch_size)
-        steps: PooledSteps = vars(dispatch.choose(self.backend, model))["pooled_steps"]
+        steps: PooledSteps = vars(choose(self.backend, model))["pooled_steps"]
         return steps(learner, bags, draws, objective, batch_size)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..contract import FIRST_UNIT, Bags
 from ..counter import keeps, round_to_bf16
-from ..pooling import FIRST_UNIT, Bags
 
 
 class Entries(NamedTuple):

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..contract import FIRST_UNIT, Bags
 from ..counter import GOLDEN, drop_threshold
-from ..pooling import FIRST_UNIT, Bags
 from . import simd, slots, updates
 from .elementary import random_bits, row_key
 from .jit import helper, inlined
