@@ -196,9 +196,9 @@ class _Operands:
 
     def loss(self, batch: Batch, objective: Objective, reduction: str) -> Tensor:
         """A scalar, or the terms. Shared negatives are only for a loss that `is_fusable`."""
-        check_choice("reduction", reduction, REDUCTIONS)
         if is_fusable(objective, reduction):
             return self._fused(batch, objective, mean=reduction == "mean")
+        check_choice("reduction", reduction, REDUCTIONS)
         each = self._terms(batch, objective)
         if reduction == "none":
             return each

@@ -8,9 +8,8 @@ from torch.optim.optimizer import ParamsT
 
 from . import nn
 from .common.limits import checked_number
-from .ops import small_adam
-from .ops.fused_step import BoundStep, Given, keeps_head_by_rows, refusal
-from .ops.optimizer import RowOptimizer, scratch_of, state_of
+from .ops.fused_step import BoundStep, keeps_head_by_rows, refusal
+from .ops.optimizer import RowOptimizer
 
 __all__ = ["FusedStep", "LazyAdam", "RowWiseAdagrad"]
 
@@ -46,23 +45,6 @@ class LazyAdam(RowOptimizer):
         for beta in betas:
             checked_number("each of betas", beta, below=1)
         super().__init__(params, backend, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
-
-    def _update_together(self, parameters: list[Any], group: dict[str, Any]) -> list[Any]:
-        if group["backend"] != "auto" or not parameters:
-            return parameters
-        small: list[Any] = []
-        others: list[Any] = []
-        device = parameters[0].device
-        for parameter in parameters:
-            (small if small_adam.suits(parameter, device) else others).append(parameter)
-        if small:
-            scratch, states = scratch_of(self), [self.state[parameter] for parameter in small]
-            adam = scratch.get(id(group))
-            if adam is None or not adam.serves(small, states):
-                states = [state_of(self, parameter) for parameter in small]
-                adam = scratch[id(group)] = small_adam.SmallAdam(small, states)
-            adam.step([parameter.grad for parameter in small], group)
-        return others
 
 
 class RowWiseAdagrad(RowOptimizer):
@@ -130,19 +112,15 @@ class FusedStep:
         if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
             raise refusal("an optimizer with step hooks")
         bound = self._bound
-        if bound is None or not bound.serves(criterion, optimizer):
+        if bound is None or not bound.is_valid(criterion, optimizer):
             self._bound = None  # which frees its scratch first
             if keeps_head_by_rows(optimizer, criterion.model.head):
                 return self._ordinary_step(*batch, weight=weight, **named)
             bound = self._bound = BoundStep(criterion, optimizer)
         objective = nn.objective_of(criterion, weight)
-        given = Given(batch, named if weight is None else named | {"weight": weight})
-        loss = bound.repeat(objective, given)
+        loss = bound.step(objective, batch, named if weight is None else named | {"weight": weight})
         if loss is None:
-            examples, objective = bound.parsed(objective, *batch, **named)
-            if not examples.items.numel():  # `train_steps` wants at least one term
-                return self._ordinary_step(*batch, weight=weight, **named)
-            loss = bound.step(examples, objective, given)
+            return self._ordinary_step(*batch, weight=weight, **named)
         optimizer._opt_called = True  # type: ignore[attr-defined]  # a scheduler looks for this
         return loss
 

@@ -93,14 +93,14 @@ def test_no_modules_import_each_other():
     assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)
 
 
-def test_only_the_door_reaches_a_back_end():
+def test_only_checked_calls_reach_a_back_end():
     """`reference` also holds plain formulas and parts of a step, which take no addresses."""
     outsiders = []
     for module in sorted(LIBRARY.keys() - {"ncf_fast.ops.backends"}):
         used = {ast.unparse(x) for x in ast.walk(MODULES[module]) if isinstance(x, ast.Attribute)}
         used |= {f"{home.split('.')[-1]}.{name}" for home, name in imports_of(module)}
         packages = {home.split(".")[1] for home, _ in imports_of(module)}
-        if used & {"backends.run", "backends.choose", "backends.load"} or packages & {"cpu", "gpu"}:
+        if used & {"backends.choose", "backends.load"} or packages & {"cpu", "gpu"}:
             outsiders.append(module)
     assert not outsiders
 

@@ -150,7 +150,7 @@ def optimizer_label(trainer: Trainer) -> str:
 def ncf_fast(work: Workload, trainer: Trainer | None = None) -> Stepper:
     """What `Recommender.fit` runs once a batch is drawn."""
     trainer = trainer or work.trainer
-    door, learner = trainer.door, trainer.learner
+    backend, learner = trainer.backend, trainer.learner
     steps_per_call = trainer.steps_per_call if work.updates else 1
     has_labels = loss_traits(trainer.objective.kind).needs_target
 
@@ -160,12 +160,12 @@ def ncf_fast(work: Workload, trainer: Trainer | None = None) -> Stepper:
         if has_labels:
             objective = objective._replace(target=work.labels[: len(users)])
         if work.updates:
-            statistics = door.train_steps(learner, batch, objective, work.batch_size)
+            statistics = trainer.steps(batch, objective, work.batch_size).statistics
             for of_step in () if statistics is None else statistics:
                 track_statistics(work.module.head, of_step, work.batch_size * items.shape[1])
         else:
             mean = averaged(objective, *items.shape)
-            result = door.loss(trainer.model, batch, mean, gradients=True)
+            result = backend.loss(trainer.model, batch, mean, gradients=True)
             learner.loss_sum.add_(result.value, alpha=len(users))
 
     def advance(batch: Batch) -> None:

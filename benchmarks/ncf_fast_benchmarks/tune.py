@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ncf_fast.common.files import replacing
 from ncf_fast.ops.allocation import new_state
-from ncf_fast.ops.backends import Door
+from ncf_fast.ops.backends import CheckedBackend
 from ncf_fast.ops.graph import Graphed
 from ncf_fast.training.settings import device_of
 from ncf_fast_kernels.architecture import Architecture
@@ -62,16 +62,15 @@ def scratch_learner(
 
 def contests(learner: Learner, size: int) -> Iterator[Contest]:
     shape, precision, model = learner.architecture, learner.precision, learner.model
-    door, rows = Door("triton"), model.item.rows
+    backend, rows = CheckedBackend("triton"), model.item.rows
+    take_steps = backend.bind_steps(learner)
     ids = partial(torch.randint, rows, device=model.head.device)
 
     def steps(batch: Batch, objective: Objective) -> Contest:
         design = tiling.design_of(shape, batch.shared is not None)
         kind = "towerless" if design == "chained" and not shape.hidden else design
         settings = [tiling.fixed_pass(design, shape, precision), *CANDIDATES[kind]]
-        return Contest(
-            design, settings, lambda _: door.train_steps(learner, batch, objective, size)
-        )
+        return Contest(design, settings, lambda _: take_steps(batch, objective, size))
 
     def halves(count: int) -> Halves:
         widths = sum(shape.hidden[:1]), shape.factors
@@ -83,7 +82,7 @@ def contests(learner: Learner, size: int) -> Iterator[Contest]:
         yield steps(Batch(ids((size,)), ids((size, 1)), shared), Objective("softmax"))
     users, items = halves(min(size, 256)), halves(min(rows, 1 << 18))
     settings = [tiling.fixed_ranking(shape, precision), *CANDIDATES["top_k"]]
-    yield Contest("top_k", settings, lambda _: door.top_k(model, users, items, None, 2))
+    yield Contest("top_k", settings, lambda _: backend.top_k(model, users, items, None, 2))
 
 
 def timings(contest: Contest, device: torch.device, quick: bool) -> dict[Tiling, measure.Timing]:

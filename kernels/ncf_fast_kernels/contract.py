@@ -1,8 +1,11 @@
 """What a back end implements. `reference` is its plain PyTorch form, and its definition.
 
+Training binds once and runs many times: `bind_loss`, `bind_updates` and `bind_steps` each return
+a callable that may keep addresses. Its owner must bind again if a tensor is replaced or moved.
+
 `ncf_fast.ops.backends` has checked every tensor. No Triton operation reads results back to the
-host. Only `update_rows` and `train_steps` change their arguments, and only a dense optimizer
-allocates anything the size of a table. `traits` has the tables of losses and optimizers.
+host. Only updates and steps change their arguments, and only a dense optimizer allocates anything
+the size of a table. `traits` has the tables of losses and optimizers.
 
 An index outside its table is never followed, and raises IndexError. On a GPU the
 Triton kernels mask it, make its scores and the loss NaN, and raise IndexError from a later call.
@@ -22,6 +25,8 @@ from .traits import terms_per_user as terms_per_user
 
 # The coarsest rounding allowed in a matmul's inputs. Sums are always at least fp32.
 Precision = Literal["fp32", "tf32", "bf16"]
+# Ids with tags are dropped as this unit plus their table's place, which no tower reaches.
+FIRST_TAG_UNIT = 1 << 30
 
 
 class Table(NamedTuple):
@@ -114,6 +119,28 @@ class Result(NamedTuple):
     gradients: Gradients | None = None
 
 
+class TableGradient(NamedTuple):
+    # [1, n] int64, as in a sparse tensor. None if there is a row for each of the table's, in order.
+    indices: Tensor | None
+    rows: Tensor  # [n, width], packed
+
+    @classmethod
+    def at(cls, ids: Tensor, rows: Tensor, table_rows: int) -> "TableGradient":
+        """From a row for each of a batch's ids, which are copied: their owner may reuse them."""
+        # A GPU reports a bad index later. Until then its row of zeros must land inside the table.
+        return cls(ids.clamp(0, table_rows - 1).unsqueeze_(0), rows)
+
+
+class Differentiated(NamedTuple):
+    """A `Result` whose gradient rows have indices of their own, all inside the tables."""
+
+    value: Tensor
+    statistics: Tensor | None
+    user: TableGradient
+    item: TableGradient
+    head: Tensor
+
+
 class Halves(NamedTuple):
     """What users or items contribute to a score by themselves: contiguous, of the head's dtype.
 
@@ -167,6 +194,14 @@ class RowState:
     owners: Tensor | None = None
 
 
+class Trained(NamedTuple):
+    """A table under an optimizer."""
+
+    table: Tensor
+    state: RowState
+    steps: Tensor  # int64 scalar: how many it has taken
+
+
 class Pairs(NamedTuple):
     """Distinct training pairs, sorted by user and then item."""
 
@@ -195,6 +230,21 @@ class Draws(NamedTuple):
     weights: Tensor | None = None  # [N] fp32: the weight of every term of that pair
 
 
+class TableTags(NamedTuple):
+    """The tags of one table's ids. An id's finished row is its own plus the mean of its tags'.
+
+    The learner's table then has a row for each id, a row for each tag, and a spare row of zeros.
+    A step leaves out the own row of an id that has tags unless `counter.keeps` keeps the id, under
+    the step's dropout seed. A row that is left out is not updated.
+    """
+
+    finished: Tensor  # [ids, width]: the model's table, of the learner's table's dtype
+    offsets: Tensor  # [ids + 1] int64: where each id's tags start
+    rows: Tensor  # int32: each tag's row in the learner's table; there is at least one
+    most_tags: np.ndarray  # [ids + 1]: entry n is the most tags that any n ids have together
+    dropout: float
+
+
 class Learner(NamedTuple):
     """Everything that training steps change, all in place and all on one device."""
 
@@ -206,14 +256,28 @@ class Learner(NamedTuple):
     loss_sum: Tensor  # fp32 or fp64 scalar, to which a step adds its loss times its positives
     precision: Precision = "fp32"
     is_dense: bool = False  # every row is updated, as `update_rows` does it without ids
+    tags: tuple[TableTags | None, TableTags | None] = None, None  # the users' and the items'
 
     @property
     def model(self) -> Model:
-        """The same memory, as the other operations take it."""
-        user, item, head = self.parameters
-        shape = self.architecture
-        tables = Table.from_packed(user, shape), Table.from_packed(item, shape)
-        return Model(shape, *tables, head, self.precision)
+        """The same memory, as the other operations take it. With tags it has the finished rows."""
+        user, item = (
+            Table.from_packed(table if tags is None else tags.finished, self.architecture)
+            for table, tags in zip(self.parameters, self.tags, strict=False)
+        )
+        return Model(self.architecture, user, item, self.parameters[2], self.precision)
+
+
+class Mirror(NamedTuple):
+    """What a user's module and optimizer hold in place of a learner's flat head and step."""
+
+    pieces: Sequence[Tensor]  # vectors, which end to end are the head
+    counts: Tensor  # int64; each rises by one in a step
+
+
+BoundLoss = Callable[[Tensor, Batch, Objective], Differentiated]  # the tensor is the flat head
+BoundUpdates = Callable[[Sequence[TableGradient], Rule], None]
+BoundSteps = Callable[[Draws | Batch, Objective, int], Result]  # the int is the batch size
 
 
 class KernelError(RuntimeError):
@@ -224,7 +288,6 @@ class Backend(Protocol):
     """A module with these functions."""
 
     NAME: str
-    SUMS_IN_PLACE: bool  # whether `update_rows` may overwrite its gradients
     CHUNK_FACTOR: int  # how many times the usual chunk of items `top_k` is given at once
 
     def unsupported(self, model: Model) -> str | None:
@@ -255,9 +318,9 @@ class Backend(Protocol):
         """Sum the gradients of equal ids, then update each such row once.
 
         `table` is [rows, width] with adjacent columns, or contiguous [rows]. `ids` is int64 [n], or
-        None for every row in order. `gradients` is contiguous and of the state's dtype. Adam is
-        torch's SparseAdam with `ids` and its Adam without; they differ in where eps goes. A bf16
-        table is rounded as `counter.round_to_bf16` does it. Under
+        None for every row in order. `gradients` is contiguous and of the state's dtype, and may be
+        overwritten. Adam is torch's SparseAdam with `ids` and its Adam without; they differ in
+        where eps goes. A bf16 table is rounded as `counter.round_to_bf16` does it. Under
         `torch.use_deterministic_algorithms`, this and `loss` give equal bits from run to run.
         """
 
@@ -268,9 +331,19 @@ class Backend(Protocol):
         back end. No user at these positions has seen every item.
         """
 
-    def train_steps(
-        self, learner: Learner, examples: Draws | Batch, objective: Objective, batch_size: int
-    ) -> Tensor | None:
+    def bind_loss(self, model: Model, dense: bool) -> BoundLoss:
+        """`loss` on these tables, with fresh gradients, which may be summed by id.
+
+        They have no indices only if `dense`.
+        """
+
+    def bind_updates(self, tables: Sequence[Trained]) -> BoundUpdates:
+        """Count a step of each table, and take it as `update_rows` does, but keep the gradients.
+
+        The tables share a device and their state's dtype. `rule.step` is not read.
+        """
+
+    def bind_steps(self, learner: Learner, mirror: Mirror | None = None) -> BoundSteps:
         """Take a whole step on each `batch_size` positives in turn; the last may have fewer.
 
         `reference.steps` is the definition. A step descends `objective` with its scale divided by
@@ -281,11 +354,15 @@ class Backend(Protocol):
         There is at least one positive, and each has at least one term. With a `Batch`, the
         objective's target and weight cover all of it, and any `shared` items serve every step.
         With `Draws` the objective has neither: a positive's target is 1 and a negative's is 0.
-        With BatchNorm, the result stacks the steps' `Result.statistics`; otherwise it is None.
+        The records of the last call may come again, with new values in the same memory.
+
+        The result stacks the steps' statistics, and its value is `learner.loss_sum`. With a
+        `mirror`, a call is one step on a `Batch`: its value is that step's loss, in a fresh
+        tensor, and `learner.loss_sum` is scratch.
         """
 
     def steps_per_call(self, learner: Learner, batch_size: int, columns: int) -> int:
-        """How many steps of `columns` items per positive are worth giving `train_steps` at once."""
+        """How many steps of `columns` items per positive are worth taking in one call."""
 
 
 def is_capturing(like: Tensor) -> bool:
@@ -306,111 +383,3 @@ def check_batch(model: Model, batch: Batch) -> None:
     check_indices(batch.items, model.item.rows, "item")
     if batch.shared is not None:
         check_indices(batch.shared, model.item.rows, "item")
-
-
-class TableGradient(NamedTuple):
-    # [1, n] int64, as in a sparse tensor. None if there is a row for each of the table's, in order.
-    indices: Tensor | None
-    rows: Tensor  # [n, width], packed
-
-
-def gradient_at(ids: Tensor, rows: Tensor, table_rows: int) -> TableGradient:
-    """From a row for each of a batch's ids, which are copied, since their owner may reuse them."""
-    # A GPU reports a bad index later. Until then its row of zeros must land inside the table.
-    return TableGradient(ids.clamp(0, table_rows - 1).unsqueeze_(0), rows)
-
-
-class Differentiated(NamedTuple):
-    """A `Result` whose gradient rows have indices of their own, all inside the tables."""
-
-    value: Tensor
-    statistics: Tensor | None
-    user: TableGradient
-    item: TableGradient
-    head: Tensor
-
-
-class PreparedLoss(Protocol):
-    """What a back end's `prepare_loss(model, dense)` returns, for tables that stay in place."""
-
-    def __call__(self, head: Tensor, batch: Batch, objective: Objective) -> Differentiated | None:
-        """Fresh gradients, which have no indices only if `dense`. None if `loss` is better."""
-
-
-class Mirror(NamedTuple):
-    """What a user's module and optimizer hold in place of a learner's flat head and step."""
-
-    pieces: Sequence[Tensor]  # vectors, which end to end are the head
-    counts: Tensor  # int64; each rises by one in a step
-
-
-class PreparedStep(Protocol):
-    """What a back end's `prepare_step(learner, mirror, batch, objective)` may return."""
-
-    def __call__(self) -> Tensor:
-        """Take one step on what the batch and the objective now hold, and return its loss."""
-
-    def copier(self, place: Tensor, like: Tensor) -> Callable[[Tensor], object]:
-        """`place.copy_`, or something quicker for tensors of `like`'s class, shape and type."""
-
-
-class Trained(NamedTuple):
-    table: Tensor
-    state: RowState
-    steps: Tensor  # how many it has taken
-
-
-class PreparedUpdates(Protocol):
-    """What a back end's `prepare_updates(trained)` returns."""
-
-    def __call__(self, gradients: Sequence[TableGradient], rule: Rule) -> None:
-        """Count a step of each table, and take it. `rule.step` is not read."""
-
-
-# A table's ids are dropped as this unit plus the table's place, which no tower reaches.
-FIRST_UNIT = 1 << 30
-
-
-class Bags(NamedTuple):
-    """The tags of one table's ids.
-
-    The learner's table then has a row for each id, a row for each tag, and a spare row of zeros.
-    A step leaves out the own row of an id that has tags unless `counter.keeps` keeps the id, under
-    the step's dropout seed. A row that is left out is not updated.
-    """
-
-    finished: Tensor  # [ids, width]: the model's table, of the learner's table's dtype
-    offsets: Tensor  # [ids + 1] int64: where each id's tags start
-    tags: Tensor  # int32 rows of the learner's table; there is at least one
-    most_tags: np.ndarray  # [ids + 1]: entry n is the most tags that any n ids have together
-    dropout: float
-
-
-BothBags = tuple[Bags | None, Bags | None]  # the users' and the items'
-
-
-def finished_tables(learner: Learner, bags: BothBags) -> list[Tensor]:
-    return [
-        learner.parameters[side] if own is None else own.finished for side, own in enumerate(bags)
-    ]
-
-
-def finished_model(learner: Learner, bags: BothBags) -> Model:
-    shape = learner.architecture
-    user, item = (Table.from_packed(table, shape) for table in finished_tables(learner, bags))
-    return learner.model._replace(user=user, item=item)
-
-
-class PooledSteps(Protocol):
-    """A back end's `pooled_steps`."""
-
-    def __call__(
-        self, learner: Learner, bags: BothBags, draws: Draws, objective: Objective, batch_size: int
-    ) -> Tensor | None:
-        """`train_steps` on pooled rows, for any steps that `are_fusable`. It gives None."""
-
-
-def are_fusable(learner: Learner, shared: bool) -> bool:
-    """Whether a back end's `pooled_steps` must take these. All others are made of operations."""
-    shape = learner.architecture
-    return not learner.is_dense and not shape.batch_norm and (shape.shares_negatives or not shared)

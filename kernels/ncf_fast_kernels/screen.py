@@ -4,14 +4,12 @@ One user reads each item once, so the time is that of fetching the table. The sc
 of its size. It only rules items out: the rest are scored from their own rows, and lists stay exact.
 """
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from .contract import Model
 
 TILE = 64  # items, whose codes for one factor fill a cache line
 LARGEST_CODE = 127
@@ -31,20 +29,17 @@ class Screen(NamedTuple):
 
 
 class Request(NamedTuple):
-    """For one user. The arrays are contiguous int64 item rows."""
+    """For one user. The arrays are contiguous int64 item rows.
+
+    A back end may add `search(model, request)` to the contract's operations. It gives arrays of at
+    most k scores and their item rows, in the order of `top_k` and without padding.
+    """
 
     user: int
     k: int
     denied: np.ndarray  # ascending; may repeat
     candidates: np.ndarray | None = None  # distinct; None is every item
     screen: Screen | None = None  # of the model's items; only without candidates and a tower
-
-
-class Search(Protocol):
-    """An operation that a back end may add to the contract's."""
-
-    def __call__(self, model: Model, request: Request) -> tuple[np.ndarray, np.ndarray]:
-        """At most k scores and their item rows, in the order of `top_k` and without padding."""
 
 
 def shapes_for(items: int, factors: int) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -1,6 +1,6 @@
 """`ncf-fast warm-up`: reach every CPU kernel once, so that each is compiled and kept on disk.
 
-Widths, losses and optimizers are run-time values of the kernels. Only BatchNorm compiles apart.
+Widths, losses and optimizers are run-time values of the kernels. BatchNorm and tags compile apart.
 """
 
 import sys
@@ -13,7 +13,7 @@ from .. import nn, optim
 from ..data import Features, Interactions, planted_interactions
 from ..recommender import Recommender
 
-SETTLING_STEPS = 3  # after which a loop runs on the kernels that it prepared
+SETTLING_STEPS = 3  # after which a loop runs on what it has bound
 
 
 def _fit_and_serve(data: Interactions, tags: Features | None = None, **options: Any) -> None:

@@ -1,4 +1,4 @@
-"""One rank's part of each step. The contract's `train_steps` has no place for the exchanges."""
+"""One rank's part of each step. The contract's bound steps have no place for the exchanges."""
 
 from collections.abc import Callable
 from typing import TypeVar, cast
@@ -59,7 +59,7 @@ class RankTrainer(Trainer):
         if model.architecture.dropout:
             # Every rank numbers its pairs from 0, so with one seed they would share their masks.
             seed = self.seed + self.learner.rule.step + (self.job.rank << 24)
-        return self.door.loss(model, batch._replace(seed=seed), objective, gradients=True)
+        return self.backend.loss(model, batch._replace(seed=seed), objective, gradients=True)
 
     def finish_step(self, result: Result, positives: int) -> None:
         """Sum the head's gradient and the loss over the ranks, and update the head."""

@@ -38,7 +38,6 @@ class ReplicatedTrainer(RankTrainer):
     def step(self, positions: Tensor) -> None:
         count = len(positions)
         batch = self.draw(self.own_share(positions))
-        self.pool(batch)
         result = self.differentiate_share(self.model, batch, self.objective, positions)
         gradients = cast(Gradients, result.gradients)
 
@@ -53,8 +52,8 @@ class ReplicatedTrainer(RankTrainer):
             item_rows = torch.cat([item_rows, shared_rows])
 
         user_rows = self._gathered(gradients.user_rows, count)
-        self.update(USER_TABLE, whole.users, user_rows, self.entries(USER_TABLE, whole.users))
-        self.update(ITEM_TABLE, whole.item_ids, item_rows, self.entries(ITEM_TABLE, whole.item_ids))
+        self.update(USER_TABLE, whole.users, user_rows)
+        self.update(ITEM_TABLE, whole.item_ids, item_rows)
         self.finish_step(result, count)
 
 

@@ -11,7 +11,7 @@ from ncf_fast_kernels.screen import Request, Screen
 
 from ..data.lists import Lists
 from ..ops import ranking
-from ..ops.backends import Door
+from ..ops.backends import CheckedBackend
 
 SCORE_BLOCK = 1 << 18  # pairs
 NAN_SCORES = "the model gives NaN scores; train it again, with a lower learning_rate"
@@ -73,9 +73,9 @@ class Scorer(NamedTuple):
         screen: Screen | None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """One user's scores and item rows, with no padding. The lists are ascending int64 rows."""
-        door = Door(self.backend)
-        if door.can_search(self.model):
-            scores, items = door.search(self.model, Request(user, k, denied, allowed, screen))
+        backend = CheckedBackend(self.backend)
+        if backend.can_search(self.model):
+            scores, items = backend.search(self.model, Request(user, k, denied, allowed, screen))
             return _without_nan(scores), items
         masked = Lists.of(np.zeros_like(denied), denied, 1)
         scores, items = self.top_k_within(np.array([user]), k, masked, allowed, None)
@@ -88,7 +88,7 @@ class Scorer(NamedTuple):
             batch = Batch(
                 self._tensor(users[pairs]).long(), self._tensor(items[pairs, None]).long()
             )
-            result = Door(self.backend).score(self.model, batch)
+            result = CheckedBackend(self.backend).score(self.model, batch)
             blocks.append(_without_nan(result.value[:, 0].cpu().numpy()))
         return np.concatenate(blocks)
 

@@ -1,1 +1,1 @@
-"""Between PyTorch and the kernels: the head, argument checks, autograd and dispatch."""
+"""Between PyTorch and the kernels: the head, argument checks, autograd and back ends."""

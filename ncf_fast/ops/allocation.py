@@ -23,11 +23,6 @@ def compute_dtype(table: Tensor) -> torch.dtype:
     return torch.float64 if table.dtype == torch.float64 else torch.float32
 
 
-def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`Tensor.to` parses its arguments for as long as a small operation takes."""
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)
-
-
 def as_contiguous(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """For use between two calls of the kernels, where on the CPU any copy is made by NumPy.
 

@@ -10,8 +10,6 @@ from ncf_fast_kernels.architecture import Architecture
 from ncf_fast_kernels.contract import Batch, Objective, Seen, Table, check_indices
 from ncf_fast_kernels.traits import terms_per_user
 
-from . import arguments
-
 TableLike = Tensor | Sequence[Tensor | None]
 
 
@@ -54,6 +52,11 @@ def table_of(first: Tensor, second: Tensor | None, shape: Architecture) -> Table
 
 def contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
+
+
+def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`Tensor.to` parses its arguments for as long as a small operation takes."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
 def _with_adjacent_columns(rows: Tensor) -> Tensor:
@@ -155,7 +158,7 @@ def is_fusable(objective: Objective, reduction: str) -> bool:
     for tensor in (objective.target, objective.weight):
         if tensor is not None and tensor.requires_grad:
             return False
-    return reduction != "none"
+    return reduction in ("mean", "sum")
 
 
 def _checked(objective: Objective, items: Tensor) -> Objective:
@@ -167,14 +170,14 @@ def _checked(objective: Objective, items: Tensor) -> Objective:
     if objective.weight is None:
         return objective
     count = terms_per_user(objective.kind, items.shape[1])
-    weight = arguments.per_term("weight", objective.weight, items.shape[0], count)
+    weight = per_term("weight", objective.weight, items.shape[0], count)
     return objective._replace(weight=weight)
 
 
 def paired(users: Tensor, items: Tensor) -> Batch:
     """Of [B] users and [B] or [B, C] items."""
-    users = arguments.indices("users", users, (1,))
-    items = arguments.per_user("items", items, users)
+    users = indices("users", users, (1,))
+    items = per_user("items", items, users)
     return Batch(users, items if items.ndim == 2 else items.unsqueeze(1))
 
 
@@ -183,7 +186,7 @@ def labelled(
 ) -> tuple[Batch, Objective]:
     """For a loss with a target for each pair."""
     batch = paired(users, items)
-    arguments.check_tensor("labels", labels)
+    check_tensor("labels", labels)
     if labels.shape != items.shape:
         raise ValueError(f"labels is {list(labels.shape)}, but items is {list(items.shape)}")
     objective = objective._replace(target=labels.reshape(batch.items.shape))
@@ -194,17 +197,17 @@ def ranked(
     objective: Objective, users: Tensor, positives: Tensor, negatives: Tensor, *, may_share: bool
 ) -> tuple[Batch, Objective]:
     """For a ranking loss. Unless it `may_share` [1, K] negatives, they are repeated."""
-    users = arguments.indices("users", users, (1,))
-    negatives = arguments.indices("negatives", negatives, (1, 2))
+    users = indices("users", users, (1,))
+    negatives = indices("negatives", negatives, (1, 2))
     shape = negatives.shape
     if len(shape) == 2 and shape[1] == 0:
         raise ValueError("negatives must hold at least one item for each user")
-    positives = arguments.per_user("positives", positives, users, (1,))
+    positives = per_user("positives", positives, users, (1,))
     if len(shape) == 2 and shape[0] == 1 and users.shape[0] != 1:
         if may_share:
             items = positives.unsqueeze(1)
             return Batch(users, items, negatives[0]), _checked(objective, items)
         negatives = negatives.expand(users.shape[0], -1)
-    negatives = arguments.per_user("negatives", negatives, users)
+    negatives = per_user("negatives", negatives, users)
     items = torch.column_stack([positives, negatives])
     return Batch(users, items), _checked(objective, items)

@@ -19,6 +19,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from ncf_fast_kernels.architecture import Architecture
 from ncf_fast_kernels.contract import (
     Batch,
+    BoundLoss,
     Differentiated,
     Gradients,
     Model,
@@ -26,30 +27,25 @@ from ncf_fast_kernels.contract import (
     Precision,
     Result,
     TableGradient,
-    gradient_at,
 )
 from ncf_fast_kernels.traits import LossKind, terms_per_user
 
 from . import arguments, backends, checks
-from .allocation import as_dtype
-from .arguments import contiguous, table_of
-from .backends import Differentiator, Door
-from .guard import Members, Pinned, are_same
+from .arguments import as_dtype, contiguous, table_of
+from .backends import CheckedBackend
+from .guard import Guard
 from .head import KNOWN, Head, tensors_of
 
 
 class KnownModel:
-    """Good for as long as it `serves`. The head keeps it, but not in its copies or pickles."""
+    """A model that is checked once. Its head keeps it, but not in copies or pickles."""
 
     def __init__(self, user: Tensor, item: Tensor, head: Head, weights: list[Tensor]) -> None:
         shape = head.architecture
-        self.given = user, item, shape, head._modules
         self.weights = weights
-        self.pinned = Pinned([user, item, *weights])
-        owners = head.modules()
-        self.members = Members(each for m in owners for each in (m._modules, m._parameters))
-
-        user_alias, item_alias, *weight_aliases = self.pinned.aliases
+        containers = (each for m in head.modules() for each in (m._modules, m._parameters))
+        self.guard = Guard((user, item, shape, head._modules), containers, [user, item, *weights])
+        user_alias, item_alias, *weight_aliases = self.guard.aliases
         self.user = arguments.table_of(user_alias, None, shape)
         self.item = arguments.table_of(item_alias, None, shape)
         no_weights = user_alias.new_empty(0, dtype=torch.float32)
@@ -59,14 +55,7 @@ class KnownModel:
         for weight in weights:
             self.places.append((weight.shape, weight.stride(), start))
             start += weight.numel()
-        self.last: tuple[object, Differentiator | None] = None, None  # a `Call`, and what took it
-
-    def serves(self, user: Tensor, item: Tensor, head: Head) -> bool:
-        return (
-            are_same((user, item, head.architecture, head._modules), self.given)
-            and self.members.are_unchanged()
-            and self.pinned.holds()
-        )
+        self.last: tuple[Call | None, BoundLoss | None] = None, None  # a call, and its loss
 
     def flat_head(self) -> Tensor:
         """A copy of the weights as they are now, which autograd does not follow."""
@@ -104,7 +93,9 @@ def known_model(user: list[Tensor], item: list[Tensor], head: Head) -> KnownMode
     if len(user) + len(item) > 2 or head.architecture.batch_norm or not torch.is_grad_enabled():
         return None
     known: KnownModel | None = vars(head).get(KNOWN)
-    if known is None or not known.serves(user[0], item[0], head):
+    if known is None or not known.guard.is_valid(
+        user[0], item[0], head.architecture, head._modules
+    ):
         known = vars(head)[KNOWN] = _examined(user[0], item[0], head)
     return known
 
@@ -197,21 +188,21 @@ def _objective(tensors: Tensors, call: Call) -> Objective:
 
 def run(tensors: Tensors, call: Call) -> Result:
     """The scores or the loss, and if the call asks for them a gradient row for each index."""
-    door, model, batch = Door(call.backend), _model(tensors, call), batch_of(tensors)
+    backend, model, batch = CheckedBackend(call.backend), _model(tensors, call), batch_of(tensors)
     if call.kind == SCORES:
-        return door.score(model, batch)
-    return door.loss(model, batch, _objective(tensors, call), call.gradients)
+        return backend.score(model, batch)
+    return backend.loss(model, batch, _objective(tensors, call), call.gradients)
 
 
 def differentiate(tensors: Tensors, call: Call, known: KnownModel | None = None) -> Differentiated:
     """The loss and its gradients, whose number of rows the back end chooses."""
-    last_call, differentiator = known.last if known else (None, None)
-    if differentiator is None or call != last_call:
+    last_call, loss = known.last if known else (None, None)
+    if loss is None or call != last_call:
         model = _model(tensors, call, known)
-        differentiator = Door(call.backend).differentiator(model, dense=not call.sparse)
+        loss = CheckedBackend(call.backend).bind_loss(model, dense=not call.sparse)
         if known:
-            known.last = call, differentiator
-    return differentiator(tensors.head.contiguous(), batch_of(tensors), _objective(tensors, call))
+            known.last = call, loss
+    return loss(tensors.head.contiguous(), batch_of(tensors), _objective(tensors, call))
 
 
 _INPUTS = len(Tensors._fields)
@@ -224,12 +215,7 @@ _SCHEMA = (
 )
 
 
-class Derivatives(NamedTuple):
-    user: TableGradient
-    item: TableGradient
-    head: Tensor
-
-
+Derivatives = tuple[TableGradient, TableGradient, Tensor]  # of the users, the items and the head
 # From the context, the call's tensors, the other saved tensors and the incoming gradient.
 Derive = Callable[[Any, Tensors, tuple[Tensor, ...], Tensor], Derivatives]
 
@@ -313,11 +299,9 @@ def _backward(ctx: Any, incoming: Tensor | None, derive: Derive) -> list[Tensor 
 def _hand_over(ctx: Any, tensors: Tensors, kept: tuple[Any, ...], incoming: Tensor) -> Derivatives:
     """The forward's own memory becomes `.grad`, so a second backward computes it anew."""
     if ctx.call.kind == SCORES:
-        found = differentiate(*_of_scores(tensors, ctx.call, incoming))
-        return Derivatives(found.user, found.item, found.head)
+        return differentiate(*_of_scores(tensors, ctx.call, incoming))[2:]
     if ctx.has_handed_over:
-        found = differentiate(tensors, ctx.call)
-        user, item, head = found.user, found.item, found.head
+        user, item, head = differentiate(tensors, ctx.call)[2:]
     else:
         user_indices, user_rows, item_indices, item_rows, head = kept
         # Through `data`, later writes do not count as changes to what was saved.
@@ -328,7 +312,7 @@ def _hand_over(ctx: Any, tensors: Tensors, kept: tuple[Any, ...], incoming: Tens
     if not incoming.is_cpu or incoming.item() != 1:  # to look would wait for a GPU
         for rows in (user.rows, item.rows, head):
             rows.mul_(incoming)
-    return Derivatives(user, item, head)
+    return user, item, head
 
 
 class FusedNCF(torch.autograd.Function):
@@ -354,10 +338,6 @@ class FusedNCF(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         return (*_backward(ctx, incoming[0], _hand_over), None)
-
-
-# `Function.apply` first looks for torch.func's wrappers, which a known model cannot have.
-_apply_plain = cast(Any, super(torch.autograd.Function, FusedNCF)).apply
 
 
 @torch.library.custom_op("ncf_fast::fused", mutates_args=(), schema=_SCHEMA)
@@ -402,9 +382,9 @@ def _op_derive(ctx: Any, tensors: Tensors, kept: tuple[Any, ...], incoming: Tens
     else:
         rows = [gradient * incoming for gradient in kept]
     user_rows, item_rows, head = rows
-    user = gradient_at(tensors.users, user_rows, tensors.user_first.shape[0])
-    item = gradient_at(batch_of(tensors).item_ids, item_rows, tensors.item_first.shape[0])
-    return Derivatives(user, item, head)
+    user = TableGradient.at(tensors.users, user_rows, tensors.user_first.shape[0])
+    item = TableGradient.at(batch_of(tensors).item_ids, item_rows, tensors.item_first.shape[0])
+    return user, item, head
 
 
 def _op_backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -418,6 +398,5 @@ def apply(tensors: Tensors, call: Call, known: KnownModel | None) -> tuple[Tenso
     """The value, which alone is differentiable, and any BatchNorm statistics."""
     if torch.compiler.is_compiling():
         return _op_forward(tensors, call)[:2]
-    if known is None:
-        return FusedNCF.apply(*tensors[:DIFFERENTIABLE], (tensors, call, None))
-    return _apply_plain(*tensors[:DIFFERENTIABLE], *known.weights, (tensors, call, known))
+    weights = known.weights if known else ()
+    return FusedNCF.apply(*tensors[:DIFFERENTIABLE], *weights, (tensors, call, known))

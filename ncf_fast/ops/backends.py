@@ -1,4 +1,4 @@
-"""Which back end serves a call. Only `door` runs an operation on the answer."""
+"""The only way from tensors to a back end: choose one, check the arguments, and call it."""
 
 import os
 import sys
@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -16,10 +16,10 @@ from torch import Tensor
 from ncf_fast_kernels.contract import (
     Backend,
     Batch,
-    BothBags,
+    BoundLoss,
+    BoundSteps,
     Differentiated,
     Draws,
-    Gradients,
     Halves,
     KernelError,
     Learner,
@@ -27,27 +27,20 @@ from ncf_fast_kernels.contract import (
     Model,
     Objective,
     Pairs,
-    PooledSteps,
     Precision,
-    PreparedLoss,
-    PreparedStep,
-    PreparedUpdates,
     Result,
     RowState,
     Rule,
     Seen,
     Trained,
-    are_fusable,
-    finished_model,
-    gradient_at,
 )
-from ncf_fast_kernels.screen import Request, Search
+from ncf_fast_kernels.screen import Request
 
 from ..common.limits import BACKENDS, check_choice
 from . import checks
-from .checks import GradientForm, check_bags
+from .checks import GradientForm
+from .guard import are_same
 
-T = TypeVar("T")
 _MODULES = {"triton": "gpu", "numba": "cpu", "reference": "reference"}
 _FUSED = {"cuda": "triton", "cpu": "numba"}
 
@@ -95,19 +88,12 @@ def choose(requested: str, subject: Model | Tensor) -> Backend:
     return load("reference")
 
 
-def run(requested: str, subject: Model | Tensor, operation: Callable[[Backend], T]) -> T:
-    return run_on(choose(requested, subject), requested, operation)
-
-
-def run_on(backend: Backend, requested: str, operation: Callable[[Backend], T]) -> T:
+def _fallback(requested: str, failed: Backend, error: KernelError) -> Backend:
     """Under "auto", a kernel that fails its first-use check gives way to the reference."""
-    try:
-        return operation(backend)
-    except KernelError as error:
-        if requested != "auto":
-            raise
-        _warn_once(backend.NAME, f"A KERNEL FAILED ITS CHECK, please report this. {error}")
-        return operation(load("reference"))
+    if requested != "auto":
+        raise error
+    _warn_once(failed.NAME, f"A KERNEL FAILED ITS CHECK, please report this. {error}")
+    return load("reference")
 
 
 def raise_pending_index_error(device: torch.device | str | None) -> None:
@@ -138,64 +124,47 @@ def matmul_precision(tensor: Tensor) -> Precision:
     return "tf32" if allowed else "fp32"
 
 
-Differentiator = Callable[[Tensor, Batch, Objective], Differentiated]  # the tensor is the flat head
+class CheckedBackend(NamedTuple):
+    """The contract's operations. Each validates its arguments and calls a back end."""
 
+    requested: str  # the user's `backend`, so perhaps "auto"
 
-class Door(NamedTuple):
-    """The contract's operations. Each checks its arguments, then runs where `dispatch` says."""
+    def name_for(self, subject: Model | Tensor) -> str:
+        """The name of the back end that takes this model or table."""
+        return choose(self.requested, subject).NAME
 
-    backend: str  # as the user asked for it, so perhaps "auto"
+    def _call(self, subject: Model | Tensor, operation: str, *arguments: Any) -> Any:
+        backend = choose(self.requested, subject)
+        try:
+            return getattr(backend, operation)(*arguments)
+        except KernelError as error:
+            return getattr(_fallback(self.requested, backend, error), operation)(*arguments)
 
-    def served_by(self, model: Model) -> str:
-        """The name of the back end that takes this model, to show to the user."""
-        return choose(self.backend, model).NAME
+    def _bind(self, subject: Model | Tensor, binder: str, *bound: Any) -> Callable[..., Any]:
+        requested, backend = self.requested, choose(self.requested, subject)
+        run = getattr(backend, binder)(*bound)
+
+        def call(*arguments: Any) -> Any:
+            try:
+                return run(*arguments)
+            except KernelError as error:
+                return getattr(_fallback(requested, backend, error), binder)(*bound)(*arguments)
+
+        return call
+
+    def _for(self, batch: Batch) -> "CheckedBackend":
+        """Kernels expect at least one item per user, which the reference does not."""
+        return self if batch.items.shape[1] else CheckedBackend("reference")
 
     def score(self, model: Model, batch: Batch) -> Result:
         checks.check_model(model)
         checks.check_batch(model.architecture, batch, model.head.device)
-        return run(self._for(batch), model, lambda backend: backend.score(model, batch))
+        return self._for(batch)._call(model, "score", model, batch)
 
     def loss(self, model: Model, batch: Batch, objective: Objective, gradients: bool) -> Result:
-        checks.check_loss(model, batch, objective)
-
-        def loss(backend: Backend) -> Result:
-            return backend.loss(model, batch, objective, gradients)
-
-        return run(self._for(batch), model, loss)
-
-    def differentiator(self, model: Model, dense: bool) -> Differentiator:
-        """`loss` with its gradients, while the caller sees to it that the tables do not move.
-
-        They are summed by id if the back end prefers that.
-        """
         checks.check_model(model)
-        form = model.head.shape, model.head.dtype, model.head.device
-        chosen = choose(self.backend, model)
-        prepare = getattr(chosen, "prepare_loss", None)
-        prepared: PreparedLoss | None = prepare(model, dense) if prepare else None
-
-        def differentiate(head: Tensor, batch: Batch, objective: Objective) -> Differentiated:
-            checks.check_contiguous("the head", head, *form)
-            checks.check_batch(model.architecture, batch, head.device)
-            checks.check_objective(objective, batch, model)
-            backend = chosen if batch.items.shape[1] else load("reference")
-            if prepared and backend is chosen and (found := prepared(head, batch, objective)):
-                return found
-
-            def loss(backend: Backend) -> Result:
-                return backend.loss(model._replace(head=head), batch, objective, True)
-
-            result = run_on(backend, self.backend, loss)
-            user_rows, item_rows, of_head = cast(Gradients, result.gradients)
-            user = gradient_at(batch.users, user_rows, model.user.rows)
-            item = gradient_at(batch.item_ids, item_rows, model.item.rows)
-            return Differentiated(result.value, result.statistics, user, item, of_head)
-
-        return differentiate
-
-    def _for(self, batch: Batch) -> str:
-        """Kernels expect at least one item per user, which the reference does not."""
-        return self.backend if batch.items.shape[1] else "reference"
+        checks.check_loss(model, batch, objective)
+        return self._for(batch)._call(model, "loss", model, batch, objective, gradients)
 
     def top_k(
         self, model: Model, users: Halves, items: Halves, seen: Seen | None, k: int
@@ -207,41 +176,22 @@ class Door(NamedTuple):
             checks.check_seen(seen, users.rows, model.head.device)
         if not users.rows or not 1 <= k <= items.rows:
             raise ValueError(f"cannot rank the best {k} of {items.rows} for {users.rows} users")
-
-        def top_k(backend: Backend) -> tuple[Tensor, Tensor]:
-            return backend.top_k(model, users, items, seen, k)
-
-        return run(self.backend, model, top_k)
+        return self._call(model, "top_k", model, users, items, seen, k)
 
     def can_search(self, model: Model) -> bool:
-        return hasattr(choose(self.backend, model), "search")
+        return hasattr(choose(self.requested, model), "search")
 
     def search(self, model: Model, request: Request) -> tuple[np.ndarray, np.ndarray]:
         """Only if `can_search`."""
         checks.check_request(model, request)
-        search: Search = cast(Any, choose(self.backend, model)).search
-        return search(model, request)
+        return self._call(model, "search", model, request)
 
     def update_rows(
-        self,
-        table: Tensor,
-        state: RowState,
-        ids: Tensor | None,
-        gradients: Tensor,
-        rule: Rule,
-        *,
-        keep_gradients: bool = False,
+        self, table: Tensor, state: RowState, ids: Tensor | None, gradients: Tensor, rule: Rule
     ) -> None:
-        """Unless told to keep them, a back end may overwrite the gradients."""
         checks.check_trained(table, state, rule)
         checks.check_gradients(table, ids, gradients)
-
-        def update_rows(backend: Backend) -> None:
-            needs_copy = keep_gradients and backend.SUMS_IN_PLACE and ids is not None
-            given = gradients.clone() if needs_copy else gradients
-            backend.update_rows(table, state, ids, given, rule)
-
-        run(self.backend, table, update_rows)
+        self._call(table, "update_rows", table, state, ids, gradients, rule)
 
     def sample(
         self, model: Model, pairs: Pairs, positions: Tensor, negatives: int, seed: Tensor
@@ -250,79 +200,58 @@ class Door(NamedTuple):
         checks.check_sampling(pairs, positions, seed)
         if positions.device != model.head.device:
             raise ValueError(f"the pairs must be on {model.head.device}, not {positions.device}")
+        return self._call(model, "sample", pairs, positions, negatives, seed)
 
-        def sample(backend: Backend) -> Batch:
-            return backend.sample(pairs, positions, negatives, seed)
+    def bind_loss(self, model: Model, dense: bool) -> BoundLoss:
+        checks.check_model(model)
+        form = model.head.shape, model.head.dtype, model.head.device
+        run = self._bind(model, "bind_loss", model, dense)
 
-        return run(self.backend, model, sample)
+        def loss(head: Tensor, batch: Batch, objective: Objective) -> Differentiated:
+            checks.check_contiguous("the head", head, *form)
+            checks.check_loss(model, batch, objective)
+            bound = run if batch.items.shape[1] else load("reference").bind_loss(model, dense)
+            return bound(head, batch, objective)
 
-    def train_steps(
-        self,
-        learner: Learner | checks.CheckedLearner,
-        examples: Draws | Batch,
-        objective: Objective,
-        batch_size: int,
-    ) -> Tensor | None:
-        if isinstance(learner, checks.CheckedLearner):
-            checked = learner
-            checked.check()
-        else:
-            checked = checks.CheckedLearner(learner)
-        checks.check_examples(checked.model, examples, objective, batch_size)
+        return loss
 
-        def train_steps(backend: Backend) -> Tensor | None:
-            return backend.train_steps(checked.learner, examples, objective, batch_size)
-
-        return run(self.backend, checked.model, train_steps)
-
-    def prepared_step(
-        self, learner: checks.CheckedLearner, mirror: Mirror, batch: Batch, objective: Objective
-    ) -> PreparedStep | None:
-        """The caller may refill the batch, and must see to it that no tensor moves."""
-        prepare = getattr(choose(self.backend, learner.model), "prepare_step", None)
-        checks.check_examples(learner.model, batch, objective, 1)
-        return prepare(learner.learner, mirror, batch, objective) if prepare else None
-
-    def prepared_updates(
-        self, trained: Sequence[Trained], shapes: Sequence[torch.Size], rule: Rule
-    ) -> Callable[[Sequence[Tensor], Rule], None] | None:
-        """For rules of this kind, while the caller sees to it that no tensor moves.
+    def bind_updates(
+        self, tables: Sequence[Trained], shapes: Sequence[torch.Size], rule: Rule
+    ) -> Callable[[Sequence[Tensor], Rule], None]:
+        """For tables that one back end takes, and rules of this kind.
 
         What it returns takes the `grad` of each table's parameter, which has one of `shapes`.
         """
-        backend, *others = {choose(self.backend, each.table) for each in trained}
-        prepare = getattr(backend, "prepare_updates", None)
-        if others or prepare is None:
-            return None
-        for table, state, steps in trained:
+        for table, state, steps in tables:
             checks.check_trained(table, state, rule._replace(step=steps))
-        prepared: PreparedUpdates = prepare(trained)
-        tables = [each.table for each in trained]
-        forms = list(map(GradientForm, tables, shapes))
+        run = self._bind(tables[0].table, "bind_updates", tables)
+        forms = list(map(GradientForm, (each.table for each in tables), shapes))
 
         def update(gradients: Sequence[Tensor], rule: Rule) -> None:
-            prepared(list(map(GradientForm.rows_of, forms, gradients)), rule)
+            run(list(map(GradientForm.rows_of, forms, gradients)), rule)
 
         return update
 
+    def bind_steps(self, learner: Learner, mirror: Mirror | None = None) -> BoundSteps:
+        """Whoever refills the batch of the last call must see to it that no tensor has moved."""
+        checks.check_learner(learner)
+        model, last = learner.model, None
+        run = self._bind(model, "bind_steps", learner, mirror)
+
+        def steps(examples: Draws | Batch, objective: Objective, batch_size: int) -> Result:
+            nonlocal last
+            if last is None or not are_same((examples, objective, batch_size), last):
+                checks.check_learner(learner)
+                checks.check_examples(model, examples, objective, batch_size)
+                if any(learner.tags) and examples.seed is None:
+                    raise ValueError("steps with tags need a seed")
+                last = (examples, objective, batch_size) if isinstance(examples, Batch) else None
+            return run(examples, objective, batch_size)
+
+        return steps
+
     def chunk_factor(self, model: Model) -> int:
-        return choose(self.backend, model).CHUNK_FACTOR
+        return choose(self.requested, model).CHUNK_FACTOR
 
     def steps_per_call(self, learner: Learner, batch_size: int, columns: int) -> int:
-        backend = choose(self.backend, learner.model)
-        return backend.steps_per_call(learner, batch_size, columns)
-
-    def has_pooled_steps(self, learner: Learner, shared: bool) -> bool:
-        backend = choose(self.backend, learner.model)
-        return hasattr(backend, "pooled_steps") and are_fusable(learner, shared)
-
-    def pooled_steps(
-        self, learner: Learner, bags: BothBags, draws: Draws, objective: Objective, batch_size: int
-    ) -> Tensor | None:
-        """Only where `has_pooled_steps`."""
-        checks.check_learner(learner)
-        check_bags(learner, bags)
-        model = finished_model(learner, bags)
-        checks.check_examples(model, draws, objective, batch_size)
-        steps: PooledSteps = vars(choose(self.backend, model))["pooled_steps"]
-        return steps(learner, bags, draws, objective, batch_size)
+        return choose(self.requested, learner.model).steps_per_call(learner, batch_size, columns)

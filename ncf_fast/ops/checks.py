@@ -14,7 +14,6 @@ from torch._subclasses import FakeTensor
 from ncf_fast_kernels.architecture import Architecture
 from ncf_fast_kernels.contract import (
     Batch,
-    BothBags,
     Draws,
     Halves,
     Learner,
@@ -26,13 +25,13 @@ from ncf_fast_kernels.contract import (
     Seen,
     Table,
     TableGradient,
-    finished_model,
+    TableTags,
 )
 from ncf_fast_kernels.screen import Request, Screen, shapes_for
 from ncf_fast_kernels.traits import RuleKind, loss_traits, terms_per_user
 
-from .allocation import as_dtype, compute_dtype, state_shapes
-from .guard import Storages
+from .allocation import compute_dtype, state_shapes
+from .arguments import as_dtype
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _CPU = torch.device("cpu")
@@ -150,7 +149,9 @@ def _check_terms(name: str, values: Any, objective: Objective, batch: Batch, hea
     check_contiguous(name, values, terms, head.dtype, head.device)
 
 
-def check_objective(objective: Objective, batch: Batch, model: Model) -> None:
+def check_loss(model: Model, batch: Batch, objective: Objective) -> None:
+    """Of a model that has been checked."""
+    check_batch(model.architecture, batch, model.head.device)
     _check_log_probability(objective, model)
     if loss_traits(objective.kind).needs_target or objective.target is not None:
         _check_terms("the targets", objective.target, objective, batch, model.head)
@@ -158,12 +159,6 @@ def check_objective(objective: Objective, batch: Batch, model: Model) -> None:
         _check_terms("the weights", objective.weight, objective, batch, model.head)
     if batch.shared is not None:
         _check_may_share(objective)
-
-
-def check_loss(model: Model, batch: Batch, objective: Objective) -> None:
-    check_model(model)
-    check_batch(model.architecture, batch, model.head.device)
-    check_objective(objective, batch, model)
 
 
 def check_halves(name: str, halves: Halves, model: Model) -> None:
@@ -255,6 +250,16 @@ def check_sampling(pairs: Pairs, positions: Tensor, seed: Tensor) -> None:
         check_contiguous("seen_mass", pairs.seen_mass, (count + 1,), torch.int64, device)
 
 
+def _check_tags(tags: TableTags, table: Tensor) -> None:
+    """The values of `offsets` and `rows` are their maker's to check, as those of the pairs are."""
+    ids, device = len(tags.finished), table.device
+    _check_rows("the finished rows", tags.finished, table.shape[1], device)
+    if ids >= len(table) or tags.finished.dtype != table.dtype:
+        raise ValueError("the finished rows do not fit the table that they are made from")
+    check_contiguous("the tags' offsets", tags.offsets, (ids + 1,), torch.int64, device)
+    _check_vector("the tags' rows", tags.rows, torch.int32, device)
+
+
 def check_learner(learner: Learner) -> None:
     shape, rule, head_rule = learner.architecture, learner.rule, learner.head_rule
     user, item, head = learner.parameters
@@ -268,25 +273,9 @@ def check_learner(learner: Learner) -> None:
         check_trained(*trained)
     sum_dtype = compute_dtype(learner.loss_sum)
     check_contiguous("the loss sum", learner.loss_sum, (), sum_dtype, head.device)
-
-
-class CheckedLearner:
-    """A learner that is checked once for many steps.
-
-    Its maker must be the only holder of its tensors, which may be aliases of the user's. Then only
-    the memory behind them can change, and that is looked at for every step.
-    """
-
-    def __init__(self, learner: Learner) -> None:
-        check_learner(learner)
-        self.learner = learner
-        self.model = learner.model
-        moments = [moment for state in learner.states for moment in (state.mean, state.square)]
-        self.storages = Storages(x for x in (*learner.parameters, *moments) if x is not None)
-
-    def check(self) -> None:
-        if not self.storages.are_whole():
-            check_learner(self.learner)
+    for tags, table in zip(learner.tags, learner.parameters, strict=False):
+        if tags is not None:
+            _check_tags(tags, table)
 
 
 def check_examples(
@@ -294,8 +283,7 @@ def check_examples(
 ) -> None:
     head = model.head
     if isinstance(examples, Batch):
-        check_batch(model.architecture, examples, head.device)
-        check_objective(objective, examples, model)
+        check_loss(model, examples, objective)
         positives, columns = examples.items.shape
     else:
         _check_vector("the positions", examples.positions, torch.int64, head.device)
@@ -311,19 +299,6 @@ def check_examples(
         positives, columns = examples.positions.shape[0], 1 + examples.negatives
     if min(positives, columns, terms_per_user(objective.kind, columns), batch_size) < 1:
         raise ValueError("a step needs at least one positive, and one term for each")
-
-
-def check_bags(learner: Learner, bags: BothBags) -> None:
-    """The values of `offsets` and `tags` are their maker's to check, as those of `Pairs` are."""
-    check_model(finished_model(learner, bags))
-    for own, table in zip(bags, learner.parameters, strict=False):
-        if own is None:
-            continue
-        ids, device = len(own.finished), table.device
-        if ids >= len(table) or own.finished.dtype != table.dtype:
-            raise ValueError("the finished rows do not fit the table that they are pooled from")
-        check_contiguous("the bags' offsets", own.offsets, (ids + 1,), torch.int64, device)
-        check_contiguous("the bags' tags", own.tags, (own.tags.numel(),), torch.int32, device)
 
 
 def as_table(values: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
-"""The work of `optim.FusedStep`: one `train_steps`, which a GPU replays from a CUDA graph."""
+"""The work of `optim.FusedStep`: bound steps on a batch whose buffers are refilled."""
 
+from collections.abc import Sequence
 from itertools import chain
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -13,21 +14,20 @@ from ncf_fast_kernels.contract import (
     Mirror,
     Objective,
     Precision,
-    PreparedStep,
     RowState,
     Rule,
+    is_capturing,
 )
 from ncf_fast_kernels.traits import loss_traits, rule_traits, terms_per_user
 
 from . import arguments, backends, checks
 from .allocation import compute_dtype
-from .arguments import contiguous
-from .backends import Door
+from .backends import CheckedBackend
 from .checks import as_table
 from .graph import GRAPHED_DEVICES, Graphed
-from .guard import Members, Pinned, are_same
+from .guard import Guard, are_same
 from .head import Head, tensors_of, track_statistics, training_modes, with_modes
-from .optimizer import RowOptimizer, check_rule, host_scalar, names_of, state_of
+from .optimizer import RowOptimizer, check_rule, names_of, rule_options, state_of
 
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
@@ -35,6 +35,7 @@ _REQUIRES_GRAD = attrgetter("requires_grad")
 class Mode(NamedTuple):
     """All that decides a step and can change between two, but for tensors and learning rates."""
 
+    backend: str
     batch_norm: bool
     dropout: float
     is_dense: bool
@@ -47,11 +48,7 @@ def refusal(what: str) -> ValueError:
     return ValueError(f"FusedStep cannot take {what}; use backward() and optimizer.step()")
 
 
-def _rule_options(group: dict[str, Any]) -> tuple[Any, ...]:
-    return tuple(group.get("betas", (0.0, 0.0))), group["eps"], group["weight_decay"]
-
-
-class Groups:
+class AgreeingGroups:
     """The parameter groups of the tables, or of the head, which must agree with each other."""
 
     def __init__(self, name: str, groups: list[dict[str, Any]], table: Tensor) -> None:
@@ -68,11 +65,11 @@ class Groups:
         values = list(chain.from_iterable(self.values))
         if self.held_lr is not None and are_same(values, self.checked_values):
             return self.options
-        lr, options = self.first["lr"], _rule_options(self.first)
+        lr, options = self.first["lr"], rule_options(self.first)
         check_rule(self.first)
         for group in self.others:
             check_rule(group)
-            if _rule_options(group) != options or (group["lr"] is not lr and group["lr"] != lr):
+            if rule_options(group) != options or (group["lr"] is not lr and group["lr"] != lr):
                 raise refusal(f"parameter groups that give {self.name} different options")
         if isinstance(lr, Tensor):
             self.lr.copy_(lr.reshape(()))
@@ -97,20 +94,81 @@ def _joined(states: list[dict[str, Any]], name: str | None, empty: Tensor) -> Te
     return flat
 
 
-class Binding:
+def keeps_head_by_rows(optimizer: RowOptimizer, head: Head) -> bool:
+    """Whether the head's state is for each row of a matrix, where a flat head's is per weight."""
+    return head.architecture.has_output and rule_traits(names_of(optimizer)[0]).square_per == "row"
+
+
+def _signature(positional: Sequence[Any], named: dict[str, Any]) -> list[Any]:
+    """All that parsing and checking a criterion's arguments looks at."""
+    forms = [
+        (type(each), each.shape, each.dtype, each.device, each.requires_grad)
+        for each in (*positional, *named.values())
+        if isinstance(each, Tensor)
+    ]
+    return [len(positional), *named, *forms]
+
+
+def _parts_by_name(batch: Batch, objective: Objective) -> dict[str, Any]:
+    """Where each of the criterion's arguments lies in a parsed batch, in their order."""
+    if objective.target is not None:
+        parts = {"items": batch.items, "labels": objective.target}
+    else:
+        negatives = batch.items[:, 1:] if batch.shared is None else batch.shared[None]
+        parts = {"positives": batch.items[:, 0], "negatives": negatives}
+    return {"users": batch.users, **parts, "weight": objective.weight}
+
+
+def _copy(tensor: Tensor | None, dtype: torch.dtype) -> Any:
+    if tensor is None:
+        return None
+    with torch.inference_mode(False):  # or it could be refilled only in that mode
+        return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+class BatchBuffers:
+    """A copy of a parsed batch, at addresses that a CUDA graph or the CPU's bound steps keep."""
+
+    def __init__(self, batch: Batch, objective: Objective, dtype: torch.dtype) -> None:
+        self.batch = Batch(*(_copy(ids, torch.int64) for ids in batch))
+        target, weight = _copy(objective.target, dtype), _copy(objective.weight, dtype)
+        self.objective = objective._replace(target=target, weight=weight)
+        self.positives, self.pairs = len(batch.users), batch.items.numel()
+        self.graph = Graphed(self.batch.users)
+        self.signature: list[Any] | None = None
+
+    def keep_for(self, positional: Sequence[Tensor], named: dict[str, Tensor]) -> None:
+        """Prepare to be refilled from arguments like these, from which the batch was parsed."""
+        self.signature = _signature(positional, named)
+        parts = _parts_by_name(self.batch, self.objective)
+        names = [*list(parts)[: len(positional)], *named]
+        # A vector has a value for each user, so it is spread along the rows of a matrix.
+        self.places = [
+            parts[name].t() if tensor.ndim == 1 else parts[name]
+            for name, tensor in zip(names, (*positional, *named.values()), strict=True)
+        ]
+
+    def refill(self, *tensors: Tensor) -> None:
+        for place, tensor in zip(self.places, tensors, strict=True):
+            place.copy_(tensor)
+
+
+class BoundStep:
     """`criterion` is the loss module, whose `model` is trained."""
 
     def __init__(self, criterion: Any, optimizer: RowOptimizer) -> None:
         module = criterion.model
-        self.optimizer = optimizer
+        self.criterion, self.module, self.optimizer = criterion, module, optimizer
         self.head: Head = module.head
-        self.embedding = module.user_embedding
+        self.embedding, self.norms = module.user_embedding, list(module.head.norms)
         tables = [module.user_embedding.weight, module.item_embedding.weight]
         weights = tensors_of(self.head)
         self.parameters = tables + weights
         groups = self._checked_groups(module, tables[0])
-        self.table_groups = Groups("the two tables", groups[:2], tables[0])
-        self.head_groups = Groups("the head's tensors", groups[2:], tables[0]) if weights else None
+        self.table_groups = AgreeingGroups("the two tables", groups[:2], tables[0])
+        self.head_groups = (
+            AgreeingGroups("the head's tensors", groups[2:], tables[0]) if weights else None
+        )
 
         self.kind, *names = names_of(optimizer)
         states = [state_of(optimizer, parameter) for parameter in self.parameters]
@@ -120,21 +178,30 @@ class Binding:
             checks.check_state(as_table(parameter), moment, self.kind)
         no_weights = tables[0].new_empty(0, dtype=compute_dtype(tables[0]))
         head_state = RowState(*(_joined(states[2:], name, no_weights) for name in names))
-        self.counts: Any = _joined(states, "step", no_weights.long())
-        self.counts_version = None
+        self.counts = cast(Tensor, _joined(states, "step", no_weights.long()))
+        self.counts_version: int | None = None
         self.next_step = no_weights.new_zeros((), dtype=torch.int64)
         self.loss_sum = no_weights.new_zeros(())
 
-        self.pieces = [weight.detach().view(-1) for weight in weights]
-        flat = torch.cat([no_weights, *self.pieces])
-        self.flat_pieces = flat.split([len(piece) for piece in self.pieces])
+        self.mirror = Mirror([weight.detach().view(-1) for weight in weights], self.counts)
+        flat = torch.cat([no_weights, *self.mirror.pieces])
         self.trained = tables[0].detach(), tables[1].detach(), flat
         table_states = [
             RowState(*(None if name is None else state[name].detach() for name in names))
             for state in states[:2]
         ]
         self.states = table_states[0], table_states[1], head_state
-        self._watch(criterion, states, [name for name in (*names, "step") if name])
+
+        containers: list[Any] = [optimizer.state, *states, optimizer.param_groups]
+        containers += [group["params"] for group in optimizer.param_groups]
+        for owner in criterion.modules():
+            containers += [owner._modules, owner._parameters, owner._buffers]
+        entries = [state[name] for state in states for name in (*names, "step") if name]
+        owners = criterion, optimizer, optimizer.state, optimizer.param_groups
+        self.guard = Guard(owners, containers, [*self.parameters, *self.head.buffers()], entries)
+        self.mode: Mode | None = None
+        self.constants: tuple[Any, ...] = ()  # of `buffers` and their graph
+        self.buffers: BatchBuffers | None = None
 
     def _checked_groups(self, module: Any, table: Tensor) -> list[dict[str, Any]]:
         """The parameter group of each of `parameters`."""
@@ -155,39 +222,37 @@ class Binding:
             raise refusal("tied weights")
         return [groups[parameter] for parameter in self.parameters]
 
-    def _watch(self, criterion: Any, states: list[dict[str, Any]], names: list[str]) -> None:
-        optimizer = self.optimizer
-        self.state, self.groups = optimizer.state, optimizer.param_groups
-        containers: list[Any] = [self.state, *states, self.groups]
-        containers += [group["params"] for group in self.groups]
-        for owner in criterion.modules():
-            containers += [owner._modules, owner._parameters, owner._buffers]
-        self.members = Members(containers)
-        moments = [state[name] for state in states for name in names]
-        self.pinned = Pinned([*self.parameters, *self.head.buffers()], moments)
-
-    def holds(self) -> bool:
+    def is_valid(self, criterion: Any, optimizer: RowOptimizer) -> bool:
         """Whether the model and the optimizer are still made of the same tensors."""
-        return (
-            self.optimizer.state is self.state  # `load_state_dict` replaces this and the next
-            and self.optimizer.param_groups is self.groups
-            and self.members.are_unchanged()
-            and self.pinned.holds()
-            and all(map(_REQUIRES_GRAD, self.parameters))
-        )
+        owners = criterion, optimizer, optimizer.state, optimizer.param_groups
+        return self.guard.is_valid(*owners) and all(map(_REQUIRES_GRAD, self.parameters))
 
-    def refresh(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """Follow a scheduler, and any ordinary steps. Return the two rules' other options."""
+    def _refresh(self, pairs: int) -> None:
+        """Follow the modes, a scheduler and any ordinary steps, and bind again if need be."""
+        batch_norm, dropout = training_modes(self.head, pairs)
+        if self.head.architecture.batch_norm and not batch_norm:
+            raise refusal("BatchNorm in eval mode")
         if self.counts._version != self.counts_version:
             fewest, most = self.counts.aminmax()
             if fewest != most:
                 raise refusal("parameters that have taken different numbers of steps")
             self.next_step.copy_(most + 1)
-            self.counts_version = self.counts._version
-        of_tables = self.table_groups.refreshed_options()
-        return of_tables, self.head_groups.refreshed_options() if self.head_groups else of_tables
+        table_rule = self.table_groups.refreshed_options()
+        head_rule = self.head_groups.refreshed_options() if self.head_groups else table_rule
+        table, backend = self.trained[0], self.module.backend
+        mode = Mode(
+            self.table_groups.first["backend"] if backend == "auto" else backend,
+            batch_norm,
+            dropout,
+            not self.embedding.sparse,
+            backends.autocast_precision(table) or backends.matmul_precision(table),
+            table_rule,
+            head_rule,
+        )
+        if mode != self.mode:
+            self._bind(mode)
 
-    def learner(self, mode: Mode) -> checks.CheckedLearner:
+    def _bind(self, mode: Mode) -> None:
         head_lr = (self.head_groups or self.table_groups).lr
         learner = Learner(
             with_modes(self.head.architecture, mode.batch_norm, mode.dropout),
@@ -199,233 +264,81 @@ class Binding:
             precision=mode.precision,
             is_dense=mode.is_dense,
         )
-        return checks.CheckedLearner(learner)
+        backend = CheckedBackend(mode.backend)
+        self.steps = backend.bind_steps(learner, self.mirror)
+        # Only Triton's kernels check a batch's indices in a replay.
+        is_triton = backend.name_for(learner.model) == "triton"
+        self.is_graphed = is_triton and self.loss_sum.device.type in GRAPHED_DEVICES
+        self.mode, self.buffers, self.has_dropout = mode, None, bool(mode.dropout)
 
-    @property
-    def mirror(self) -> Mirror:
-        return Mirror(self.pieces, self.counts)
+    def _parsed(
+        self, objective: Objective, *given: Tensor, weight: Tensor | None = None, **named: Tensor
+    ) -> BatchBuffers | None:
+        """None for a batch without terms. The objective has any weight already."""
+        traits = loss_traits(objective.kind)
+        if traits.needs_target:
+            batch, objective = arguments.labelled(objective, *given, **named)
+        else:
+            may_share = traits.takes_shared_negatives and self.head.architecture.shares_negatives
+            batch, objective = arguments.ranked(objective, *given, **named, may_share=may_share)
+        if not batch.items.numel():
+            return None
+        if not arguments.is_fusable(objective, self.criterion.reduction):
+            raise refusal("labels or a weight that require a gradient")
+        self._refresh(batch.items.numel())
+        if self.criterion.reduction == "sum":
+            positives, columns = batch.items.shape
+            objective = objective._replace(
+                scale=positives * terms_per_user(objective.kind, columns)
+            )
+        seed = self.next_step if self.has_dropout else None  # only for its form
+        return BatchBuffers(batch._replace(seed=seed), objective, self.loss_sum.dtype)
 
-    def before_step(self) -> None:
+    def _filled(
+        self, objective: Objective, positional: Sequence[Tensor], named: dict[str, Tensor]
+    ) -> BatchBuffers | None:
+        """Buffers that hold these arguments: the kept ones, if they are for the same signature."""
+        momenta = [norm.momentum for norm in self.norms]
+        constants = objective.l2, objective.temperature, self.criterion.reduction, *named, *momenta
+        if constants != self.constants:
+            self.constants, self.buffers = constants, None
+        # A caller's own graph would go on writing to kept buffers after they were freed.
+        may_keep, buffers = not is_capturing(self.loss_sum), self.buffers
+        if may_keep and buffers is not None and buffers.signature == _signature(positional, named):
+            self._refresh(buffers.pairs)
+            if buffers is self.buffers:
+                buffers.refill(*positional, *named.values())
+                return buffers
+        buffers = self._parsed(objective, *positional, **named)
+        # A graph is worth more than the buffers of another shape, such as an epoch's last batch.
+        if may_keep and buffers is not None and not (self.buffers and self.is_graphed):
+            buffers.keep_for(positional, named)
+            self.buffers = buffers
+        return buffers
+
+    def _learn(self, buffers: BatchBuffers) -> Tensor:
+        loss, statistics, _ = self.steps(buffers.batch, buffers.objective, buffers.positives)
+        if statistics is not None:
+            track_statistics(self.head, statistics[0], buffers.pairs)
+        return loss
+
+    def step(
+        self, objective: Objective, positional: Sequence[Tensor], named: dict[str, Tensor]
+    ) -> Tensor | None:
+        """The loss of a criterion's arguments. None, with nothing done, if they have no terms."""
+        buffers = self._filled(objective, positional, named)
+        if buffers is None:
+            return None
+        seed = buffers.batch.seed
+        if seed is not None:  # the one that the criterion would draw, less what a step adds
+            torch.sub(torch.randint(1 << 31, (), device=seed.device), self.next_step, out=seed)
         self.counts_version = None  # a step that fails may have advanced `next_step`
-        self.loss_sum.zero_()
-        if self.pieces:
-            torch.cat(self.pieces, out=self.trained[2])
-
-    def after_step(self) -> None:
-        self.counts.add_(host_scalar(1, torch.int64))
-        if self.pieces:
-            torch._foreach_copy_(self.pieces, self.flat_pieces)
-
-    def finish(self) -> None:
-        """What a step does on the host, and so outside any graph."""
+        if self.is_graphed:
+            loss = buffers.graph(lambda _: self._learn(buffers), buffers.batch.users).clone()
+        else:
+            loss = self._learn(buffers)
         self.counts_version = self.counts._version
         torch.autograd.graph.increment_version(self.parameters)
         for parameter in self.parameters:
             parameter.grad = None
-
-
-def keeps_head_by_rows(optimizer: RowOptimizer, head: Head) -> bool:
-    """Whether the head's state is for each row of a matrix, where a flat head's is per weight."""
-    return head.architecture.has_output and rule_traits(names_of(optimizer)[0]).square_per == "row"
-
-
-class Given(NamedTuple):
-    """A criterion's arguments, as they were passed. A `weight` is among the named ones."""
-
-    positional: tuple[Any, ...]
-    named: dict[str, Any]
-
-    def tensors(self) -> tuple[Any, ...]:
-        return *self.positional, *self.named.values()
-
-    def likeness(self) -> list[Any]:
-        """All that parsing and checking them looks at."""
-        forms = [
-            (type(each), each.shape, each.dtype, each.device, each.requires_grad)
-            for each in self.tensors()
-            if isinstance(each, Tensor)
-        ]
-        return [len(self.positional), *self.named, *forms]
-
-
-def _parts_by_name(batch: Batch, objective: Objective) -> dict[str, Any]:
-    """Where each of the criterion's arguments lies in a parsed batch, in their order."""
-    if objective.target is not None:
-        parts = {"items": batch.items, "labels": objective.target}
-    else:
-        negatives = batch.items[:, 1:] if batch.shared is None else batch.shared[None]
-        parts = {"positives": batch.items[:, 0], "negatives": negatives}
-    return {"users": batch.users, **parts, "weight": objective.weight}
-
-
-class Staged:
-    """`step` reads `batch` and `objective`, which were parsed from `given` and are its alone."""
-
-    def __init__(
-        self, step: PreparedStep, batch: Batch, objective: Objective, given: Given
-    ) -> None:
-        self.step = step
-        self.seed = batch.seed
-        self.pairs = batch.items.numel()
-        self.likeness = given.likeness()
-        parts = _parts_by_name(batch, objective)
-        names = [*list(parts)[: len(given.positional)], *given.named]
-        # A vector has a value for each user, so it is spread along the rows of a matrix.
-        self.copiers = [
-            step.copier(parts[name].t() if tensor.ndim == 1 else parts[name], tensor)
-            for name, tensor in zip(names, given.tensors(), strict=True)
-        ]
-
-    def take(self, given: Given) -> None:
-        """Copy in arguments that have the same likeness."""
-        for copy, tensor in zip(self.copiers, given.tensors(), strict=True):
-            copy(tensor)
-
-
-class BoundStep:
-    """Good for as long as it `serves`, since a graph holds the addresses of what it trains."""
-
-    def __init__(self, criterion: Any, optimizer: RowOptimizer) -> None:
-        self.criterion = criterion
-        self.module = criterion.model
-        self.binding = Binding(criterion, optimizer)
-        self.mode: Mode | None = None
-        self.staged: Staged | None = None
-        self.graph = Graphed()
-        self.constants: tuple[Any, ...] = ()  # what the graph or the staged step takes as constant
-
-    def serves(self, criterion: Any, optimizer: RowOptimizer) -> bool:
-        is_same = criterion is self.criterion and optimizer is self.binding.optimizer
-        return is_same and self.binding.holds()
-
-    def parsed(
-        self, objective: Objective, *given: Tensor, **named: Tensor
-    ) -> tuple[Batch, Objective]:
-        traits = loss_traits(objective.kind)
-        if traits.needs_target:
-            return arguments.labelled(objective, *given, **named)
-        may_share = (
-            traits.takes_shared_negatives and self.binding.head.architecture.shares_negatives
-        )
-        return arguments.ranked(objective, *given, **named, may_share=may_share)
-
-    def _refresh(self, pairs: int) -> Mode:
-        binding = self.binding
-        batch_norm, dropout = training_modes(binding.head, pairs)
-        if binding.head.architecture.batch_norm and not batch_norm:
-            raise refusal("BatchNorm in eval mode")
-        table = binding.trained[0]
-        precision = backends.autocast_precision(table) or backends.matmul_precision(table)
-        is_dense = not binding.embedding.sparse
-        mode = Mode(batch_norm, dropout, is_dense, precision, *binding.refresh())
-        if mode != self.mode:
-            self.learner = binding.learner(mode)
-            self.mode = mode
-            self.staged = None
-        return mode
-
-    def _dropout_seed(self) -> Tensor:
-        """The seed that the criterion would draw, less the number that a step adds."""
-        next_step = self.binding.next_step
-        return torch.randint(1 << 31, (), device=next_step.device) - next_step
-
-    def _options(self, objective: Objective) -> tuple[Any, ...]:
-        return self._backend(), objective.l2, objective.temperature, self.criterion.reduction
-
-    def repeat(self, objective: Objective, given: Given) -> Tensor | None:
-        """The loss of a step like the last. None, with nothing done, if it is not like it."""
-        staged = self.staged
-        if staged is None or given.likeness() != staged.likeness:
-            return None
-        self._refresh(staged.pairs)
-        if staged is not self.staged or self._options(objective) != self.constants:
-            return None
-        staged.take(given)
-        if staged.seed is not None:
-            staged.seed.copy_(self._dropout_seed())
-        loss = staged.step()
-        self.binding.finish()
         return loss
-
-    def step(self, batch: Batch, objective: Objective, given: Given) -> Tensor:
-        """The loss of a batch that has at least one term, and that was parsed from `given`."""
-        if not arguments.is_fusable(objective, self.criterion.reduction):
-            raise refusal("labels or a weight that require a gradient")
-        binding = self.binding
-        positives, columns = batch.items.shape
-        mode = self._refresh(positives * columns)
-        seed = self._dropout_seed() if mode.dropout else None
-        dtype = binding.loss_sum.dtype
-        inputs = (
-            batch.users.contiguous(),
-            batch.items.contiguous(),
-            contiguous(batch.shared),
-            seed,
-            None if objective.target is None else objective.target.to(dtype).contiguous(),
-            None if objective.weight is None else objective.weight.to(dtype).contiguous(),
-        )
-        loss = None
-        if self._is_graphed():
-            self._replay(objective, inputs)
-        elif (loss := self._learn_staged(objective, inputs, given)) is None:
-            self._learn(objective, *inputs)
-        binding.finish()
-        return binding.loss_sum.div(host_scalar(positives, dtype)) if loss is None else loss
-
-    def _backend(self) -> str:
-        backend = self.module.backend
-        return self.binding.table_groups.first["backend"] if backend == "auto" else backend
-
-    def _is_graphed(self) -> bool:
-        """Only Triton's kernels check a batch's indices in a replay."""
-        model = self.learner.model
-        is_graphed = model.head.device.type in GRAPHED_DEVICES
-        return is_graphed and Door(self._backend()).served_by(model) == "triton"
-
-    def _examples(self, objective: Objective, *inputs: Any) -> tuple[Batch, Objective]:
-        users, items, shared, seed, target, weight = inputs
-        positives, columns = items.shape
-        is_mean = self.criterion.reduction == "mean"
-        scale = 1 if is_mean else positives * terms_per_user(objective.kind, columns)
-        objective = Objective(
-            objective.kind, target, weight, objective.l2, objective.temperature, float(scale)
-        )
-        return Batch(users, items, shared, seed), objective
-
-    def _learn_staged(
-        self, objective: Objective, inputs: tuple[Tensor | None, ...], given: Given
-    ) -> Tensor | None:
-        """The loss, or None if the back end does not prepare for this kind of step."""
-        copies = [None if tensor is None else tensor.clone() for tensor in inputs]
-        batch, objective = self._examples(objective, *copies)
-        self.staged = None  # which frees its scratch first
-        door = Door(self._backend())
-        prepared = door.prepared_step(self.learner, self.binding.mirror, batch, objective)
-        if prepared is None:
-            return None
-        self.staged = Staged(prepared, batch, objective, given)
-        self.constants = self._options(objective)
-        return prepared()
-
-    def _learn(self, objective: Objective, *inputs: Any) -> None:
-        batch, objective = self._examples(objective, *inputs)
-        positives, columns = batch.items.shape
-        self.binding.before_step()
-        statistics = Door(self._backend()).train_steps(self.learner, batch, objective, positives)
-        self.binding.after_step()
-        if statistics is not None:
-            track_statistics(self.binding.head, statistics[0], positives * columns)
-
-    def _replay(self, objective: Objective, inputs: tuple[Tensor | None, ...]) -> None:
-        devices = [None if tensor is None else tensor.device for tensor in inputs]
-        momenta = [norm.momentum for norm in self.binding.head.norms]
-        constants = self.mode, self._options(objective), devices, momenta
-        if constants != self.constants:
-            self.graph = Graphed()
-            self.constants = constants
-
-        def learn(*tensors: Tensor) -> None:
-            given = iter(tensors)
-            self._learn(objective, *(None if each is None else next(given) for each in inputs))
-
-        self.graph(learn, *(tensor for tensor in inputs if tensor is not None))

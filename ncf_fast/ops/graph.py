@@ -20,16 +20,18 @@ class Graphed:
     """Calls `step(*inputs)`: always the same function, which never waits for the host.
 
     The graph is captured for the shapes of the first call. Others, such as an epoch's last batch,
-    run plainly.
+    run plainly. Inputs are copied into the graph's own buffers, or into the caller's `buffers`.
+    A replay returns the same tensors each time.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *buffers: Tensor) -> None:
         self.calls = 0
-        self.inputs: list[Tensor] = []
+        self.inputs = list(buffers)
+        self.result: Any = None
         self.graph: torch.cuda.CUDAGraph | None = None
         self.is_deterministic = False
 
-    def __call__(self, step: Callable[..., None], *inputs: Tensor) -> None:
+    def __call__(self, step: Callable[..., Any], *inputs: Tensor) -> Any:
         if torch.cuda.is_current_stream_capturing():
             return step(*inputs)  # into the caller's own graph
         try:
@@ -40,7 +42,7 @@ class Graphed:
                 f"use smaller batches or fewer negatives. {error}"
             ) from error
 
-    def _run(self, step: Callable[..., None], inputs: tuple[Tensor, ...]) -> None:
+    def _run(self, step: Callable[..., Any], inputs: tuple[Tensor, ...]) -> Any:
         is_deterministic = torch.are_deterministic_algorithms_enabled()
         if is_deterministic != self.is_deterministic:  # that mode has kernels of its own
             self.calls, self.graph, self.is_deterministic = 0, None, is_deterministic
@@ -51,25 +53,27 @@ class Graphed:
             return step(*inputs)
         if self.graph is None:
             if self.calls < WARM_UP_STEPS or CAPTURE_FAILED.is_set():
-                step(*inputs)
+                result = step(*inputs)
                 self.calls += 1
-                return None
-            self.graph = _captured(step, self.inputs)
+                return result
+            self.graph, self.result = _captured(step, self.inputs)
         # A replay runs none of the launchers, which would look for this.
         backends.raise_flagged_index_error(inputs[0].device)
         for new, held in zip(inputs, self.inputs, strict=True):
-            held.copy_(new)
-        return self.graph.replay()
+            if new is not held:
+                held.copy_(new)
+        self.graph.replay()
+        return self.result
 
 
-def _captured(step: Callable[..., None], inputs: list[Tensor]) -> torch.cuda.CUDAGraph:
+def _captured(step: Callable[..., Any], inputs: list[Tensor]) -> tuple[torch.cuda.CUDAGraph, Any]:
     device = inputs[0].device
     # This stream context puts the current stream back even when capture fails.
     with _CAPTURE_LOCK, torch.cuda.stream(stream := torch.cuda.Stream(device)):
         graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
         try:
             with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                step(*inputs)  # recorded, not run
+                result = step(*inputs)  # recorded, not run
         except RuntimeError as error:
             CAPTURE_FAILED.set()
             _leave_capture_mode(device, pool, stream)
@@ -80,7 +84,7 @@ def _captured(step: Callable[..., None], inputs: list[Tensor]) -> torch.cuda.CUD
                 "thread waits for the whole device meanwhile. The step was not taken. Call again: "
                 f"this process now steps without graphs, which is slower. {error}"
             ) from error
-    return graph
+    return graph, result
 
 
 def _leave_capture_mode(device: torch.device, pool: tuple[int, int], stream: Any) -> None:

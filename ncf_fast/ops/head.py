@@ -18,7 +18,8 @@ from ..common.limits import (
     checked_widths,
 )
 from . import checks
-from .allocation import as_dtype, compute_dtype
+from .allocation import compute_dtype
+from .arguments import as_dtype
 
 DEFAULT_FACTORS = 64
 DEFAULT_MLP_DIM = 32

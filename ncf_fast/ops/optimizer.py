@@ -1,5 +1,6 @@
 """What `optim`'s optimizers share: each parameter is a table, whose touched rows are updated."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache, wraps
 from itertools import chain
@@ -14,27 +15,30 @@ from ncf_fast_kernels.traits import RuleKind
 
 from ..common.limits import BACKENDS, check_choice, checked_number
 from . import allocation
-from .backends import Door
-from .checks import GradientForm, as_table
-from .guard import Members, Pinned, are_same
+from .backends import CheckedBackend
+from .checks import as_table
+from .guard import Guard
 
 # Options of torch's optimizers that change the rule, and that these optimizers lack.
 _FOREIGN_OPTIONS = ("maximize", "amsgrad", "lr_decay", "momentum_decay")
 
 
 @lru_cache(maxsize=8)
-def host_scalar(value: float, dtype: torch.dtype) -> Tensor:
-    """Never to be changed. As an operand it costs half of what a Python number does."""
+def _host_scalar(value: float, dtype: torch.dtype) -> Tensor:
     return torch.full((), value, dtype=dtype, device="cpu")
 
 
-def learning_rate(lr: float | Tensor, table: Tensor) -> Tensor:
-    dtype = allocation.compute_dtype(table)
+def _learning_rate(lr: float | Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     if isinstance(lr, Tensor):
-        return lr.to(table.device, dtype).reshape(())
-    if table.is_cpu:  # a GPU's is made each time, since a caller's CUDA graph may hold it
-        return host_scalar(lr, dtype)
-    return torch.full((), lr, dtype=dtype, device=table.device)
+        return lr.to(device, dtype).reshape(())
+    if device.type == "cpu":  # a GPU's is made each time, since a caller's CUDA graph may hold it
+        return _host_scalar(lr, dtype)
+    return torch.full((), lr, dtype=dtype, device=device)
+
+
+def rule_options(group: dict[str, Any]) -> tuple[Any, ...]:
+    """The fields of a `Rule` after its rate."""
+    return tuple(group.get("betas", (0.0, 0.0))), group["eps"], group["weight_decay"]
 
 
 def check_rule(group: dict[str, Any]) -> None:
@@ -91,10 +95,8 @@ class RowOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             check_rule(group)
             parameters = [p for p in group["params"] if p.grad is not None and p.numel()]
-            if parameters and not self._update_prepared(parameters, group):
-                with torch.no_grad():
-                    for parameter in self._update_together(parameters, group):
-                        self._update(parameter, group)
+            if parameters:
+                self._update(parameters, group)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -109,62 +111,13 @@ class RowOptimizer(torch.optim.Optimizer):
             for parameter in group["params"]:
                 parameter.grad = None
 
-    def _rule(self, group: dict[str, Any], table: Tensor, step: Tensor) -> Rule:
-        return Rule(
-            self._kind,
-            step=step,
-            lr=learning_rate(group["lr"], table),
-            betas=tuple(group.get("betas", (0.0, 0.0))),
-            eps=group["eps"],
-            weight_decay=group["weight_decay"],
-        )
-
-    def _update_prepared(self, parameters: list[Any], group: dict[str, Any]) -> bool:
-        """Update them all, if their back end can prepare for that. Return whether it could."""
-        if not parameters[0].is_cpu:
-            return False
-        scratch, key = scratch_of(self), (id(group), "prepared")
-        first, backend = parameters[0], group["backend"]
-        updates = scratch.get(key)
-        if updates is None or not updates.serves(parameters, self.state, backend):
-            states = [state_of(self, parameter) for parameter in parameters]
-            names = self._mean_name, self._square_name
-            rule = self._rule(group, first, states[0]["step"])
-            updates = scratch[key] = GroupUpdates(parameters, self.state, names, rule, backend)
-        return updates.step(self._rule(group, first, self.state[first]["step"]))
-
-    def _update_together(self, parameters: list[Any], group: dict[str, Any]) -> list[Any]:
-        """Update those that can share a call, and return the others."""
-        return parameters
-
-    def _row_state(self, parameter: Tensor, table: Tensor, state: dict[str, Tensor]) -> RowState:
-        rows = scratch_of(self).setdefault(parameter, RowState())
-        rows.mean = None if self._mean_name is None else state.get(self._mean_name)
-        rows.square = state.get(self._square_name)
-        owners = rows.owners
-        if owners is not None and (len(owners), owners.device) != (len(table), table.device):
-            rows.owners = None  # the user has grown or moved the table, and perhaps its state too
-        return rows
-
-    def _update(self, parameter: Any, group: dict[str, Any]) -> None:
-        values = parameter.contiguous()
-        table = as_table(values)
-        indices, gradients = GradientForm(table, parameter.shape).rows_of(parameter.grad)
-        ids = None if indices is None else indices[0]
-        state = state_of(self, parameter)
-        rows = self._row_state(parameter, table, state)
-        rule = self._rule(group, table, state["step"])
-        rule.step.add_(host_scalar(1, torch.int64))
-        try:
-            Door(group["backend"]).update_rows(
-                table, rows, ids, gradients, rule, keep_gradients=True
-            )
-        except Exception:
-            rule.step.sub_(1)  # a step that was refused does not count
-            raise
-        if values is not parameter:
-            parameter.copy_(values)
-        torch.autograd.graph.increment_version(parameter)
+    def _update(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
+        scratch = scratch_of(self)
+        bound = scratch.get(id(group))
+        if bound is None or not bound.guard.is_valid(self.state, group["backend"], *parameters):
+            bound = BoundGroup(self, parameters, group)
+            scratch[id(group)] = bound if bound.guard else None
+        bound.step(group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take saved state whole, or raise ValueError and change nothing.
@@ -239,48 +192,57 @@ def state_of(optimizer: RowOptimizer, parameter: Tensor) -> dict[str, Tensor]:
     return state
 
 
-class GroupUpdates:
-    """`state` is the optimizer's, and `names` its keys for the two moments of a `RowState`."""
+def _trained(optimizer: RowOptimizer, parameter: Tensor, values: Tensor) -> Trained:
+    """`values` are the parameter's, and contiguous."""
+    table, state = as_table(values), state_of(optimizer, parameter)
+    # It outlives any one binding, since a caller's CUDA graph may hold the address of `owners`.
+    rows = scratch_of(optimizer).setdefault(parameter, RowState())
+    moments = map(state.get, names_of(optimizer)[1:])
+    rows.mean, rows.square = (
+        each.detach() if isinstance(each, Tensor) else each for each in moments
+    )
+    owners = rows.owners
+    if owners is not None and (len(owners), owners.device) != (len(table), table.device):
+        rows.owners = None  # the user has grown or moved the table, and perhaps its state too
+    return Trained(table, rows, state["step"])
+
+
+class BoundGroup:
+    """The updates of a group's parameters: one call for each device, dtype and back end."""
 
     def __init__(
-        self,
-        parameters: list[Tensor],
-        state: dict[Tensor, dict[str, Any]],
-        names: tuple[Any, Any],
-        rule: Rule,
-        backend: str,
+        self, optimizer: RowOptimizer, parameters: list[Tensor], group: dict[str, Any]
     ) -> None:
-        self.backend = backend
-        self.state = state
-        states = [state[parameter] for parameter in parameters]
-        self.members = Members([state, *states])
-        entries = [x for each in states for x in each.values() if isinstance(x, Tensor)]
-        self.pinned = Pinned(parameters, entries)
-        self.written = parameters + [each["step"] for each in states]
-        self.run = None
-        if all(parameter.is_cpu and parameter.is_contiguous() for parameter in parameters):
-            trained = [
-                Trained(as_table(alias), RowState(*map(each.get, names)), each["step"])
-                for alias, each in zip(self.pinned.aliases, states, strict=True)
-            ]
-            shapes = [parameter.shape for parameter in parameters]
-            self.run = Door(backend).prepared_updates(trained, shapes, rule)
+        self.kind, backend = optimizer._kind, CheckedBackend(group["backend"])
+        self.copies = []  # of the parameters that are not contiguous
+        parts = defaultdict(list)
+        for parameter in parameters:
+            values = parameter.detach().contiguous()
+            if not parameter.is_contiguous():
+                self.copies.append((parameter.detach(), values))
+            trained = _trained(optimizer, parameter, values)
+            key = values.device, allocation.compute_dtype(values), backend.name_for(trained.table)
+            parts[key].append((parameter, trained))
+        self.calls = []
+        for (device, dtype, _), part in parts.items():
+            members, tables = zip(*part, strict=True)
+            lr = _learning_rate(group["lr"], device, dtype)
+            rule = Rule(self.kind, tables[0].steps, lr, *rule_options(group))
+            update = backend.bind_updates(tables, [each.shape for each in members], rule)
+            self.calls.append((update, members, rule.step, device, dtype))
 
-    def serves(self, parameters: list[Tensor], state: dict[Tensor, Any], backend: str) -> bool:
-        """Whether these are still the tensors that were checked."""
-        return (
-            backend == self.backend
-            and are_same(parameters, self.pinned.tensors)
-            and state is self.state
-            and self.members.are_unchanged()
-            and self.pinned.holds()
-        )
+        states = [optimizer.state[parameter] for parameter in parameters]
+        self.written = parameters + [state["step"] for state in states]
+        self.guard = None  # without one, it serves for one step
+        if not self.copies and all(each.is_cpu or each.is_cuda for each in parameters):
+            owners = optimizer.state, group["backend"], *parameters
+            entries = [x for state in states for x in state.values() if isinstance(x, Tensor)]
+            self.guard = Guard(owners, [optimizer.state, *states], parameters, entries)
 
-    def step(self, rule: Rule) -> bool:
-        """Update every parameter, or return False if the back end takes them one by one."""
-        if self.run is None:
-            return False
-        gradients: list[Any] = [parameter.grad for parameter in self.pinned.tensors]
+    def step(self, group: dict[str, Any]) -> None:
         torch.autograd.graph.increment_version(self.written)
-        self.run(gradients, rule)
-        return True
+        for update, members, step, device, dtype in self.calls:
+            lr = _learning_rate(group["lr"], device, dtype)
+            update([each.grad for each in members], Rule(self.kind, step, lr, *rule_options(group)))
+        for parameter, values in self.copies:
+            parameter.copy_(values)

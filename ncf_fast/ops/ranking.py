@@ -13,7 +13,7 @@ from ncf_fast_kernels.contract import Halves, Model, Seen, Table
 from ncf_fast_kernels.reference.ranking import best_first, expand_lists
 
 from . import checks
-from .backends import Door
+from .backends import CheckedBackend
 
 CHUNK_FLOATS = 1 << 22  # of item rows and halves at a time
 
@@ -100,7 +100,7 @@ def top_k(
     if seen is not None and candidates is not None:
         seen = _among(seen, candidates)
     shape = model.architecture
-    floats = CHUNK_FLOATS * Door(backend).chunk_factor(model)
+    floats = CHUNK_FLOATS * CheckedBackend(backend).chunk_factor(model)
     chunk = max(1, floats // (shape.width + sum(shape.hidden[:1])))
 
     def rank(first: int) -> tuple[Tensor, Tensor]:
@@ -109,7 +109,7 @@ def top_k(
             model, model.item, rows if candidates is None else candidates[rows], of_users=False
         )
         masked = None if seen is None else seen._replace(first=first)
-        values, positions = Door(backend).top_k(
+        values, positions = CheckedBackend(backend).top_k(
             model, user_halves, items, masked, min(k, items.rows)
         )
         if first:

@@ -14,7 +14,7 @@ from ..data.lists import Lists
 from ..fitted.record import Fitted
 from ..nn import as_model
 from ..ops.allocation import new_state
-from ..ops.backends import Door
+from ..ops.backends import CheckedBackend
 from ..ops.ranking import without_silent_tower
 from .examples import examples_of
 from .settings import Settings, settings_of
@@ -58,15 +58,15 @@ def _learn(
     state = new_state("adam", row)
     first_rate = RATE * size
     batches = torch.from_numpy(order).to(row.device)
-    door = Door(settings.backend)
+    backend = CheckedBackend(settings.backend)
     for finished, positions in enumerate(batches):
         step = torch.tensor(finished + 1, device=row.device)
-        batch = door.sample(model, pairs, positions, negatives, seed=step)
-        result = door.loss(model, batch, objective, gradients=True)
+        batch = backend.sample(model, pairs, positions, negatives, seed=step)
+        result = backend.loss(model, batch, objective, gradients=True)
         gradient = cast(Gradients, result.gradients).user_rows.mean(0, keepdim=True)
         rule = Rule("adam", step, lr=first_rate * (1 - finished / STEPS))
         # One row is not worth compiling a kernel for.
-        Door("reference").update_rows(row, state, None, gradient, rule)
+        CheckedBackend("reference").update_rows(row, state, None, gradient, rule)
 
 
 def fold_in(fitted: Fitted, history: Lists, weights: np.ndarray | None) -> Model:

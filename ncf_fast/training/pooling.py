@@ -1,4 +1,4 @@
-"""Training on rows that are pooled from tags: an id's own row plus the mean of its tags' rows.
+"""Training on rows that have tags: an id's own row plus the mean of its tags' rows.
 
 A module always holds the finished rows. A trainer takes them apart when it is made, trains the
 parts, and puts them together again when it publishes.
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ncf_fast_kernels.contract import Bags
+from ncf_fast_kernels.contract import TableTags
 
 from ..data.lists import Lists
 from ..fitted.record import Fitted
@@ -56,7 +56,7 @@ def _id_dropout(lists: Lists) -> float:
     return float(np.clip(DROPOUT_PER_TAG * tags, LEAST_DROPOUT, MOST_DROPOUT))
 
 
-def taken_apart(finished: Tensor, tags: TagRows | None) -> tuple[Tensor, Bags | None]:
+def taken_apart(finished: Tensor, tags: TagRows | None) -> tuple[Tensor, TableTags | None]:
     """The table to train, and how its rows make the finished ones."""
     if tags is None or not len(tags.lists.items):
         return finished, None
@@ -65,22 +65,22 @@ def taken_apart(finished: Tensor, tags: TagRows | None) -> tuple[Tensor, Bags | 
     table[ids:-1] = tags.weights
     for rows, means in tags.means(finished):
         table[:ids][rows] = finished[rows] - means
-    bags = Bags(
+    trained = TableTags(
         finished,
         offsets=torch.from_numpy(tags.lists.offsets).to(device),
-        tags=torch.from_numpy(tags.lists.items + np.int32(ids)).to(device),
+        rows=torch.from_numpy(tags.lists.items + np.int32(ids)).to(device),
         most_tags=np.append(0, np.sort(tags.lists.counts)[::-1].cumsum()),
         dropout=_id_dropout(tags.lists),
     )
-    return table, bags
+    return table, trained
 
 
-def put_together(table: Tensor, bags: Bags, tags: TagRows) -> None:
+def put_together(table: Tensor, trained: TableTags, tags: TagRows) -> None:
     """Bring the finished rows and the tags' rows up to date with the trained table."""
-    ids = len(bags.finished)
+    ids = len(trained.finished)
     tags.weights.copy_(table[ids:-1])
-    for rows, means in tags.means(bags.finished):
-        bags.finished[rows] = table[:ids][rows] + means
+    for rows, means in tags.means(trained.finished):
+        trained.finished[rows] = table[:ids][rows] + means
 
 
 def start_tags(fitted: Fitted) -> None:

@@ -96,7 +96,7 @@ class TowerTrainer(Trainer):
         )
         super().__init__(mlp, examples, settings, (user_tags, item_tags))
         self.whole = as_model(whole, precision=settings.precision)
-        self.differentiator = self.door.differentiator(self.whole, dense=False)
+        self.loss = self.backend.bind_loss(self.whole, dense=False)
         self.graph = None  # the turn is too short to repay a capture
 
     @property
@@ -110,13 +110,12 @@ class TowerTrainer(Trainer):
 
     def step(self, positions: Tensor) -> None:
         batch, shape = self.draw(positions), self.whole.architecture
-        self.pool(batch)
         objective = self.objective_of(batch, positions)
-        loss, _, user, item, head = self.differentiator(self.joined.head, batch, objective)
+        loss, _, user, item, head = self.loss(self.joined.head, batch, objective)
         for table, (indices, rows) in ((USER_TABLE, user), (ITEM_TABLE, item)):
             ids = cast(Tensor, indices)[0]
             of_mlp = as_contiguous(rows[:, : shape.mlp_dim], rows.dtype)
-            self.update(table, ids, of_mlp, self.entries(table, ids))
+            self.update(table, ids, of_mlp)
         self.update(HEAD, None, torch.cat([head[: shape.gmf_output], head[-1:]]))
         self.count_step(loss, len(positions))
 

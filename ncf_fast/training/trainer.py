@@ -1,6 +1,6 @@
-"""Epochs of the contract's `train_steps`. On a GPU, a step never waits for the host."""
+"""Epochs of the contract's bound steps. On a GPU, a step never waits for the host."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TypeVar, cast
 
@@ -10,19 +10,17 @@ from torch import Tensor
 from ncf_fast_kernels.contract import (
     Batch,
     Draws,
-    Gradients,
     Learner,
     Objective,
     Rule,
-    finished_model,
 )
 from ncf_fast_kernels.reference.steps import averaged, drawn_batch, drawn_objective, update_of
-from ncf_fast_kernels.reference.tags import Entries, entries_of, pool, spread
+from ncf_fast_kernels.reference.tags import entries_of, finish_rows
 from ncf_fast_kernels.traits import LossKind, optimizer_traits
 
 from ..nn import NCF, as_model
 from ..ops.allocation import as_contiguous, new_state
-from ..ops.backends import Door
+from ..ops.backends import CheckedBackend
 from ..ops.graph import GRAPHED_DEVICES, Graphed
 from ..ops.head import track_statistics, unflatten
 from .examples import Examples
@@ -34,7 +32,9 @@ PARAMETERS = ("user", "item", "head")  # their names in a checkpoint
 USER_TABLE, ITEM_TABLE, HEAD = range(3)  # and their places in `Learner.parameters`
 
 
-def _new_learner(module: NCF, user: Tensor, item: Tensor, settings: Settings) -> Learner:
+def _new_learner(module: NCF, settings: Settings, tags: BothTagRows) -> Learner:
+    user, user_tags = taken_apart(module.user_embedding.weight.detach(), tags[USER_TABLE])
+    item, item_tags = taken_apart(module.item_embedding.weight.detach(), tags[ITEM_TABLE])
     model = as_model(module, training=True)
     device = model.head.device
     traits = optimizer_traits(settings.optimizer)
@@ -59,6 +59,7 @@ def _new_learner(module: NCF, user: Tensor, item: Tensor, settings: Settings) ->
         loss_sum=torch.zeros((), dtype=sum_dtype, device=device),
         precision=settings.precision,
         is_dense=traits.is_dense,
+        tags=(user_tags, item_tags),
     )
 
 
@@ -76,14 +77,12 @@ class Trainer:
         self.examples = examples
         self.settings = settings
         self.tags = tags
-        user, user_bags = taken_apart(module.user_embedding.weight.detach(), tags[USER_TABLE])
-        item, item_bags = taken_apart(module.item_embedding.weight.detach(), tags[ITEM_TABLE])
-        self.bags = user_bags, item_bags
-        self.learner = _new_learner(module, user, item, settings)
-        self.model = finished_model(self.learner, self.bags)
+        self.learner = _new_learner(module, settings, tags)
+        self.model = self.learner.model
         self.device = self.model.head.device
-        self.door = Door(settings.backend)
-        self.served_by = self.door.served_by(self.model)
+        self.backend = CheckedBackend(settings.backend)
+        self.served_by = self.backend.name_for(self.model)
+        self.steps = self.backend.bind_steps(self.learner)
         self.objective = Objective(
             cast(LossKind, settings.loss),
             l2=settings.l2,
@@ -96,7 +95,7 @@ class Trainer:
     @property
     def steps_per_call(self) -> int:
         columns = 1 + self.settings.negatives
-        return self.door.steps_per_call(self.learner, self.settings.batch_size, columns)
+        return self.backend.steps_per_call(self.learner, self.settings.batch_size, columns)
 
     def draws(self, positions: Tensor) -> Draws:
         return Draws(
@@ -109,33 +108,17 @@ class Trainer:
         )
 
     def draw(self, positions: Tensor) -> Batch:
-        """The batch that the next step would draw for the pairs at `positions`."""
-        sample = partial(self.door.sample, self.model)
-        return drawn_batch(sample, self.learner, self.draws(positions))
+        """The next step's batch for the pairs at `positions`, with its rows finished from tags."""
+        batch = drawn_batch(
+            partial(self.backend.sample, self.model), self.learner, self.draws(positions)
+        )
+        finish_rows(self.learner, batch)
+        return batch
 
-    def entries(self, parameter: int, ids: Tensor) -> Entries | None:
-        """The trained rows behind these ids in the next step, unless they are the ids' own."""
-        bags = self.bags[parameter]
-        if bags is None or not len(ids):  # a rank's share may be empty
-            return None
-        table, seed = self.learner.parameters[parameter], self.seed + self.learner.rule.step
-        return entries_of(bags, table, parameter, ids, seed)
-
-    def pool(self, batch: Batch) -> list[Entries | None]:
-        """Write the batch's finished rows where the model reads them. Return both `entries`."""
-        both = [self.entries(*each) for each in enumerate((batch.users, batch.item_ids))]
-        for bags, table, entries in zip(self.bags, self.learner.parameters, both, strict=False):
-            if bags is not None and entries is not None:
-                pool(bags, table, entries, self.learner.rule.step)
-        return both
-
-    def update(
-        self, parameter: int, ids: Tensor | None, gradients: Tensor, entries: Entries | None = None
-    ) -> None:
-        """From a gradient for each of `ids`, whose rows may have been pooled from `entries`."""
-        if entries is not None:
-            ids, gradients = spread(entries, gradients)
-        self.door.update_rows(*update_of(self.learner, parameter, ids, gradients))
+    def update(self, parameter: int, ids: Tensor | None, gradients: Tensor) -> None:
+        """From a gradient for the finished row of each of `ids`, or for the whole head."""
+        entries = None if ids is None else entries_of(self.learner, parameter, ids, self.seed)
+        self.backend.update_rows(*update_of(self.learner, parameter, ids, gradients, entries))
 
     def objective_of(self, batch: Batch, positions: Tensor) -> Objective:
         """The mean loss of the batch that was drawn for the pairs at `positions`."""
@@ -146,37 +129,13 @@ class Trainer:
         self.learner.loss_sum.add_(loss, alpha=positives)
         self.learner.rule.step.add_(1)
 
-    def step_by_operations(self, positions: Tensor) -> Tensor | None:
-        """One step, which any back end can take with tags. Return BatchNorm's statistics."""
-        batch = self.draw(positions)
-        of_users, of_items = self.pool(batch)
-        seed = self.seed + self.learner.rule.step if self.model.architecture.dropout else None
-        objective = self.objective_of(batch, positions)
-        result = self.door.loss(self.model, batch._replace(seed=seed), objective, gradients=True)
-        gradients = cast(Gradients, result.gradients)
-        self.update(USER_TABLE, batch.users, gradients.user_rows, of_users)
-        self.update(ITEM_TABLE, batch.item_ids, gradients.item_rows, of_items)
-        if self.learner.architecture.head_size:
-            self.update(HEAD, None, gradients.head)
-        self.count_step(result.value, len(positions))
-        return result.statistics
-
     def step(self, positions: Tensor) -> None:
         """Take a step on each `batch_size` of the pairs at `positions`."""
-        learner, draws, size = self.learner, self.draws(positions), self.settings.batch_size
-        statistics: Iterable[Tensor] | None = None
-        if not any(self.bags):
-            statistics = self.door.train_steps(learner, draws, self.objective, size)
-        elif self.door.has_pooled_steps(learner, draws.shared):
-            self.door.pooled_steps(learner, self.bags, draws, self.objective, size)
-        else:
-            results = [self.step_by_operations(part) for part in positions.split(size)]
-            statistics = [result for result in results if result is not None]
-        if statistics is not None:
-            for number, of_step in enumerate(statistics):
-                positives = min(size, len(positions) - number * size)
-                pairs = positives * (1 + self.settings.negatives)
-                track_statistics(self.module.head, of_step, pairs)
+        size = self.settings.batch_size
+        statistics = self.steps(self.draws(positions), self.objective, size).statistics
+        for number, of_step in enumerate(() if statistics is None else statistics):
+            pairs = min(size, len(positions) - number * size) * (1 + self.settings.negatives)
+            track_statistics(self.module.head, of_step, pairs)
 
     def scale_learning_rates(self, share: float) -> None:
         self.learner.rule.lr.fill_(self.settings.learning_rate * share)
@@ -211,9 +170,9 @@ class Trainer:
         """Bring the module up to date."""
         user, item, head = self.learner.parameters
         unflatten(self.module.head, head)
-        for table, bags, tags in zip((user, item), self.bags, self.tags, strict=True):
-            if bags is not None and tags is not None:
-                put_together(table, bags, tags)
+        for table, trained, tags in zip((user, item), self.learner.tags, self.tags, strict=True):
+            if trained is not None and tags is not None:
+                put_together(table, trained, tags)
         torch.autograd.graph.increment_version([user, item])
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -224,8 +183,10 @@ class Trainer:
                 tensors[f"{name}.mean"] = state.mean
             if state.square is not None:
                 tensors[f"{name}.square"] = state.square
-        for name, table, bags in zip(PARAMETERS, self.learner.parameters, self.bags, strict=False):
-            if bags is not None:  # taking the finished rows apart again would round them
+        for name, table, tags in zip(
+            PARAMETERS, self.learner.parameters, self.learner.tags, strict=False
+        ):
+            if tags is not None:  # taking the finished rows apart again would round them
                 tensors[f"{name}.parts"] = table
         return tensors
 

@@ -20,7 +20,7 @@ from ..fitted.evaluation import held_out
 from ..fitted.metrics import per_user
 from ..fitted.scorer import NAN_SCORES, Scorer
 from ..ops import ranking
-from ..ops.backends import Door
+from ..ops.backends import CheckedBackend
 from .device_lists import DeviceLists, on_device
 
 K = 20
@@ -72,8 +72,8 @@ class Shortlist(NamedTuple):
 
     def scored_by(self, scorer: Scorer) -> Tensor:
         users, items = self.users.split(SCORED_USERS), self.items.clamp(min=0).split(SCORED_USERS)
-        door = Door(scorer.backend)
-        scores = torch.cat([door.score(scorer.model, b).value for b in map(Batch, users, items)])
+        backend = CheckedBackend(scorer.backend)
+        scores = torch.cat([backend.score(scorer.model, b).value for b in map(Batch, users, items)])
         return scores.masked_fill(self.items < 0, -torch.inf)
 
     def judge(self, scores: Tensor) -> Scores:

@@ -220,7 +220,7 @@ def step(shape, precision, optimizer="lazy_adam", kind="bpr", shared=False, draw
         given = objective
         if shared:
             given = objective._replace(log_probability=objective.log_probability.to(dtype))
-        backend.train_steps(learner, examples, given, size)
+        backend.bind_steps(learner)(examples, given, size)
         assert rule.step == 7
         user, item, head = (new.double() - old for new, old in zip(parameters, starts, strict=True))
         named = row_slices("users", user, shape) | row_slices("items", item, shape)

@@ -65,7 +65,7 @@ def test_rows_that_occur_once_or_often_follow_the_reference(
     for backend, device in ((gpu, DEVICE), (reference, "cpu")):
         learner = learner_of(shape, device, kind, margin=margin)
         objective = Objective("softmax", l2=0.01, scale=70.0)
-        backend.train_steps(learner, draws_of(device, shared), objective, 70)
+        backend.bind_steps(learner)(draws_of(device, shared), objective, 70)
         results.append(everything_in(learner))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4, check_device=False)
 
@@ -76,7 +76,7 @@ def test_a_bad_index_is_reported_and_reaches_no_row(name):
     before = [table.clone() for table in learner.parameters[:2]]
     batch = Batch(torch.tensor([1, 2, -1]), torch.tensor([[3, 4], [5, ROWS], [6, 7]]))
     with pytest.raises(IndexError):  # noqa: PT012
-        gpu.train_steps(learner, moved(batch, DEVICE), Objective("bpr"), 3)
+        gpu.bind_steps(learner)(moved(batch, DEVICE), Objective("bpr"), 3)
         gpu.raise_pending_index_error(DEVICE)
     assert learner.loss_sum.isnan()
     assert all(parameter.isfinite().all() for parameter in learner.parameters)
@@ -92,7 +92,7 @@ def test_deterministic_mode_takes_no_lean_step(monkeypatch):
     monkeypatch.delattr(steps, "step")
     learners = [learner_of(SHAPES["paper"], DEVICE) for _ in range(2)]
     for learner in learners:
-        gpu.train_steps(learner, draws_of(DEVICE), Objective("bpr"), 70)
+        gpu.bind_steps(learner)(draws_of(DEVICE), Objective("bpr"), 70)
     torch.testing.assert_close(*map(everything_in, learners), rtol=0, atol=0)
 
 
@@ -152,5 +152,5 @@ def test_a_wrong_step_is_refused_before_anything_changes(monkeypatch, fault):
         )
     learner, untouched = (learner_of(SHAPES["paper"], DEVICE, precision="tf32") for _ in range(2))
     with pytest.raises(KernelError, match=r"a step .* differs from the reference in the"):
-        gpu.train_steps(learner, draws_of(DEVICE), Objective("bpr"), 70)
+        gpu.bind_steps(learner)(draws_of(DEVICE), Objective("bpr"), 70)
     torch.testing.assert_close(everything_in(learner), everything_in(untouched), rtol=0, atol=0)

@@ -332,7 +332,7 @@ def test_summed_gradients_have_one_row_for_each_id(backend, dense, shared):
     batch = draw_batch(40, 3 if shared is None else 1)._replace(shared=shared)
     objective = draw_objective("softmax", batch)
     model = oracle.as_model("cpu")
-    found = backend.prepare_loss(model, dense)(model.head, batch, objective)
+    found = backend.bind_loss(model, dense)(model.head, batch, objective)
     loss, *tables, head = expected_of(oracle, batch, objective)
     assert_matches(found.value, loss)
     assert_matches(found.head, head)

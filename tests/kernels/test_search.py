@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from ncf_fast.ops.backends import Door
+from ncf_fast.ops.backends import CheckedBackend
 from ncf_fast_benchmarks.shapes import SHAPES
 from ncf_fast_kernels import tasks
 from ncf_fast_kernels.architecture import Architecture
@@ -12,7 +12,7 @@ from ncf_fast_kernels.contract import Model, Table
 from ncf_fast_kernels.screen import Request, screen_of
 from oracle import Oracle
 
-search = Door("numba").search
+search = CheckedBackend("numba").search
 NONE = np.empty(0, np.int64)
 MODELS = {
     **SHAPES,

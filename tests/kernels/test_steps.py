@@ -1,4 +1,4 @@
-"""`train_steps` of every back end against the float64 model under torch's own SGD."""
+"""The bound steps of every back end against the float64 model under torch's own SGD."""
 
 from dataclasses import replace
 
@@ -97,7 +97,7 @@ def test_steps_follow_the_float64_model(backend, device, shape, kind, source):
         target = labels if LOSSES[kind].needs_target else None
         objective = moved(objective._replace(target=target, weight=weight), device)
 
-    statistics = backend.train_steps(learner, examples, objective, BATCH_SIZE)
+    statistics = backend.bind_steps(learner)(examples, objective, BATCH_SIZE).statistics
 
     user, item, head = learner.parameters
     assert_matches(user, torch.cat([oracle.user_mlp.weight, oracle.user_gmf.weight], 1).detach())
@@ -116,8 +116,8 @@ def test_steps_follow_the_float64_model(backend, device, shape, kind, source):
 def test_steps_take_log_probabilities_as_the_reference_does(backend, device, shared):
     objective = Objective("softmax", temperature=0.7, log_probability=-torch.arange(31) / 7)
     learner, expected = learner_of(Oracle(MF), device), learner_of(Oracle(MF), "cpu")
-    backend.train_steps(learner, draws_on(device, shared), moved(objective, device), BATCH_SIZE)
-    reference.train_steps(expected, draws_on("cpu", shared), objective, BATCH_SIZE)
+    backend.bind_steps(learner)(draws_on(device, shared), moved(objective, device), BATCH_SIZE)
+    reference.bind_steps(expected)(draws_on("cpu", shared), objective, BATCH_SIZE)
     assert_matches(learner.parameters[1], expected.parameters[1].double())
     assert_matches(learner.loss_sum, expected.loss_sum)
 
@@ -131,8 +131,8 @@ def test_steps_draw_by_the_items_masses_as_the_reference_does(backend, device, s
     )
     draws = draws._replace(pairs=pairs)
     learner, expected = learner_of(Oracle(MF), device), learner_of(Oracle(MF), "cpu")
-    backend.train_steps(learner, moved(draws, device), Objective("softmax"), BATCH_SIZE)
-    reference.train_steps(expected, draws, Objective("softmax"), BATCH_SIZE)
+    backend.bind_steps(learner)(moved(draws, device), Objective("softmax"), BATCH_SIZE)
+    reference.bind_steps(expected)(draws, Objective("softmax"), BATCH_SIZE)
     assert_matches(learner.parameters[1], expected.parameters[1].double())
 
 
@@ -143,7 +143,7 @@ def test_every_optimizer_leaves_the_references_weights_and_state(backend, device
     results = []
     for module, place in ((backend, device), (reference, "cpu")):
         learner = learner_of(Oracle(NEUMF), place, optimizer)
-        module.train_steps(learner, draws_on(place), Objective("bpr"), BATCH_SIZE)
+        module.bind_steps(learner)(draws_on(place), Objective("bpr"), BATCH_SIZE)
         results.append([learner.parameters, [(s.mean, s.square) for s in learner.states]])
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5, check_device=False)
 
@@ -203,7 +203,7 @@ def test_slopes_leave_the_weights_and_state_that_gradient_rows_do(
         learner = learner_of(Oracle(replace(GMF, cosine=True)), optimizer=optimizer)
         user, item, head = learner.parameters
         learner = learner._replace(parameters=(user.to(dtype), item.to(dtype), head))
-        cpu.train_steps(learner, draws_on("cpu"), objective, BATCH_SIZE)
+        cpu.bind_steps(learner)(draws_on("cpu"), objective, BATCH_SIZE)
         results.append([learner.parameters, [(s.mean, s.square) for s in learner.states]])
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
 
@@ -217,7 +217,7 @@ def test_updates_at_last_uses_give_the_bits_of_one_at_the_end(monkeypatch, optim
         learner = learner_of(Oracle(MF), optimizer=optimizer)
         user, item, head = learner.parameters
         learner = learner._replace(parameters=(user.to(dtype), item.to(dtype), head))
-        cpu.train_steps(learner, draws_on("cpu"), Objective("bpr", l2=0.01), BATCH_SIZE)
+        cpu.bind_steps(learner)(draws_on("cpu"), Objective("bpr", l2=0.01), BATCH_SIZE)
         results.append([learner.parameters, [(s.mean, s.square) for s in learner.states]])
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
@@ -261,7 +261,7 @@ def test_a_cpu_step_gives_the_same_bits_whichever_thread_takes_its_shares(
     for worker in range(division.threads):
         monkeypatch.setattr(cpu.steps, "run_tasks", lambda task, _, alone=worker: task(alone))
         learner = learner_of(Oracle(shape), optimizer="lazy_adam")
-        cpu.train_steps(learner, draws_on("cpu"), Objective("softmax"), BATCH_SIZE)
+        cpu.bind_steps(learner)(draws_on("cpu"), Objective("softmax"), BATCH_SIZE)
         results.append([learner.parameters, learner.loss_sum])
     assert not results[0][0][1].equal(learner_of(Oracle(shape)).parameters[1])
     torch.testing.assert_close(results[:-1], results[1:], rtol=0, atol=0)
@@ -277,7 +277,7 @@ def test_a_user_whose_pairs_span_several_shares_is_updated_once(monkeypatch, by_
     results = []
     for module in (cpu, reference):
         learner = learner_of(Oracle(GMF), optimizer="lazy_adam")
-        module.train_steps(learner, draws, Objective("softmax"), BATCH_SIZE)
+        module.bind_steps(learner)(draws, Objective("softmax"), BATCH_SIZE)
         results.append([learner.parameters, [(s.mean, s.square) for s in learner.states]])
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
     assert draws.positions.equal(given)

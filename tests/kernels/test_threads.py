@@ -41,7 +41,7 @@ def test_training_on_two_threads_gives_the_values_of_one(data, monkeypatch, name
 
     options = OPTIONS | CASES[name]
     two = Recommender(**options).fit(data)
-    expected = {"_fused_steps.take_steps", "sample.task"}
+    expected = {"FusedSteps.work", "sample.task"}
     if name == "dense":  # whose steps are made of the separate operations
         expected = {"run_pass.task", "sample.task"}
     assert divided == (expected - {"sample.task"} if name == "shared" else expected)

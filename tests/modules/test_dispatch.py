@@ -3,12 +3,15 @@
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ncf_fast import nn
+import ncf_fast
+import ncf_fast_kernels
+from ncf_fast import nn, optim
 from ncf_fast.ops import backends
 from ncf_fast_kernels.contract import KernelError
 
@@ -98,3 +101,28 @@ def test_a_loss_and_its_backward_are_one_launch(build, draw, monkeypatch, loss):
     with torch.no_grad():
         module(users, items)
     assert len(launches) == 2
+
+
+@pytest.mark.parametrize("rows", [8, 1000], ids=["summed by id", "by position"])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_warm_step_enters_few_files(rows, sparse):
+    module = nn.NCF(rows, rows, sparse=sparse)
+    criterion, optimizer = nn.BPRLoss(module, l2=0.1), optim.LazyAdam(module.parameters())
+    entered = set()
+
+    def step():
+        optimizer.zero_grad()
+        criterion(IDS, IDS, IDS.flip(0)).backward()
+        optimizer.step()
+
+    for _ in range(3):
+        step()
+    sys.setprofile(lambda frame, *_: entered.add(Path(frame.f_code.co_filename)))
+    try:
+        step()
+    finally:
+        sys.setprofile(None)
+    packages = [Path(package.__file__).parent for package in (ncf_fast, ncf_fast_kernels)]
+    ours = [path for path in entered if any(map(path.is_relative_to, packages))]
+    assert packages[1] / "cpu" / "operations.py" in ours
+    assert len(ours) <= 16, sorted(path.name for path in ours)

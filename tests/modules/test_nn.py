@@ -23,7 +23,7 @@ def all_scores(oracle):
 
 def rank_in_chunks_of(floats, monkeypatch):
     monkeypatch.setattr(ranking, "CHUNK_FLOATS", floats)
-    monkeypatch.setattr(ranking.Door, "chunk_factor", lambda *_: 1)
+    monkeypatch.setattr(ranking.CheckedBackend, "chunk_factor", lambda *_: 1)
 
 
 def randomise_statistics(module, oracle):

@@ -19,7 +19,7 @@ from ncf_fast.training.initial import new_module
 from ncf_fast.training.recipe import sizes_of
 from ncf_fast.training.trainer import Trainer
 from ncf_fast_kernels import counter
-from ncf_fast_kernels.contract import FIRST_UNIT
+from ncf_fast_kernels.contract import FIRST_TAG_UNIT
 from ncf_fast_kernels.cpu.steps import Division
 from ncf_fast_kernels.reference.steps import averaged, drawn_objective
 from oracle import Oracle, assert_matches, moved
@@ -77,7 +77,7 @@ def finished_rows(parts, tags, side, seed):
     ids = len(offsets) - 1
     bag = torch.nn.EmbeddingBag(TAGS, parts.shape[1], mode="mean", include_last_offset=True)
     means = torch.func.functional_call(bag, {"weight": parts[ids:-1]}, (entries, offsets))
-    unit = torch.tensor([FIRST_UNIT + side])
+    unit = torch.tensor([FIRST_TAG_UNIT + side])
     is_kept = counter.keeps(seed, torch.arange(ids), unit, DROPOUT)
     assert 0.2 < is_kept.float().mean() < 0.8
     return parts[:ids] * (is_kept | (offsets.diff() == 0)[:, None]) + means

@@ -11,7 +11,7 @@ import torch
 from ncf_fast import Interactions, Recommender, evaluate, split
 from ncf_fast.data import planted_interactions
 from ncf_fast.fitted.record import fitted_of
-from ncf_fast.ops.backends import Door
+from ncf_fast.ops.backends import CheckedBackend
 from ncf_fast.options import Options
 from ncf_fast.training import selection
 from ncf_fast.training.defaults import LEARNING_RATES, resolve
@@ -197,13 +197,13 @@ def test_a_useless_tower_is_left_out_and_never_ranked_through(halves, capsys, mo
     assert selection.DROPPED in capsys.readouterr().err
     assert [record["kept"] for record in model.history_ if "kept" in record] == [False]
     assert not model.module_.head.output.weight[0, :16].any()
-    shapes, top_k = [], Door.top_k
+    shapes, top_k = [], CheckedBackend.top_k
 
-    def recording(door, ranked, *arguments):
+    def recording(backend, ranked, *arguments):
         shapes.append(ranked.architecture.hidden)
-        return top_k(door, ranked, *arguments)
+        return top_k(backend, ranked, *arguments)
 
-    monkeypatch.setattr(Door, "top_k", recording)
+    monkeypatch.setattr(CheckedBackend, "top_k", recording)
     model.recommend_many()
     assert shapes == [()]
 

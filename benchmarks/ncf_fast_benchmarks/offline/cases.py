@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ncf_fast.ops.backends import Door
+from ncf_fast.ops.backends import CheckedBackend
 from ncf_fast.ops.ranking import top_k
 from ncf_fast_kernels.architecture import Architecture
 from ncf_fast_kernels.contract import (
@@ -93,7 +93,7 @@ def step(
         objective = objective._replace(log_probability=torch.zeros(num_items))
     order = torch.randperm(len(pairs.users), generator=torch.Generator().manual_seed(0))
     draws = Draws(pairs, order[:BATCH_SIZE], negatives, torch.tensor(0), shared)
-    run = partial(Door("triton").train_steps, learner, draws, objective, BATCH_SIZE)
+    run = partial(CheckedBackend("triton").bind_steps(learner), draws, objective, BATCH_SIZE)
     return Work(run, BATCH_SIZE * (1 if shared else negatives))
 
 

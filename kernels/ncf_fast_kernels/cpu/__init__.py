@@ -4,27 +4,24 @@ import torch
 from torch import Tensor
 
 from ..contract import Model
-from .operations import loss, prepare_loss, prepare_updates, sample, score, top_k, update_rows
+from .operations import bind_loss, bind_updates, loss, sample, score, top_k, update_rows
 from .searching import search
-from .steps import pooled_steps, prepare_step, steps_per_call, train_steps
+from .steps import bind_steps, steps_per_call
 
 __all__ = [
+    "bind_loss",
+    "bind_steps",
+    "bind_updates",
     "loss",
-    "pooled_steps",
-    "prepare_loss",
-    "prepare_step",
-    "prepare_updates",
     "sample",
     "score",
     "search",
     "steps_per_call",
     "top_k",
-    "train_steps",
     "update_rows",
 ]
 
 NAME = "numba"
-SUMS_IN_PLACE = False
 CHUNK_FACTOR = 1
 
 

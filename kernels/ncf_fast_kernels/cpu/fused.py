@@ -2,14 +2,10 @@
 
 from typing import NamedTuple
 
-from torch import Tensor
-
-from ..architecture import Architecture
-from ..contract import Table
 from . import gmf, losses, rows, simd, slopes, tower
 from .jit import helper, kernel
 from .losses import SCORES, RawObjective
-from .matrix import Matrix, Rows, clear, copy, rows_of, transpose
+from .matrix import Matrix, clear, copy, transpose
 from .network import exchange, output_in, pack
 from .norms import Extras
 from .rows import Multiples, RawTable, Sink, own_gradients
@@ -43,16 +39,6 @@ class Outputs(NamedTuple):
     statistics: int = 0
     gradients: bool = False
     slopes: Slopes = Slopes()  # if there are any, they stand in for `item_rows`
-
-
-def raw_table(table: Table) -> RawTable:
-    return RawTable(rows_of(table.mlp), rows_of(table.gmf))
-
-
-def packed_table(table: Tensor, shape: Architecture) -> RawTable:
-    address, stride, _, size = rows_of(table)
-    mlp = Rows(address, stride, shape.mlp_dim, size)
-    return RawTable(mlp, Rows(address + size * shape.mlp_dim, stride, shape.factors, size))
 
 
 @helper

@@ -15,12 +15,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..contract import Objective
-from ..traits import look_up, loss_traits, terms_per_user
 from . import simd
 from .elementary import exp, softplus_and_sigmoid
 from .jit import helper, inlined
-from .matrix import address_of, at, load_part, whole_vectors
+from .matrix import at, load_part, whole_vectors
 from .simd import LANES
 from .workspace import Workspace
 
@@ -40,20 +38,6 @@ class RawObjective(NamedTuple):
     temperature: float = 1.0
     scale: float = 1.0
     log_probability: int = 0
-
-
-def raw_objective(objective: Objective, columns: int) -> RawObjective:
-    return RawObjective(
-        kind=look_up("loss", KINDS, objective.kind),
-        terms_per_user=terms_per_user(objective.kind, columns),
-        is_ranking=loss_traits(objective.kind).is_ranking,
-        target=address_of(objective.target),
-        weight=address_of(objective.weight),
-        l2=float(objective.l2),
-        temperature=float(objective.temperature),
-        scale=float(objective.scale),
-        log_probability=address_of(objective.log_probability),
-    )
 
 
 @helper

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -12,6 +13,7 @@ from .. import contract
 from ..architecture import Architecture
 from ..contract import (
     Batch,
+    BoundLoss,
     Differentiated,
     Gradients,
     Halves,
@@ -22,14 +24,16 @@ from ..contract import (
     RowState,
     Rule,
     Seen,
+    Table,
     TableGradient,
     Trained,
 )
 from ..tasks import run_tasks, share, tasks_for, threads_for
-from . import fused, ranking, sampling, simd, slots, updates
-from .fused import Inputs, Outputs, raw_table
+from ..traits import look_up, loss_traits, terms_per_user
+from . import fused, losses, ranking, sampling, simd, slots, updates
+from .fused import Inputs, Outputs
 from .jit import call, kernel
-from .losses import SCORES, RawObjective, raw_objective
+from .losses import SCORES, RawObjective
 from .matrix import Matrix, Rows, address_of, matrix_of, padded, rows_of, scalar_of
 from .rows import RawTable, Sink
 from .slots import copy_ids
@@ -41,6 +45,9 @@ ROW_FLOAT_FLOPS, DRAW_FLOPS = 40, 1000
 TASK_FLOPS = 1e10  # about 0.2 s, the longest that Ctrl-C should wait
 TASK_USERS = 1024  # whose heaps and halves fit in L2
 TASK_SEEN_BITS = 1 << 27
+# Of table rows to the batch's indices. A dense gradient has to be zeroed whoever fills it, but a
+# large one should not be held from the forward pass until the backward.
+MOST_ROWS_PER_INDEX = {"dense": 16, "sparse": 2}
 CPU = torch.device("cpu")  # whatever torch's default device is
 
 
@@ -61,6 +68,35 @@ def check_indices(indices: Tensor, rows: int, name: str) -> None:
     # Not in torch, which would wake its own threads, and they then spin beside ours.
     if not slots.are_below(indices.data_ptr(), indices.numel(), rows):
         contract.check_indices(indices, rows, name)
+
+
+def raw_table(table: Table) -> RawTable:
+    return RawTable(rows_of(table.mlp), rows_of(table.gmf))
+
+
+def raw_objective(objective: Objective, columns: int) -> RawObjective:
+    return RawObjective(
+        kind=look_up("loss", losses.KINDS, objective.kind),
+        terms_per_user=terms_per_user(objective.kind, columns),
+        is_ranking=loss_traits(objective.kind).is_ranking,
+        target=address_of(objective.target),
+        weight=address_of(objective.weight),
+        l2=float(objective.l2),
+        temperature=float(objective.temperature),
+        scale=float(objective.scale),
+        log_probability=address_of(objective.log_probability),
+    )
+
+
+def raw_rule(rule: Rule) -> RawRule:
+    return RawRule(
+        kind=look_up("update rule", updates.KINDS, rule.kind),
+        lr=scalar_of(rule.lr).value,
+        beta1=float(rule.betas[0]),
+        beta2=float(rule.betas[1]),
+        eps=float(rule.eps),
+        weight_decay=float(rule.weight_decay),
+    )
 
 
 def raw_inputs(user_table: RawTable, item_table: RawTable, head: Tensor, batch: Batch) -> Inputs:
@@ -92,16 +128,16 @@ def run_pass(
 ) -> float:
     """The loss of the fused pass, divided among as many threads as there are `outputs`."""
     threads = len(outputs)
-    losses = [0.0] * threads
+    sums = [0.0] * threads
 
     def task(thread: int) -> None:
         ws = workspace_for(shape, inputs.columns, inputs.shared_count, users)
         rows = share(users, thread, threads)
         arguments = ws, inputs, objective, outputs[thread], rows.start, rows.stop
-        losses[thread] = call(fused.run, shape.batch_norm, *arguments)
+        sums[thread] = call(fused.run, shape.batch_norm, *arguments)
 
     run_tasks(task, threads)
-    return sum(losses)
+    return sum(sums)
 
 
 def empty(*shape: int) -> Tensor:
@@ -118,9 +154,8 @@ def new_statistics(shape: Architecture, *steps: int) -> Tensor | None:
 
 
 def add_into_first(tensors: list[Tensor]) -> None:
-    total = tensors[0].numpy()
     for other in tensors[1:]:
-        total += other.numpy()
+        tensors[0].numpy()[:] += other.numpy()
 
 
 def score(model: Model, batch: Batch) -> Result:
@@ -134,43 +169,135 @@ def score(model: Model, batch: Batch) -> Result:
     return Result(scores, statistics)
 
 
+class Sinks(NamedTuple):
+    """Where one thread writes the rows' gradients."""
+
+    users: Sink
+    items: Sink
+    shared: Sink
+
+
+def _gradient_pass(
+    shape: Architecture, inputs: Inputs, objective: Objective, users: int, sinks: list[Sinks]
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The loss, its statistics and the head's gradient, on a thread for each of `sinks`."""
+    statistics = new_statistics(shape)
+    heads = [empty(shape.head_size) for _ in sinks]
+    outputs = [
+        Outputs(0, *of_thread, head.data_ptr(), address_of(statistics), gradients=True)
+        for of_thread, head in zip(sinks, heads, strict=True)
+    ]
+    value = run_pass(shape, inputs, raw_objective(objective, inputs.columns), users, outputs)
+    add_into_first(heads)
+    return holding(value), statistics, heads[0]
+
+
+def _by_position(
+    shape: Architecture, inputs: Inputs, objective: Objective, users: int, threads: int
+) -> Result:
+    """With a gradient row for each index in the batch."""
+    pairs, shared = users * inputs.columns, inputs.shared_count
+    user_rows, item_rows = empty(users, shape.width), empty(pairs + shared, shape.width)
+    # All users add to the shared negatives' rows, so each thread has its own.
+    copies = [item_rows[pairs:] if shared else item_rows]
+    copies += [empty(shared, shape.width) for _ in range(threads - 1)]
+    of_users, of_items = Sink(matrix_of(user_rows)), Sink(matrix_of(item_rows))
+    sinks = [Sinks(of_users, of_items, Sink(matrix_of(rows))) for rows in copies]
+    value, statistics, head = _gradient_pass(shape, inputs, objective, users, sinks)
+    if shared:
+        add_into_first(copies)
+    return Result(value, statistics, Gradients(user_rows, item_rows, head))
+
+
 def loss(model: Model, batch: Batch, objective: Objective, gradients: bool) -> Result:
     check_batch(batch, model.user.rows, model.item.rows)
     shape, users = model.architecture, batch.users.shape[0]
     inputs = inputs_of(model, batch)
-    raw = raw_objective(objective, inputs.columns)
     threads = threads_for_pass(shape, inputs, users)
-    statistics = new_statistics(shape)
-    if not gradients:
-        outputs = [Outputs(statistics=address_of(statistics))] * threads
-        return Result(holding(run_pass(shape, inputs, raw, users, outputs)), statistics)
+    if gradients:
+        return _by_position(shape, inputs, objective, users, threads)
+    raw, statistics = raw_objective(objective, inputs.columns), new_statistics(shape)
+    outputs = [Outputs(statistics=address_of(statistics))] * threads
+    return Result(holding(run_pass(shape, inputs, raw, users, outputs)), statistics)
 
-    pairs = batch.items.numel()
-    user_rows = empty(users, shape.width)
-    item_rows = empty(pairs + inputs.shared_count, shape.width)
-    # All users add to the shared negatives' rows and to the head, so each thread has its own.
-    shared_rows = [item_rows[pairs:] if inputs.shared_count else item_rows]
-    heads = [empty(shape.head_size)]
-    for _ in range(threads - 1):
-        shared_rows.append(empty(inputs.shared_count, shape.width))
-        heads.append(empty(shape.head_size))
-    outputs = [
-        Outputs(
-            user_rows=Sink(matrix_of(user_rows)),
-            item_rows=Sink(matrix_of(item_rows)),
-            shared_rows=Sink(matrix_of(shared_rows[thread])),
-            head=heads[thread].data_ptr(),
-            statistics=address_of(statistics),
-            gradients=True,
-        )
-        for thread in range(threads)
-    ]
-    value = run_pass(shape, inputs, raw, users, outputs)
-    if threads > 1:
-        add_into_first(heads)
-        if inputs.shared_count:
-            add_into_first(shared_rows)
-    return Result(holding(value), statistics, Gradients(user_rows, item_rows, heads[0]))
+
+@kernel
+def _assign(ids: int, count: int, table: int, places: int, distinct_ids: int) -> int:
+    return slots.assign(ids, count, table, places, distinct_ids)
+
+
+class Summing(NamedTuple):
+    """Memory for a table's gradient, and how each thread writes to it."""
+
+    gradient: TableGradient
+    sinks: list[Sink]
+    slots: Tensor  # of each id; kept alive for the sinks
+
+
+def _densely(ids: Tensor, rows: int, width: int) -> Summing:
+    gradient, places = empty(rows, width).zero_(), ids.int().mul_(2).add_(1)
+    sink = Sink(matrix_of(gradient), places.data_ptr())
+    return Summing(TableGradient(None, gradient), [sink], places)
+
+
+def _sparsely(ids: Tensor, starts: list[int], width: int) -> Summing:
+    """From each of `starts`, a share of the [1, n] ids gets its own rows. It reuses `ids`."""
+    count, address = ids.shape[1], ids.data_ptr()
+    places, table = torch.empty_like(ids, dtype=torch.int32), empty(slots.table_size(count))
+    first_rows, distinct = [], 0
+    for start, stop in pairwise([*starts, count]):
+        first_rows.append(distinct)
+        outputs = places.data_ptr() + 4 * start, address + 8 * distinct
+        distinct += _assign(address + 8 * start, stop - start, table.data_ptr(), *outputs)
+    rows = empty(distinct, width)
+    firsts = [rows.data_ptr() + 4 * width * first for first in first_rows]
+    sinks = [Sink(Matrix(first, 4 * width), places.data_ptr()) for first in firsts]
+    return Summing(TableGradient(ids.resize_(1, distinct), rows), sinks, places)
+
+
+def _copied(ids: int, count: int, shared: int = 0, extra: int = 0) -> Tensor:
+    """The indices of `count` ids, and then of `extra` shared ones."""
+    indices = torch.empty((1, count + extra), dtype=torch.int64, device=CPU)
+    copy_ids(indices.data_ptr(), ids, count)
+    if extra:
+        copy_ids(indices.data_ptr() + 8 * count, shared, extra)
+    return indices
+
+
+def bind_loss(model: Model, dense: bool) -> BoundLoss:
+    """On small tables, gradients are summed by id as they are made."""
+    shape, tables = model.architecture, (raw_table(model.user), raw_table(model.item))
+    rows = model.user.rows, model.item.rows
+    fewest_to_sum = sum(rows) / MOST_ROWS_PER_INDEX["dense" if dense else "sparse"]
+    if sum(rows) > slots.MOST_PLACES:
+        fewest_to_sum = math.inf
+
+    def differentiate(head: Tensor, batch: Batch, objective: Objective) -> Differentiated:
+        check_batch(batch, *rows)
+        inputs, users = raw_inputs(*tables, head, batch), batch.users.shape[0]
+        threads, pairs = threads_for_pass(shape, inputs, users), users * inputs.columns
+        user_ids = _copied(inputs.users, users)
+        item_ids = _copied(inputs.items, pairs, inputs.shared, inputs.shared_count)
+        if users + pairs < fewest_to_sum or (threads > 1 and (dense or inputs.shared_count)):
+            value, statistics, gradients = _by_position(shape, inputs, objective, users, threads)
+            user_rows, item_rows, of_head = cast(Gradients, gradients)
+            user, item = TableGradient(user_ids, user_rows), TableGradient(item_ids, item_rows)
+            return Differentiated(value, statistics, user, item, of_head)
+        if dense:
+            of_users = _densely(user_ids, rows[0], shape.width)
+            of_items = _densely(item_ids, rows[1], shape.width)
+        else:
+            starts = [share(users, thread, threads).start for thread in range(threads)]
+            of_users = _sparsely(user_ids, starts, shape.width)
+            of_items = _sparsely(item_ids, [inputs.columns * each for each in starts], shape.width)
+        sinks = [
+            Sinks(user_sink, item_sink, Sink(item_sink.rows, item_sink.slots + 4 * pairs))
+            for user_sink, item_sink in zip(of_users.sinks, of_items.sinks, strict=True)
+        ]
+        value, statistics, of_head = _gradient_pass(shape, inputs, objective, users, sinks)
+        return Differentiated(value, statistics, of_users.gradient, of_items.gradient, of_head)
+
+    return differentiate
 
 
 def _raw_pairs(pairs: Pairs) -> sampling.RawPairs:
@@ -252,125 +379,6 @@ def top_k(
     return scores, positions
 
 
-# Of table rows to the batch's indices. A dense gradient has to be zeroed whoever fills it, but a
-# large one should not be held from the forward pass until the backward.
-MOST_ROWS_PER_INDEX = {"dense": 16, "sparse": 2}
-
-
-@kernel
-def _assign(ids: int, count: int, table: int, places: int, distinct_ids: int) -> int:
-    return slots.assign(ids, count, table, places, distinct_ids)
-
-
-def _new_indices(count: int) -> Tensor:
-    return torch.empty((1, count), dtype=torch.int64, device=CPU)
-
-
-class Summing(NamedTuple):
-    """Memory for a table's gradient, and how each thread writes to it."""
-
-    gradient: TableGradient
-    sinks: list[Sink]
-    slots: Tensor  # of each id; kept alive for the sinks
-
-
-def _densely(ids: Tensor, rows: int, width: int) -> Summing:
-    gradient, places = empty(rows, width).zero_(), ids.int().mul_(2).add_(1)
-    sink = Sink(matrix_of(gradient), places.data_ptr())
-    return Summing(TableGradient(None, gradient), [sink], places)
-
-
-def _sparsely(ids: Tensor, shares: list[slice], width: int) -> Summing:
-    """Each share of the ids is summed into rows of its own."""
-    count = ids.shape[0]
-    indices = _new_indices(count)
-    places = torch.empty_like(ids, dtype=torch.int32)
-    table = empty(slots.table_size(count))
-    first_rows, distinct = [], 0
-    for part in shares:
-        first_rows.append(distinct)
-        distinct += _assign(
-            ids.data_ptr() + 8 * part.start,
-            part.stop - part.start,
-            table.data_ptr(),
-            places.data_ptr() + 4 * part.start,
-            indices.data_ptr() + 8 * distinct,
-        )
-    rows = empty(distinct, width)
-    starts = [rows.data_ptr() + 4 * width * first for first in first_rows]
-    sinks = [Sink(Matrix(start, 4 * width), places.data_ptr()) for start in starts]
-    return Summing(TableGradient(indices.resize_(1, distinct), rows), sinks, places)
-
-
-def _listed(width: int, ids: int, count: int, shared: int = 0, extra: int = 0) -> TableGradient:
-    """Memory for a row for each of `count` ids, and then of `extra` shared ones."""
-    indices = _new_indices(count + extra)
-    copy_ids(indices.data_ptr(), ids, count)
-    if extra:
-        copy_ids(indices.data_ptr() + 8 * count, shared, extra)
-    return TableGradient(indices, empty(count + extra, width))
-
-
-class TablesLoss:
-    """The addresses of a model's tables, and the size of batch from which summing pays."""
-
-    def __init__(self, model: Model, dense: bool) -> None:
-        self.shape = model.architecture
-        self.tables = raw_table(model.user), raw_table(model.item)
-        self.rows = model.user.rows, model.item.rows
-        self.dense = dense
-        self.fewest_to_sum = sum(self.rows) / MOST_ROWS_PER_INDEX["dense" if dense else "sparse"]
-        if sum(self.rows) > slots.MOST_PLACES:
-            self.fewest_to_sum = math.inf
-
-    def __call__(self, head: Tensor, batch: Batch, objective: Objective) -> Differentiated | None:
-        shape, width, (users, columns) = self.shape, self.shape.width, batch.items.shape
-        inputs, pairs = raw_inputs(*self.tables, head, batch), users * columns
-        threads = threads_for_pass(shape, inputs, users)
-        is_summed = users + pairs >= self.fewest_to_sum
-        if threads > 1 and (self.dense or inputs.shared_count or not is_summed):
-            return None
-        check_batch(batch, *self.rows)
-        if is_summed:
-            of_users, of_items = self._summing(batch, threads)
-            user, item = of_users.gradient, of_items.gradient
-            sinks = [
-                (user_rows, item_rows, Sink(item_rows.rows, item_rows.slots + 4 * pairs))
-                for user_rows, item_rows in zip(of_users.sinks, of_items.sinks, strict=True)
-            ]
-        else:
-            user = _listed(width, inputs.users, users)
-            item = _listed(width, inputs.items, pairs, inputs.shared, inputs.shared_count)
-            item_rows = Sink(matrix_of(item.rows))
-            shared_rows = Sink(Matrix(item_rows.rows.address + 4 * width * pairs, 4 * width))
-            sinks = [(Sink(matrix_of(user.rows)), item_rows, shared_rows)]
-        statistics = new_statistics(shape)
-        heads, outputs = [], []
-        for of_thread in sinks:
-            heads.append(empty(shape.head_size))
-            addresses = heads[-1].data_ptr(), address_of(statistics)
-            outputs.append(Outputs(0, *of_thread, *addresses, gradients=True))
-        value = run_pass(shape, inputs, raw_objective(objective, columns), users, outputs)
-        if threads > 1:
-            add_into_first(heads)
-        return Differentiated(holding(value), statistics, user, item, heads[0])
-
-    def _summing(self, batch: Batch, threads: int) -> tuple[Summing, Summing]:
-        """For the users and for the items."""
-        width, (users, columns), item_ids = self.shape.width, batch.items.shape, batch.item_ids
-        if self.dense:
-            return _densely(batch.users, self.rows[0], width), _densely(
-                item_ids, self.rows[1], width
-            )
-        of_users = [share(users, thread, threads) for thread in range(threads)]
-        of_items = [slice(part.start * columns, part.stop * columns) for part in of_users]
-        of_items[-1] = slice(of_items[-1].start, len(item_ids))  # with any shared negatives
-        return _sparsely(batch.users, of_users, width), _sparsely(item_ids, of_items, width)
-
-
-prepare_loss = TablesLoss
-
-
 def _with_rows(table: Tensor) -> Tensor:
     """A vector counts as rows of one element."""
     return table if table.ndim == 2 else table[:, None]
@@ -419,7 +427,7 @@ def _update_all(
 
 
 class RowUpdates:
-    """`preparing.PreparedUpdates`."""
+    """Optimizer steps from given gradients, on any number of tables in one call."""
 
     def __init__(self, trained: Sequence[Trained]) -> None:
         self.shapes = [_with_rows(each.table).shape for each in trained]
@@ -441,7 +449,7 @@ class RowUpdates:
             fields += ids.data_ptr(), count, values.data_ptr()
             memory_size = max(memory_size, padded(width) + slots.scratch_size(count, width))
             chosen_floats += count * width
-        arguments = self.tables, np.array(fields, np.int64), updates.raw_rule(rule)
+        arguments = self.tables, np.array(fields, np.int64), raw_rule(rule)
         threads = threads_for(ROW_FLOAT_FLOPS * chosen_floats)
 
         def task(thread: int) -> None:
@@ -467,4 +475,4 @@ def update_rows(
     of_table.run([TableGradient(indices, gradients)], rule, steps_ahead=0)
 
 
-prepare_updates = RowUpdates
+bind_updates = RowUpdates

@@ -15,7 +15,6 @@ from ..screen import LARGEST, LARGEST_CODE, SMALLEST, TILE, Request
 from ..tasks import run_tasks, share, threads_for
 from . import simd
 from .elementary import relu
-from .fused import raw_table
 from .jit import call, helper, inlined, kernel
 from .matrix import (
     Arena,
@@ -42,6 +41,7 @@ from .network import (
     projection,
     transposed_weight,
 )
+from .operations import raw_table
 from .ranking import EMPTY, key_of, replace_worst, row_of, score_of
 from .rows import RawTable
 from .simd import BLOCK_ROWS, LANES, single

@@ -13,21 +13,16 @@ from .fused import Inputs, Outputs
 from .jit import helper, inlined, kernel
 from .last_uses import Uses
 from .losses import RawObjective
-from .matrix import Matrix, Rows, at
+from .matrix import Matrix, Rows, at, start_of
 from .rows import Sink
 from .simd import int64
 from .slopes import Groups, Slopes
-from .slots import copy_ids
+from .slots import Summed, copy_ids
+from .tags import Share, StepTags, finish_rows, spread_and_update
 from .updates import RawRule, Target
 from .workspace import Workspace
 
-
-class Summed(NamedTuple):
-    """A step's gradients for one table. Each share fills the start of its own range of rows."""
-
-    ids: int
-    rows: Matrix
-    slots: int
+FINISH_ROWS, DIFFERENTIATE, UPDATE = range(3)  # a step's phases; the first is only for tags
 
 
 class Buffers(NamedTuple):
@@ -260,33 +255,77 @@ def _update_from_slopes(
     slopes.update_items(ws, buffers.slopes, buffers.groups, of_step, share, steps.shares)
 
 
+@helper
+def _share_of(steps: Steps, number: int, share: int) -> Share:
+    step = step_at(steps, number)
+    return Share(step, steps.inputs.seed + step, share, steps.threads)
+
+
+@helper
+def _finish_rows(steps: Steps, tags: StepTags, targets: Targets, number: int, part: int) -> None:
+    inputs, first = steps.inputs, number * steps.batch_size
+    positives = min(steps.batch_size, steps.positives - first)
+    lists = (
+        (0, inputs.users + 8 * first, positives),
+        (1, inputs.items + 8 * first * inputs.columns, positives * inputs.columns),
+        (1, inputs.shared + number * steps.shared_stride, inputs.shared_count),
+    )
+    staging, share = at(steps.buffers.staging, part, 0), _share_of(steps, number, part)
+    for side, ids, count in lists:
+        if tags.sides[side].offsets:
+            finish_rows(tags.sides[side], targets[side].table, staging, ids, count, share)
+
+
+@helper
+def _update_tagged(
+    steps: Steps, tags: StepTags, targets: Targets, number: int, part: int, counts: tuple[int, int]
+) -> tuple[int, int]:
+    """Update the tables that have tags. Return the counts of the rows that are left to update."""
+    staging, share = at(steps.buffers.staging, part, 0), _share_of(steps, number, part)
+    for side, summed in enumerate((steps.buffers.users, steps.buffers.items)):
+        if tags.sides[side].offsets:
+            target, sums = _staged(targets[side], staging), tags.sums[part]
+            spread_and_update(
+                tags.sides[side], target, steps.rule, summed, counts[side], sums, share
+            )
+    return (0 if tags.sides[0].offsets else counts[0]), (0 if tags.sides[1].offsets else counts[1])
+
+
 @kernel
 def take_steps(
     ws: Workspace,
     steps: Steps,
+    tags: StepTags | None,  # Numba drops the branches that None rules out
     targets: Targets,
-    board: np.ndarray,
+    counter_lines: np.ndarray,
     losses: np.ndarray,
     worker: int,
 ) -> None:
-    """Help with every step, in `turns`. Each share adds its loss x positives to `losses`."""
-    counters = int(board.ctypes.data)
-    users = items = 0
-    for phase in range(2 * -(-steps.positives // steps.batch_size)):
-        number = phase // 2
-        if steps.shares > 1:
-            users, items = listed_rows(steps, number)
-        for _ in range(steps.shares):
-            share = threads.claim(counters, worker, steps.threads, phase, steps.shares)
-            if share < 0:
-                break
-            if phase % 2 == 0:
-                loss, users, items = differentiate(ws, steps, targets, number, share, worker)
-                losses[share] += loss
-            else:
-                if share < steps.threads:
-                    update(steps, targets, number, share, worker, users, items)
-                if steps.buffers.slopes.d_scores:
-                    _update_from_slopes(ws, steps, targets.item, number, share, worker)
-            threads.report_done(counters)
-        threads.wait_for(counters, (phase + 1) * steps.shares)
+    """A worker's loop, with work stealing. Each share adds its loss x positives to `losses`."""
+    counters = start_of(counter_lines)
+    first_phase = DIFFERENTIATE if tags is None else FINISH_ROWS
+    users = items = done = 0
+    for number in range(-(-steps.positives // steps.batch_size)):
+        for phase in range(first_phase, UPDATE + 1):
+            if steps.shares > 1:
+                users, items = listed_rows(steps, number)
+            for _ in range(steps.shares):
+                share = threads.claim(counters, worker, steps.threads, done, steps.shares)
+                if share < 0:
+                    break
+                if phase == DIFFERENTIATE:
+                    loss, users, items = differentiate(ws, steps, targets, number, share, worker)
+                    losses[share] += loss
+                elif phase == UPDATE:
+                    left = users, items
+                    if tags is not None:
+                        left = _update_tagged(steps, tags, targets, number, share, left)
+                    if share < steps.threads:
+                        update(steps, targets, number, share, worker, left[0], left[1])
+                    if steps.buffers.slopes.d_scores:
+                        _update_from_slopes(ws, steps, targets.item, number, share, worker)
+                elif tags is not None:
+                    _finish_rows(steps, tags, targets, number, share)
+                threads.report_done(counters)
+            done += 1
+            threads.wait_for(counters, done * steps.shares)

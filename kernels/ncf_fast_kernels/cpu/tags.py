@@ -1,10 +1,10 @@
-"""Pooling an id's row with its tags' rows, and the transpose of that, for `pooled`."""
+"""An id's finished row from its own and its tags' rows, and the transpose of that."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from ..contract import FIRST_UNIT, Bags
+from ..contract import FIRST_TAG_UNIT, Learner, TableTags
 from ..counter import GOLDEN, drop_threshold
 from . import simd, slots, updates
 from .elementary import random_bits, row_key
@@ -20,18 +20,19 @@ from .matrix import (
     whole_vectors,
 )
 from .simd import LANES, int64, single
-from .step_kernels import Summed
+from .slots import Summed
 from .updates import RawRule, Target
 
+GROUP_FLOATS = 1 << 15  # of summed gradients, which are used while they are still in the cache
 AHEAD = 4  # ids whose own rows are on their way
 
 
-class RawBags(NamedTuple):
-    """`Bags`, by address. A table without any has no offsets."""
+class RawTags(NamedTuple):
+    """`TableTags`, by address. A table without any has no offsets."""
 
     finished: Rows = Rows(0, 0, 0, 4)
     offsets: int = 0
-    tags: int = 0
+    rows: int = 0
     unit: int = 0
     threshold: int = 0
 
@@ -45,19 +46,32 @@ class Share(NamedTuple):
     threads: int
 
 
-def raw_bags(side: int, bags: Bags | None) -> RawBags:
-    if bags is None:
-        return RawBags()
-    offsets, tags = bags.offsets.data_ptr(), bags.tags.data_ptr()
-    unit, threshold = FIRST_UNIT + side, drop_threshold(bags.dropout)
-    return RawBags(rows_of(bags.finished), offsets, tags, unit, threshold)
+class StepTags(NamedTuple):
+    sides: tuple[RawTags, RawTags]  # the users' and the items'
+    sums: np.ndarray  # [workers, rows, width]: scratch for summed gradients
+
+
+def _raw_tags(side: int, tags: TableTags | None) -> RawTags:
+    if tags is None:
+        return RawTags()
+    addresses = tags.offsets.data_ptr(), tags.rows.data_ptr()
+    unit, threshold = FIRST_TAG_UNIT + side, drop_threshold(tags.dropout)
+    return RawTags(rows_of(tags.finished), *addresses, unit, threshold)
+
+
+def step_tags(learner: Learner, workers: int) -> StepTags | None:
+    if not any(learner.tags):
+        return None
+    width, (user, item) = learner.architecture.width, learner.tags
+    sums = np.empty((workers, max(1, GROUP_FLOATS // width), width), np.float32)
+    return StepTags((_raw_tags(0, user), _raw_tags(1, item)), sums)
 
 
 @inlined
-def _bag(bags: RawBags, index: int, seed: int) -> tuple[int, int, bool]:
+def _tags_of(tags: RawTags, index: int, seed: int) -> tuple[int, int, bool]:
     """Where the id's tags start and stop, and whether its own row counts in this step."""
-    start, stop = simd.int64s(bags.offsets)[index], simd.int64s(bags.offsets)[index + 1]
-    is_kept = random_bits(row_key(seed, index), bags.unit) >> 8 >= bags.threshold
+    start, stop = simd.int64s(tags.offsets)[index], simd.int64s(tags.offsets)[index + 1]
+    is_kept = random_bits(row_key(seed, index), tags.unit) >> 8 >= tags.threshold
     return start, stop, is_kept or start == stop
 
 
@@ -68,11 +82,11 @@ def _is_mine(row: int, share: Share) -> bool:
 
 
 @inlined
-def _entry(bags: RawBags, index: int, entry: int, start: int, stop: int) -> tuple[int, float]:
+def _entry(tags: RawTags, index: int, entry: int, start: int, stop: int) -> tuple[int, float]:
     """A row and its weight. The entry before `start` stands for the id's own row."""
     if entry < start:
         return index, single(1)
-    return int64(simd.int32s(bags.tags)[entry]), single(1 / (stop - start))
+    return int64(simd.int32s(tags.rows)[entry]), single(1 / (stop - start))
 
 
 @inlined
@@ -107,7 +121,9 @@ def _numbered(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 @helper
-def pool(bags: RawBags, table: Rows, staging: int, ids: int, count: int, share: Share) -> None:
+def finish_rows(
+    tags: RawTags, table: Rows, staging: int, ids: int, count: int, share: Share
+) -> None:
     """Write this share of the finished rows of these ids."""
     listed = np.empty(count, np.int64)
     used = int64(0)
@@ -115,16 +131,16 @@ def pool(bags: RawBags, table: Rows, staging: int, ids: int, count: int, share: 
         listed[used] = simd.int64s(ids)[place]
         used += 1 if _is_mine(simd.int64s(ids)[place], share) else 0
     mine = _numbered(listed[:used])[0]
-    finished = bags.finished
+    finished = tags.finished
     is_bf16 = finished.element_size == 2
     for place, index in enumerate(mine):
         if place + AHEAD < len(mine):
             prefetch_row(table, mine[place + AHEAD])
-        start, stop, is_kept = _bag(bags, index, share.seed)
+        start, stop, is_kept = _tags_of(tags, index, share.seed)
         out = staging if is_bf16 else finished.address + index * finished.stride
         first = start - 1 if is_kept else start
         for entry in range(first, stop):
-            row, weight = _entry(bags, index, entry, start, stop)
+            row, weight = _entry(tags, index, entry, start, stop)
             _add_row(out, table, row, weight, entry > first)
         if is_bf16:
             updates.round_to_bf16(Target(finished, 0, 0, False, 0), index, out, share.step)
@@ -132,14 +148,14 @@ def pool(bags: RawBags, table: Rows, staging: int, ids: int, count: int, share: 
 
 @helper
 def _entries(
-    bags: RawBags, ids: int, count: int, share: Share
+    tags: RawTags, ids: int, count: int, share: Share
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For this share of the rows behind each id: the row, the id's place, and the weight."""
     most = 0
     for place in range(count):
         index = simd.int64s(ids)[place]
         if index >= 0:  # a negative id marks an unused place
-            most += 1 + simd.int64s(bags.offsets)[index + 1] - simd.int64s(bags.offsets)[index]
+            most += 1 + simd.int64s(tags.offsets)[index + 1] - simd.int64s(tags.offsets)[index]
     rows, places = np.empty(most, np.int64), np.empty(most, np.int64)
     weights = np.empty(most, np.float32)
     used = int64(0)
@@ -147,9 +163,9 @@ def _entries(
         index = simd.int64s(ids)[place]
         if index < 0:
             continue
-        start, stop, is_kept = _bag(bags, index, share.seed)
+        start, stop, is_kept = _tags_of(tags, index, share.seed)
         for entry in range(start - 1 if is_kept else start, stop):
-            row, weight = _entry(bags, index, entry, start, stop)
+            row, weight = _entry(tags, index, entry, start, stop)
             rows[used], places[used], weights[used] = row, place, weight
             used += 1 if _is_mine(row, share) else 0
     return rows[:used], places, weights
@@ -157,7 +173,7 @@ def _entries(
 
 @helper
 def spread_and_update(
-    bags: RawBags,
+    tags: RawTags,
     target: Target,
     rule: RawRule,
     summed: Summed,
@@ -167,7 +183,7 @@ def spread_and_update(
 ) -> None:
     """Update this share of the rows behind `summed`, as many at a time as `sums` holds."""
     flags = simd.flush_denormals(simd.FLUSH)
-    rows, places, weights = _entries(bags, summed.ids, count, share)
+    rows, places, weights = _entries(tags, summed.ids, count, share)
     rows, row_slots = _numbered(rows)
     last = np.full(len(rows), -1, np.int32)  # with `earlier`, a chain of each row's entries
     earlier = np.empty(len(row_slots), np.int32)

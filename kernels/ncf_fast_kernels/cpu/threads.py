@@ -1,4 +1,4 @@
-"""How threads take turns inside one call, without Python.
+"""Work stealing inside one call, without Python.
 
 Work is a sequence of phases, each cut into the same number of shares for each thread. A thread
 takes its own shares and then any that nobody has taken. So a fast core relieves a slow one, and one
@@ -22,7 +22,7 @@ _I64 = ir.IntType(64)
 _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
 
 
-def new_board(threads: int) -> np.ndarray:
+def new_counters(threads: int) -> np.ndarray:
     """A cache line that counts finished shares, and one for each thread that counts taken ones."""
     return np.zeros((1 + threads, CACHE_LINE // 8), np.int64)
 
@@ -64,12 +64,12 @@ def _give_way(typing_context: Any) -> Any:
 
 
 @helper
-def claim(board: int, worker: int, threads: int, phase: int, shares: int) -> int:
+def claim(counters: int, worker: int, threads: int, phase: int, shares: int) -> int:
     """Take one of a phase's `shares`, or return -1. A worker's own start at its number."""
     each = shares // threads
     for turn in range(threads):
         owner = (worker + turn) % threads
-        counter = board + CACHE_LINE * (1 + owner)
+        counter = counters + CACHE_LINE * (1 + owner)
         for taken in range(_read(counter), (phase + 1) * each):  # type: ignore[call-arg]
             if _advance(counter, taken):
                 return (taken - phase * each) * threads + owner
@@ -77,13 +77,13 @@ def claim(board: int, worker: int, threads: int, phase: int, shares: int) -> int
 
 
 @helper
-def report_done(board: int) -> None:
-    while not _advance(board, _read(board)):  # type: ignore[call-arg]
+def report_done(counters: int) -> None:
+    while not _advance(counters, _read(counters)):  # type: ignore[call-arg]
         pass
 
 
 @helper
-def wait_for(board: int, shares: int) -> None:
+def wait_for(counters: int, shares: int) -> None:
     """Until this many shares are done, counted over all phases."""
-    while _read(board) < shares:  # type: ignore[call-arg]
+    while _read(counters) < shares:  # type: ignore[call-arg]
         _give_way()

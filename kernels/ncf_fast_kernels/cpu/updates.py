@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..contract import RowState, Rule
-from ..traits import look_up
+from ..contract import RowState
 from . import simd
 from .elementary import random_bits, row_key, sqrt
 from .jit import helper, inlined
@@ -21,7 +20,6 @@ from .matrix import (
     prefetch_row,
     read_row,
     rows_of,
-    scalar_of,
     store_part,
     whole_vectors,
 )
@@ -52,17 +50,6 @@ class Target(NamedTuple):
     square: int
     elementwise: bool
     staging: int  # a padded fp32 row of scratch, through which a bf16 row is written
-
-
-def raw_rule(rule: Rule) -> RawRule:
-    return RawRule(
-        kind=look_up("update rule", KINDS, rule.kind),
-        lr=scalar_of(rule.lr).value,
-        beta1=float(rule.betas[0]),
-        beta2=float(rule.betas[1]),
-        eps=float(rule.eps),
-        weight_decay=float(rule.weight_decay),
-    )
 
 
 def target_of(table: Tensor, state: RowState, staging: int) -> Target:

@@ -65,11 +65,11 @@ def tile_pairs(architecture: Architecture, shared: int) -> int:
 
 
 def new_workspace(
-    architecture: Architecture, columns: int, shared: int, fewest_users: int
+    architecture: Architecture, columns: int, shared: int, fewest: int
 ) -> tuple[Workspace, Arena]:
     arena = Arena()
     net = describe(architecture, arena)
-    users = max(fewest_users, tile_pairs(architecture, shared) // max(columns, 1))
+    users = max(fewest, tile_pairs(architecture, shared) // max(columns, 1))
     if columns <= 32:
         users = round_up(users, BLOCK_ROWS)
     pairs = round_up(users * columns, BLOCK_ROWS)
@@ -127,10 +127,13 @@ def per_thread(build: Callable[..., tuple[T, Arena]]) -> Callable[..., T]:
 _built = per_thread(new_workspace)
 
 
+def fewest_users(architecture: Architecture, users: int) -> int:
+    """In a tile. Under BatchNorm, all of a batch's users must be in one."""
+    return max(1, round_up(users, 64)) if architecture.batch_norm else 1
+
+
 def workspace_for(architecture: Architecture, columns: int, shared: int, users: int) -> Workspace:
-    """For a batch of this many users, who under BatchNorm must all be in one tile."""
-    fewest_users = round_up(users, 64) if architecture.batch_norm else 0
-    return _built(architecture, columns, shared, max(fewest_users, 1))
+    return _built(architecture, columns, shared, fewest_users(architecture, users))
 
 
 @inlined

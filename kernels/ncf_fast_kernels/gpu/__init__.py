@@ -1,12 +1,15 @@
 """The Triton back end. docs/kernels.md describes its designs."""
 
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
+from .. import reference
 from ..contract import (
     Batch,
+    BoundUpdates,
     Draws,
     Halves,
     Learner,
@@ -17,15 +20,19 @@ from ..contract import (
     RowState,
     Rule,
     Seen,
+    TableGradient,
+    Trained,
 )
-from ..reference.steps import Operations, loop_over_steps, steps_per_call
-from . import first_use, operations, ranking, steps
+from ..reference.steps import Operations, each_step, loop_over_steps, steps_per_call
+from . import first_use, operations, ranking, steps, updates
 from .launch import INTERPRETED, is_abstract, raise_flagged_index_error, raise_pending_index_error
 
 __all__ = [
     "CHUNK_FACTOR",
     "NAME",
-    "SUMS_IN_PLACE",
+    "bind_loss",
+    "bind_steps",
+    "bind_updates",
     "loss",
     "raise_flagged_index_error",
     "raise_pending_index_error",
@@ -33,15 +40,14 @@ __all__ = [
     "score",
     "steps_per_call",
     "top_k",
-    "train_steps",
     "unsupported",
     "unsupported_table",
     "update_rows",
 ]
 
 NAME = "triton"
-SUMS_IN_PLACE = True
 CHUNK_FACTOR = 32  # each chunk of items costs a dozen launches
+SMALL_TABLE = 1 << 16  # elements; below this, a launch costs more than its arithmetic
 MAX_ROWS = 2**31 - 1024  # row numbers are 32 bits wide, also those that a last tile masks
 
 
@@ -102,16 +108,50 @@ def sample(pairs: Pairs, positions: Tensor, negatives: int, seed: Tensor) -> Bat
     return operations.sample(pairs, positions, negatives, seed)
 
 
-def train_steps(
+def _update_from_copy(
+    table: Tensor, state: RowState, ids: Tensor | None, gradients: Tensor, rule: Rule
+) -> None:
+    """The kernels sum the gradients of equal ids in place."""
+    operations.update_rows(table, state, ids, gradients if ids is None else gradients.clone(), rule)
+
+
+OPERATIONS = Operations(sample, loss, update_rows, check_update=first_use.check_update)
+
+
+def _take_steps(
     learner: Learner, examples: Draws | Batch, objective: Objective, batch_size: int
-) -> Tensor | None:
+) -> list[Tensor | None]:
     if not steps.is_lean(learner):
-        separate = Operations(sample, loss, update_rows, check_update=first_use.check_update)
-        return loop_over_steps(separate, learner, examples, objective, batch_size)
-    each = steps.each_step(examples, objective, batch_size)
+        return loop_over_steps(OPERATIONS, learner, examples, objective, batch_size)
+    each = each_step(examples, objective, batch_size)
     for arguments in each:  # a KernelError must come before anything has changed
         first_use.check_step(learner, *arguments)
     with torch.no_grad():
-        results = [steps.step(learner, *arguments) for arguments in each]
-    statistics = [result for result in results if result is not None]
-    return torch.stack(statistics) if statistics else None
+        return [steps.step(learner, *arguments) for arguments in each]
+
+
+bind_loss = partial(reference.bind_loss, operations=OPERATIONS)
+bind_steps = partial(reference.bind_steps, loop=_take_steps)
+
+
+def bind_updates(tables: Sequence[Trained]) -> BoundUpdates:
+    """A head's many small tensors take one call to torch's fused Adam between them."""
+    one_by_one = OPERATIONS._replace(update_rows=_update_from_copy)
+    is_small = [
+        table.dtype == torch.float32 and table.numel() < SMALL_TABLE and table.is_contiguous()
+        for table, _, _ in tables
+    ]
+
+    def update(gradients: Sequence[TableGradient], rule: Rule) -> None:
+        small: list[int] = []
+        others: list[int] = []
+        for place, gradient in enumerate(gradients):
+            is_fused = rule.kind == "adam" and is_small[place] and gradient.indices is None
+            (small if is_fused else others).append(place)
+        update_others = reference.bind_updates([tables[place] for place in others], one_by_one)
+        update_others([gradients[place] for place in others], rule)
+        if small:
+            rows = [gradients[place].rows for place in small]
+            updates.fused_adam([tables[place] for place in small], rows, rule)
+
+    return update

@@ -1,4 +1,4 @@
-"""The one door to Triton: launches, and the flag that kernels set on a bad index."""
+"""Every Triton launch, and the flag that kernels set on a bad index."""
 
 import re
 from collections.abc import Callable, Iterator

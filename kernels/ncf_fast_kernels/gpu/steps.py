@@ -37,8 +37,9 @@ class Claimed(NamedTuple):
 
 
 def is_lean(learner: Learner) -> bool:
-    """A dense optimizer needs whole gradients, and deterministic mode sums them without atomics."""
-    return not (learner.is_dense or torch.are_deterministic_algorithms_enabled())
+    """Tags and a dense optimizer need whole gradients, and deterministic mode bars atomics."""
+    needs_gradients = learner.is_dense or any(learner.tags)
+    return not (needs_gradients or torch.are_deterministic_algorithms_enabled())
 
 
 def occurrences_of(learner: Learner, table: int, ids: Tensor) -> Occurrences:
@@ -199,20 +200,3 @@ def step(learner: Learner, examples: Draws | Batch, objective: Objective) -> Ten
         merge_and_update(learner, claimed, number, outputs, done)
         torch.autograd.graph.increment_version(learner.parameters)
     return done.statistics
-
-
-def each_step(
-    examples: Draws | Batch, objective: Objective, batch_size: int
-) -> list[tuple[Draws | Batch, Objective]]:
-    if isinstance(examples, Draws):
-        parts = examples.positions.split(batch_size)
-        return [(examples._replace(positions=positions), objective) for positions in parts]
-    steps: list[tuple[Draws | Batch, Objective]] = []
-    for start in range(0, len(examples.users), batch_size):
-        users, items, target, weight = (
-            None if each is None else each[start : start + batch_size]
-            for each in (examples.users, examples.items, objective.target, objective.weight)
-        )
-        batch = examples._replace(users=users, items=items)  # type: ignore[arg-type]
-        steps.append((batch, objective._replace(target=target, weight=weight)))
-    return steps

@@ -1,12 +1,13 @@
 """Row updates: each leader applies the optimizer's rule to its row, once."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..contract import RowState, Rule
+from ..contract import RowState, Rule, Trained
 from . import tiling
 from .blocks import Rows, block_of, load_each, load_rows, locate, rows_from
 from .duplicates import ALONE, Occurrences, dequeue, enqueue, sum_into_leaders
@@ -235,4 +236,28 @@ def update_rows(
         TILE=tiles.rows,
         GROUP=tiles.group(span.block),
         num_warps=tiles.warps,
+    )
+
+
+@torch.no_grad()
+def fused_adam(tables: list[Trained], gradients: list[Tensor], rule: Rule) -> None:
+    """Count and take a dense step of contiguous float32 tables, in torch's own kernel."""
+    steps = [each.steps for each in tables]
+    means: list[Any] = [each.state.mean for each in tables]
+    squares: list[Any] = [each.state.square for each in tables]
+    torch._foreach_add_(steps, 1)
+    torch._fused_adam_(
+        [each.table for each in tables],
+        gradients,
+        means,
+        squares,
+        [],
+        torch.stack(steps).float().unbind(),  # which is how the kernel reads them
+        lr=rule.lr,
+        beta1=rule.betas[0],
+        beta2=rule.betas[1],
+        weight_decay=rule.weight_decay,
+        eps=rule.eps,
+        amsgrad=False,
+        maximize=False,
     )

@@ -6,13 +6,22 @@ from ..contract import Model
 from .formulas import loss, score
 from .ranking import top_k
 from .sampling import sample
-from .steps import steps_per_call, train_steps
+from .steps import bind_loss, bind_steps, bind_updates, steps_per_call
 from .updates import update_rows
 
-__all__ = ["loss", "sample", "score", "steps_per_call", "top_k", "train_steps", "update_rows"]
+__all__ = [
+    "bind_loss",
+    "bind_steps",
+    "bind_updates",
+    "loss",
+    "sample",
+    "score",
+    "steps_per_call",
+    "top_k",
+    "update_rows",
+]
 
 NAME = "reference"
-SUMS_IN_PLACE = False
 CHUNK_FACTOR = 1
 
 

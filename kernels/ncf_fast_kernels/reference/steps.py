@@ -1,38 +1,42 @@
-"""The definition of `train_steps`: a loop of sampling, the loss and three updates.
+"""The default bindings, which define them. A step is sampling, the loss and three updates.
 
-The loop calls whichever operations it is given, so a back end that has no better way to take some
-kind of step runs this loop over its own.
+They call whichever operations they are given, so a back end that has no better way runs them over
+its own.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple, Protocol, cast
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from ..contract import (
     Batch,
+    BoundLoss,
+    BoundSteps,
+    BoundUpdates,
+    Differentiated,
     Draws,
     Gradients,
     KernelError,
     Learner,
+    Mirror,
     Model,
     Objective,
     Pairs,
     Result,
     RowState,
     Rule,
+    TableGradient,
+    Trained,
 )
 from ..traits import loss_traits, terms_per_user
 from . import formulas, sampling, updates
+from .tags import Entries, finish_rows, spread
 
 Sample = Callable[[Pairs, Tensor, int, Tensor], Batch]
-
-
-class UpdateRows(Protocol):
-    def __call__(
-        self, table: Tensor, state: RowState, ids: Tensor | None, gradients: Tensor, rule: Rule
-    ) -> None: ...
+UpdateRows = Callable[[Tensor, RowState, Tensor | None, Tensor, Rule], None]
 
 
 class Operations(NamedTuple):
@@ -46,6 +50,9 @@ class Operations(NamedTuple):
     check_update: UpdateRows | None = None
 
 
+PLAIN = Operations(sampling.sample, formulas.loss, updates.update_rows)
+
+
 class Update(NamedTuple):
     """The arguments of `update_rows`."""
 
@@ -54,6 +61,38 @@ class Update(NamedTuple):
     ids: Tensor | None
     gradients: Tensor
     rule: Rule
+
+
+def bind_loss(model: Model, dense: bool, operations: Operations = PLAIN) -> BoundLoss:
+    def loss(head: Tensor, batch: Batch, objective: Objective) -> Differentiated:
+        result = operations.loss(model._replace(head=head), batch, objective, True)
+        user_rows, item_rows, of_head = cast(Gradients, result.gradients)
+        user = TableGradient.at(batch.users, user_rows, model.user.rows)
+        item = TableGradient.at(batch.item_ids, item_rows, model.item.rows)
+        return Differentiated(result.value, result.statistics, user, item, of_head)
+
+    return loss
+
+
+def bind_updates(tables: Sequence[Trained], operations: Operations = PLAIN) -> BoundUpdates:
+    @torch.no_grad()
+    def update(gradients: Sequence[TableGradient], rule: Rule) -> None:
+        each = [
+            Update(table, state, None if ids is None else ids[0], rows, rule._replace(step=steps))
+            for (table, state, steps), (ids, rows) in zip(tables, gradients, strict=True)
+        ]
+        if operations.check_update is not None:
+            for arguments in each:
+                operations.check_update(*arguments)
+        for arguments in each:
+            arguments.rule.step.add_(1)
+            try:
+                operations.update_rows(*arguments)
+            except Exception:
+                arguments.rule.step.sub_(1)  # a step that was refused does not count
+                raise
+
+    return update
 
 
 def drawn_batch(sample: Sample, learner: Learner, draws: Draws) -> Batch:
@@ -88,8 +127,12 @@ def averaged(objective: Objective, positives: int, columns: int) -> Objective:
     return objective._replace(scale=objective.scale / terms)
 
 
-def update_of(learner: Learner, index: int, ids: Tensor | None, gradients: Tensor) -> Update:
+def update_of(
+    learner: Learner, index: int, ids: Tensor | None, gradients: Tensor, entries: Entries | None
+) -> Update:
     """The update of `learner.parameters[index]`, from a gradient row for each of `ids`."""
+    if entries is not None:
+        ids, gradients = spread(entries, gradients)
     table = learner.parameters[index]
     rule = learner.head_rule if index == 2 else learner.rule
     if learner.is_dense and ids is not None:
@@ -104,24 +147,36 @@ def _step(
     positives, columns = batch.items.shape
     seed = cast(Tensor, batch.seed) + learner.rule.step if learner.architecture.dropout else None
     mean = averaged(objective, positives, columns)
+    entries = *finish_rows(learner, batch), None
     result = operations.loss(learner.model, batch._replace(seed=seed), mean, True)
 
     gradients = cast(Gradients, result.gradients)
     ids = batch.users, batch.item_ids, None
     # MF's head is empty. A dense gradient is as large as its table, so each is made when needed.
     trained = range(3 if learner.architecture.head_size else 2)
-    if operations.check_update is not None:
+    for apply in filter(None, (operations.check_update, operations.update_rows)):
         for index in trained:
-            operations.check_update(*update_of(learner, index, ids[index], gradients[index]))
-    for index in trained:
-        operations.update_rows(*update_of(learner, index, ids[index], gradients[index]))
+            apply(*update_of(learner, index, ids[index], gradients[index], entries[index]))
     learner.loss_sum.add_(result.value, alpha=positives)
     learner.rule.step.add_(1)
     return result.statistics
 
 
-def _rows_of(values: Tensor | None, rows: slice) -> Tensor | None:
-    return None if values is None else values[rows]
+def each_step(
+    examples: Draws | Batch, objective: Objective, batch_size: int
+) -> list[tuple[Draws | Batch, Objective]]:
+    if isinstance(examples, Draws):
+        parts = examples.positions.split(batch_size)
+        return [(examples._replace(positions=positions), objective) for positions in parts]
+    steps: list[tuple[Draws | Batch, Objective]] = []
+    for start in range(0, len(examples.users), batch_size):
+        users, items, target, weight = (
+            None if each is None else each[start : start + batch_size]
+            for each in (examples.users, examples.items, objective.target, objective.weight)
+        )
+        batch = examples._replace(users=users, items=items)  # type: ignore[arg-type]
+        steps.append((batch, objective._replace(target=target, weight=weight)))
+    return steps
 
 
 def loop_over_steps(
@@ -130,38 +185,52 @@ def loop_over_steps(
     examples: Draws | Batch,
     objective: Objective,
     batch_size: int,
-) -> Tensor | None:
-    """`train_steps`, made of these operations."""
-    positives = len(examples.positions if isinstance(examples, Draws) else examples.users)
-    statistics = []
-    for start in range(0, positives, batch_size):
-        rows = slice(start, start + batch_size)
+) -> list[Tensor | None]:
+    """Take the steps with these operations, and return the statistics of each."""
+    statistics: list[Tensor | None] = []
+    for batch, of_step in each_step(examples, objective, batch_size):
         try:
-            if isinstance(examples, Draws):
-                draws = examples._replace(positions=examples.positions[rows])
-                batch = drawn_batch(operations.sample, learner, draws)
-                of_step = drawn_objective(learner, draws, objective)
-            else:
-                batch = examples._replace(users=examples.users[rows], items=examples.items[rows])
-                of_step = objective._replace(
-                    target=_rows_of(objective.target, rows), weight=_rows_of(objective.weight, rows)
-                )
-            of_batch = _step(operations, learner, batch, of_step)
+            if isinstance(batch, Draws):
+                of_step = drawn_objective(learner, batch, of_step)
+                batch = drawn_batch(operations.sample, learner, batch)
+            statistics.append(_step(operations, learner, batch, of_step))
         except KernelError as error:
-            if start:  # a KernelError would promise that nothing has changed
+            if statistics:  # a KernelError would promise that nothing has changed
                 raise RuntimeError(f"a kernel failed its check between steps: {error}") from error
             raise
-        if of_batch is not None:
-            statistics.append(of_batch)
-    return torch.stack(statistics) if statistics else None
+    return statistics
+
+
+_plain_loop = partial(loop_over_steps, PLAIN)
+
+
+def bind_steps(
+    learner: Learner,
+    mirror: Mirror | None = None,
+    loop: Callable[..., list[Tensor | None]] = _plain_loop,
+) -> BoundSteps:
+    """`loop` takes the steps, with the arguments of `loop_over_steps` after the operations."""
+    head, pieces = learner.parameters[2], [] if mirror is None else list(mirror.pieces)
+    flat_pieces = head.split([len(piece) for piece in pieces]) if pieces else ()
+
+    def steps(examples: Draws | Batch, objective: Objective, batch_size: int) -> Result:
+        if mirror is not None:
+            learner.loss_sum.zero_()
+        if pieces:
+            torch.cat(pieces, out=head)
+        each = [
+            found for found in loop(learner, examples, objective, batch_size) if found is not None
+        ]
+        statistics = torch.stack(each) if each else None
+        if mirror is None:
+            return Result(learner.loss_sum, statistics)
+        mirror.counts.add_(1)
+        if pieces:
+            torch._foreach_copy_(pieces, flat_pieces)
+        return Result(learner.loss_sum / len(cast(Batch, examples).users), statistics)
+
+    return steps
 
 
 def steps_per_call(learner: Learner, batch_size: int, columns: int) -> int:
     return 1
-
-
-def train_steps(
-    learner: Learner, examples: Draws | Batch, objective: Objective, batch_size: int
-) -> Tensor | None:
-    operations = Operations(sampling.sample, formulas.loss, updates.update_rows)
-    return loop_over_steps(operations, learner, examples, objective, batch_size)

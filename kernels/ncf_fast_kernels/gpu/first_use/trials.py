@@ -233,7 +233,7 @@ def step(
     theirs = on_host(theirs._replace(states=(user, item, head), precision="fp32"))
     theirs = theirs._replace(head_rule=theirs.head_rule._replace(step=theirs.rule.step))
     with TensorCoreRounding(learner.precision):
-        reference.train_steps(theirs, on_host(examples), on_host(objective), scratch.USERS)
+        reference.bind_steps(theirs)(on_host(examples), on_host(objective), scratch.USERS)
     is_rounded = learner.parameters[0].dtype != torch.float32
     return Trial(run, changes(theirs), TOLERANCE["bf16"] if is_rounded else tolerance_of(model))
 
