@@ -136,7 +136,7 @@ class NCF(nn.Module):
                 every user of the model, or else for each of `users`.
         """
         k = checked_count("k", k, MAX_K)
-        model = ranking.without_silent_tower(as_model(self))
+        model = ranking.without_unused_tower(as_model(self))
         device = model.head.device
         users = arguments.rows_below("users", users, self.num_users, device)
         lists = None if seen is None else arguments.seen_lists(seen, users, self.num_users)

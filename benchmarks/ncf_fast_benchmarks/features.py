@@ -24,9 +24,9 @@ from ncf_fast.options import Options
 from ncf_fast.training.defaults import resolve
 from ncf_fast.training.examples import examples_of
 from ncf_fast.training.initial import new_module
-from ncf_fast.training.pooling import NO_TAGS, TagRows
 from ncf_fast.training.recipe import Sizes
 from ncf_fast.training.settings import device_of
+from ncf_fast.training.tag_rows import NO_TAGS, TagRows
 from ncf_fast.training.trainer import Trainer
 
 from . import measure

@@ -17,7 +17,7 @@ import torch
 from ncf_fast import Interactions, Recommender, nn
 from ncf_fast.common.limits import checked_count
 from ncf_fast.fitted.record import fitted_of
-from ncf_fast.training.tower import silence_tower
+from ncf_fast.training.tower import zero_tower_output
 
 from . import corpora, measure
 
@@ -51,7 +51,7 @@ def saved_model(kind: str, items: int, folder: Path) -> Path:
     for table in (module.user_embedding, module.item_embedding):
         table.weight.detach().mul_(25)  # scores as far apart as a trained model's
     if kind == "default":
-        silence_tower(module)
+        zero_tower_output(module)
     Recommender.from_module(module, data).save(folder / kind)
     return folder / kind
 

@@ -202,7 +202,7 @@ class Trained(NamedTuple):
     steps: Tensor  # int64 scalar: how many it has taken
 
 
-class Pairs(NamedTuple):
+class SortedPairs(NamedTuple):
     """Distinct training pairs, sorted by user and then item."""
 
     users: Tensor  # [N] int32
@@ -222,7 +222,7 @@ class Draws(NamedTuple):
     `Batch.shared` if the architecture `shares_negatives`, and otherwise more columns of `items`.
     """
 
-    pairs: Pairs
+    pairs: SortedPairs
     positions: Tensor  # [B] int64, contiguous
     negatives: int  # at least 1
     seed: Tensor  # int64 scalar; also the `Batch.seed` of the batches
@@ -324,7 +324,7 @@ class Backend(Protocol):
         `torch.use_deterministic_algorithms`, this and `loss` give equal bits from run to run.
         """
 
-    def sample(self, pairs: Pairs, positions: Tensor, negatives: int, seed: Tensor) -> Batch:
+    def sample(self, pairs: SortedPairs, positions: Tensor, negatives: int, seed: Tensor) -> Batch:
         """The pairs at int64 `positions`, each with `negatives` items that its user has not seen.
 
         A draw depends on the seed, the position and the column alone, and is the same on every

@@ -12,8 +12,8 @@ from ncf_fast_kernels.reference.steps import averaged, drawn_objective
 
 from ..nn import NCF
 from ..training.examples import Examples
-from ..training.pooling import NO_TAGS, BothTagRows
 from ..training.settings import Settings
+from ..training.tag_rows import NO_TAGS, BothTagRows
 from ..training.trainer import HEAD, Trainer
 from .job import Job
 

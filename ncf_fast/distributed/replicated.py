@@ -16,10 +16,10 @@ from ..nn import NCF
 from ..options import Options
 from ..training.examples import Examples
 from ..training.memory import TagSizes
-from ..training.pooling import BothTagRows
 from ..training.processes import OneProcess, T
 from ..training.schedule import PathLike
 from ..training.settings import Settings
+from ..training.tag_rows import BothTagRows
 from ..training.trainer import ITEM_TABLE, USER_TABLE, Trainer
 from .job import Job, agreed_settings, check_memory
 from .rank_trainer import RankTrainer

@@ -91,7 +91,7 @@ def _takes_a_screen(module: NCF) -> bool:
 def cache_of(module: NCF) -> ModelCache:
     """Only a module's first request waits for the device to say whether its tower is in use."""
     if (cache := _CACHES.get(module)) is None:
-        model = ranking.without_silent_tower(as_model(module))
+        model = ranking.without_unused_tower(as_model(module))
         if module in _UNCACHED:
             return ModelCache(model, may_screen=False)
         cache = _CACHES.setdefault(module, ModelCache(model, may_screen=_takes_a_screen(module)))

@@ -9,7 +9,7 @@ from ..data import Ids
 from ..data.lists import Lists
 from ..errors import not_fitted_error
 from ..nn import NCF, as_model
-from ..ops.ranking import without_silent_tower
+from ..ops.ranking import without_unused_tower
 from .saved_settings import checked_settings
 from .scorer import Scorer
 from .tags import Tags
@@ -66,7 +66,7 @@ class Fitted:
         return self.module.state_dict() | of_tags
 
     def scorer(self) -> Scorer:
-        return Scorer(without_silent_tower(as_model(self.module)), self.module.backend)
+        return Scorer(without_unused_tower(as_model(self.module)), self.module.backend)
 
 
 class HoldsFitted:

@@ -26,12 +26,12 @@ from ncf_fast_kernels.contract import (
     Mirror,
     Model,
     Objective,
-    Pairs,
     Precision,
     Result,
     RowState,
     Rule,
     Seen,
+    SortedPairs,
     Trained,
 )
 from ncf_fast_kernels.screen import Request
@@ -194,7 +194,7 @@ class CheckedBackend(NamedTuple):
         self._call(table, "update_rows", table, state, ids, gradients, rule)
 
     def sample(
-        self, model: Model, pairs: Pairs, positions: Tensor, negatives: int, seed: Tensor
+        self, model: Model, pairs: SortedPairs, positions: Tensor, negatives: int, seed: Tensor
     ) -> Batch:
         """`model` is not read: the back end that takes it draws its batches too."""
         checks.check_sampling(pairs, positions, seed)

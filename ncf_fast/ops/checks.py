@@ -19,10 +19,10 @@ from ncf_fast_kernels.contract import (
     Learner,
     Model,
     Objective,
-    Pairs,
     RowState,
     Rule,
     Seen,
+    SortedPairs,
     Table,
     TableGradient,
     TableTags,
@@ -238,7 +238,7 @@ def check_gradients(table: Tensor, ids: Tensor | None, gradients: Tensor) -> Non
     check_contiguous("the gradient", gradients, shape, compute_dtype(table), table.device)
 
 
-def check_sampling(pairs: Pairs, positions: Tensor, seed: Tensor) -> None:
+def check_sampling(pairs: SortedPairs, positions: Tensor, seed: Tensor) -> None:
     device, count = positions.device, pairs.users.numel()
     _check_vector("the positions", positions, torch.int64, device)
     check_contiguous("the seed", seed, (), torch.int64, device)

@@ -41,7 +41,7 @@ def gmf_halves(model: Model, *, of_users: bool) -> Tensor:
     return halves.gmf
 
 
-def without_silent_tower(model: Model) -> Model:
+def without_unused_tower(model: Model) -> Model:
     """The GMF part alone if the tower's output weights are all zero. This waits for a GPU."""
     shape, head = model.architecture, model.head
     if not shape.hidden or not shape.factors or head[shape.tower_output : shape.gmf_output].any():

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ncf_fast_kernels.contract import Pairs
+from ncf_fast_kernels.contract import SortedPairs
 from ncf_fast_kernels.counter import random_bits
 
 from ..common.messages import counted, logger
@@ -59,7 +59,7 @@ def permutation(count: int, seed: int, device: torch.device) -> Tensor:
 class Examples:
     """The pairs of one run, as tensors on its device."""
 
-    pairs: Pairs
+    pairs: SortedPairs
     weights: Tensor | None  # one per pair
     usable: Tensor | None  # the positions to train on, where that is not all of them
     log_probability: Tensor | None  # of drawing each item, if the loss corrects for it
@@ -86,7 +86,7 @@ class Examples:
         return order if self.usable is None else self.usable[order]
 
 
-def _usable_positions(pairs: Pairs) -> Tensor | None:
+def _usable_positions(pairs: SortedPairs) -> Tensor | None:
     """The pairs whose users have an unseen item, or None if that is all of them."""
     has_seen_all = pairs.offsets.diff() == pairs.num_items
     if not has_seen_all.any():
@@ -125,7 +125,7 @@ def examples_of(
     weights: np.ndarray | Tensor | None = None,
 ) -> Examples:
     lists = on_device(seen, settings.device)
-    pairs = Pairs(lists.users, lists.items, lists.offsets, num_items)
+    pairs = SortedPairs(lists.users, lists.items, lists.offsets, num_items)
     log_probability = None
     if settings.negative_sampling == "popularity":
         mass, log_share = _popularity(lists.item_counts(num_items))

@@ -13,7 +13,7 @@ from ..data.lists import seen_in
 from ..fitted.record import Fitted
 from ..fitted.storage import Saved, Snapshot
 from ..options import Options, checked_values
-from . import pooling, tower, validation
+from . import tag_rows, tower, validation
 from .checkpoints import check_can_replace, checked_inputs, fingerprint, resumed_settings
 from .defaults import continuing_rate_share
 from .device_lists import DeviceLists, deleted, on_device
@@ -153,7 +153,7 @@ class Fit:
         else:
             module = new_module(settings, data.num_users, data.num_items)
             if self.schedule.trains_gmf_first:
-                tower.silence_tower(module)
+                tower.zero_tower_output(module)
             if settings.initialization == "spectral":
                 self.display.stage("spectral start")
                 start_spectrally(*gmf_sides(module, pairs))
@@ -161,13 +161,13 @@ class Fit:
         ids = data.user_ids, data.item_ids
         fitted = Fitted(module, *ids, self.seen, asdict(settings), self.history)
         fitted = with_features(fitted, self.arguments.features)
-        pooling.start_tags(fitted)
+        tag_rows.start_tags(fitted)
         return fitted
 
     def _trainer(
         self, fitted: Fitted, settings: Settings, pairs: DeviceLists, weights: Tensor | None
     ) -> Trainer:
-        module, tags = fitted.module, pooling.tag_rows_of(fitted)
+        module, tags = fitted.module, tag_rows.tag_rows_of(fitted)
         if self.schedule.trains_gmf_first:
             module, settings, tags = tower.gmf_part(fitted, settings)
         examples = examples_of(pairs, self.data.num_items, settings, weights)

@@ -15,7 +15,7 @@ from ..fitted.record import Fitted
 from ..nn import as_model
 from ..ops.allocation import new_state
 from ..ops.backends import CheckedBackend
-from ..ops.ranking import without_silent_tower
+from ..ops.ranking import without_unused_tower
 from .examples import examples_of
 from .settings import Settings, settings_of
 from .smoothing import smooth_newcomer
@@ -81,7 +81,7 @@ def fold_in(fitted: Fitted, history: Lists, weights: np.ndarray | None) -> Model
     row = known_rows.mean(0, keepdim=True).contiguous()
     served = served._replace(user=Table.from_packed(row, served.architecture))
     if len(history.items) == served.item.rows:
-        return without_silent_tower(served)  # no negatives to learn from
+        return without_unused_tower(served)  # no negatives to learn from
 
     trained, learned = served, row
     if was_trained_gmf_first(fitted):
@@ -93,4 +93,4 @@ def fold_in(fitted: Fitted, history: Lists, weights: np.ndarray | None) -> Model
     _learn(trained, learned, known_rows.square().mean().sqrt(), settings, history, order)
     if is_smoothed:
         smooth_newcomer(fitted, cast(Tensor, served.user.gmf), history)
-    return without_silent_tower(served)
+    return without_unused_tower(served)

@@ -21,7 +21,7 @@ from ..fitted.record import Fitted
 from ..nn import INITIAL_STD, NCF, module_holding
 from ..ops import allocation
 from ..options import SHAPE_OPTIONS, Options, check_has_gmf_part, checked_values
-from . import memory, pooling, tower
+from . import memory, tag_rows, tower
 from .defaults import continuing_rate_share
 from .examples import Examples, examples_of
 from .loop import Position, Run
@@ -167,9 +167,9 @@ def continued(
     result = Fitted(module, user_ids, item_ids, seen, asdict(unsmoothed), list(fitted.history))
     result = replace(result, user_tags=fitted.user_tags, item_tags=fitted.item_tags)
     result = with_features(result, features)
-    pooling.start_new_rows(result, fitted)
-    pooling.start_tags(result)
-    tags = pooling.tag_rows_of(result)
+    tag_rows.start_new_rows(result, fitted)
+    tag_rows.start_tags(result)
+    tags = tag_rows.tag_rows_of(result)
     if tower.was_trained_gmf_first(fitted):
         module, of_this_call, tags = tower.gmf_part(result, of_this_call)
     trainer = Trainer(module, examples, of_this_call, tags)

@@ -14,10 +14,10 @@ from .checkpoints import load_checkpoint
 from .defaults import resolve
 from .examples import Examples
 from .memory import TagSizes
-from .pooling import BothTagRows
 from .recipe import sizes_of
 from .schedule import PathLike
 from .settings import Settings
+from .tag_rows import BothTagRows
 from .trainer import Trainer
 
 T = TypeVar("T")

@@ -27,7 +27,7 @@ from ..ops import allocation
 from ..options import shape_options_of
 from .memory import TagSizes
 from .neighbours import blocks_of
-from .pooling import TagRows
+from .tag_rows import TagRows
 
 ROWS_SAMPLED = 10_000
 LENGTH_SHARE = 0.8  # of the median row with pairs, whose place is surer

@@ -14,11 +14,11 @@ from ..fitted.record import Fitted
 from ..nn import NCF, as_model
 from ..ops.allocation import as_contiguous
 from ..ops.head import unflatten
-from ..ops.ranking import without_silent_tower
+from ..ops.ranking import without_unused_tower
 from .examples import Examples
 from .initial import initialize_rows, new_module
-from .pooling import BothTagRows, tag_rows_of
 from .settings import TOWER, Settings, seed_for
+from .tag_rows import BothTagRows, tag_rows_of
 from .trainer import HEAD, ITEM_TABLE, USER_TABLE, Trainer
 
 SHARE_OF_AN_EPOCH = 0.25
@@ -32,7 +32,7 @@ def _tower_outputs(module: NCF) -> Tensor:
     return output.weight.detach()[0, : module.head.architecture.hidden[-1]]
 
 
-def silence_tower(module: NCF) -> None:
+def zero_tower_output(module: NCF) -> None:
     _tower_outputs(module).zero_()
 
 
@@ -45,7 +45,7 @@ def was_trained_gmf_first(fitted: Fitted) -> bool:
 def without_tower(model: Model) -> Model:
     shape, head = model.architecture, model.head.clone()
     head[shape.tower_output : shape.gmf_output] = 0
-    return without_silent_tower(model._replace(head=head))
+    return without_unused_tower(model._replace(head=head))
 
 
 def _view(module: NCF, settings: Settings, columns: slice) -> NCF:
@@ -89,7 +89,7 @@ class TowerTrainer(Trainer):
             rate *= batch_size / settings.batch_size
         settings = replace(settings, random_state=seed, batch_size=batch_size, learning_rate=rate)
         mlp = _view(whole, settings, slice(settings.mlp_dim))
-        silence_tower(mlp)
+        zero_tower_output(mlp)
         user_tags, item_tags = (  # copies, since the tower may be discarded
             None if tags is None else tags._replace(weights=tags.weights.clone())
             for tags in tag_rows_of(fitted, slice(settings.mlp_dim))

@@ -24,8 +24,8 @@ from ..ops.backends import CheckedBackend
 from ..ops.graph import GRAPHED_DEVICES, Graphed
 from ..ops.head import track_statistics, unflatten
 from .examples import Examples
-from .pooling import NO_TAGS, BothTagRows, put_together, taken_apart
 from .settings import Settings, seed_for
+from .tag_rows import NO_TAGS, BothTagRows, put_together, taken_apart
 
 T = TypeVar("T")
 PARAMETERS = ("user", "item", "head")  # their names in a checkpoint

@@ -19,10 +19,10 @@ from ncf_fast_kernels.contract import (
     Halves,
     Learner,
     Objective,
-    Pairs,
     RowState,
     Rule,
     Seen,
+    SortedPairs,
     terms_per_user,
 )
 from ncf_fast_kernels.gpu.first_use.comparison import TensorCoreRounding, head_slices, row_slices
@@ -180,7 +180,7 @@ def pairs_of(num_users, num_items, density, by_mass):
     offsets = torch.searchsorted(users, torch.arange(num_users + 1))
     mass = torch.randint(1, 100, (num_items,))
     running = [torch.nn.functional.pad(each.cumsum(0), (1, 0)) for each in (mass, mass[items])]
-    return Pairs(users.int(), items.int(), offsets, num_items, *(running if by_mass else ()))
+    return SortedPairs(users.int(), items.int(), offsets, num_items, *(running if by_mass else ()))
 
 
 def sample(shape, precision):

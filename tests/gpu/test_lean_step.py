@@ -9,7 +9,15 @@ from ncf_fast.ops.allocation import new_state
 from ncf_fast_benchmarks.shapes import SHAPES
 from ncf_fast_kernels import gpu, reference
 from ncf_fast_kernels.architecture import Architecture
-from ncf_fast_kernels.contract import Batch, Draws, KernelError, Learner, Objective, Pairs, Rule
+from ncf_fast_kernels.contract import (
+    Batch,
+    Draws,
+    KernelError,
+    Learner,
+    Objective,
+    Rule,
+    SortedPairs,
+)
 from ncf_fast_kernels.gpu import first_use, steps, tiling
 from oracle import Oracle, moved
 
@@ -34,7 +42,9 @@ def learner_of(shape, device, kind="adam", precision="fp32", dtype=torch.float32
 def draws_of(device, shared=False):
     generator = torch.Generator().manual_seed(0)
     users, items = (torch.rand(ROWS, ROWS, generator=generator) < 0.05).nonzero().T.contiguous()
-    pairs = Pairs(users.int(), items.int(), torch.searchsorted(users, torch.arange(ROWS + 1)), ROWS)
+    pairs = SortedPairs(
+        users.int(), items.int(), torch.searchsorted(users, torch.arange(ROWS + 1)), ROWS
+    )
     positions = torch.randperm(len(users), generator=generator)[:70]
     return moved(Draws(moved(pairs, device), positions, 2, torch.tensor(5), shared), device)
 

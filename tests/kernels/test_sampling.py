@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from ncf_fast_kernels import reference
-from ncf_fast_kernels.contract import Pairs
+from ncf_fast_kernels.contract import SortedPairs
 from oracle import moved
 
 
@@ -16,7 +16,7 @@ def pairs_of(seen, mass=None):
         return F.pad(values.cumsum(0), (1, 0))
 
     users, items = seen.nonzero().T.contiguous()
-    pairs = Pairs(users.int(), items.int(), running(seen.sum(1)), seen.shape[1])
+    pairs = SortedPairs(users.int(), items.int(), running(seen.sum(1)), seen.shape[1])
     if mass is None:
         return pairs
     return pairs._replace(item_mass=running(mass), seen_mass=running(mass[items]))

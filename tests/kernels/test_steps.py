@@ -8,7 +8,15 @@ import torch
 from ncf_fast.ops.allocation import new_state
 from ncf_fast_kernels import counter, cpu, reference
 from ncf_fast_kernels.architecture import Architecture
-from ncf_fast_kernels.contract import Batch, Draws, KernelError, Learner, Objective, Pairs, Rule
+from ncf_fast_kernels.contract import (
+    Batch,
+    Draws,
+    KernelError,
+    Learner,
+    Objective,
+    Rule,
+    SortedPairs,
+)
 from ncf_fast_kernels.cpu.steps import Division
 from ncf_fast_kernels.reference.steps import Operations, loop_over_steps
 from ncf_fast_kernels.traits import LOSSES, OPTIMIZERS, terms_per_user
@@ -40,7 +48,7 @@ def draws_on(device, shared=False):
     seen = torch.rand(23, 31, generator=generator) < 0.2
     users, items = seen.nonzero().T.int().contiguous()
     offsets = torch.nn.functional.pad(seen.sum(1).cumsum(0), (1, 0))
-    pairs = moved(Pairs(users, items, offsets, 31), device)
+    pairs = moved(SortedPairs(users, items, offsets, 31), device)
     positions = torch.randperm(len(users), generator=generator)[:POSITIVES]
     weights = 0.5 + torch.rand(len(users), generator=generator)
     return moved(Draws(pairs, positions, NEGATIVES, torch.tensor(11), shared, weights), device)

@@ -18,10 +18,10 @@ from ncf_fast_kernels.contract import (
     KernelError,
     Model,
     Objective,
-    Pairs,
     RowState,
     Rule,
     Seen,
+    SortedPairs,
     Table,
 )
 from oracle import Oracle
@@ -46,7 +46,7 @@ def whole_job(backend, shape, head, tables, precision="fp32", share=False):
     device = head.device
     model = Model(shape, *(Table.from_packed(table, shape) for table in tables), head, precision)
     ids, one = torch.arange(20, device=device), torch.ones((), dtype=torch.int64, device=device)
-    pairs = Pairs((ids // 2).int(), ids.int(), ids[:11] * 2, len(tables[1]))
+    pairs = SortedPairs((ids // 2).int(), ids.int(), ids[:11] * 2, len(tables[1]))
     batch = backend.sample(pairs, ids, 0 if share else 2, one)
     batch = batch._replace(shared=ids if share else None, seed=one)
     result = backend.loss(model, batch, Objective("softmax", l2=0.01), True)
@@ -185,7 +185,7 @@ def test_a_flag_set_late_raises_once_from_the_next_call():
 def test_a_position_outside_the_pairs_is_an_error():
     ids = torch.arange(3, device=DEVICE)
     with pytest.raises(IndexError):  # noqa: PT012
-        gpu.sample(Pairs(ids[:2].int(), ids[:2].int(), ids, 5), ids, 1, ids[0])
+        gpu.sample(SortedPairs(ids[:2].int(), ids[:2].int(), ids, 5), ids, 1, ids[0])
         gpu.raise_pending_index_error(DEVICE)
 
 

@@ -13,7 +13,7 @@ from ncf_fast.training import examples, initial, memory
 from ncf_fast.training.defaults import resolve
 from ncf_fast.training.examples import Examples
 from ncf_fast.training.recipe import Sizes
-from ncf_fast_kernels.contract import Pairs
+from ncf_fast_kernels.contract import SortedPairs
 
 CPU = torch.device("cpu")
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -101,5 +101,5 @@ def test_a_gpus_shuffle_uses_no_generator_and_stays_within_the_estimate(monkeypa
 
     users = torch.empty(count, device="meta")
     monkeypatch.setattr(examples, "permutation", lambda *arguments: arguments)
-    on_meta = Examples(Pairs(users, users, users, 10), None, None, None)
+    on_meta = Examples(SortedPairs(users, users, users, 10), None, None, None)
     assert on_meta.shuffled(7) == (count, 7, users.device)

@@ -18,11 +18,11 @@ from ncf_fast_kernels.contract import (
     Learner,
     Model,
     Objective,
-    Pairs,
     Precision,
     RowState,
     Rule,
     Seen,
+    SortedPairs,
     Table,
 )
 from ncf_fast_kernels.traits import optimizer_traits
@@ -49,13 +49,13 @@ def untouched(*shape: int) -> Tensor:
     return torch.frombuffer(pages, dtype=torch.float32).view(shape)
 
 
-def zipf_pairs(num_users: int, num_items: int, by_popularity: bool) -> Pairs:
+def zipf_pairs(num_users: int, num_items: int, by_popularity: bool) -> SortedPairs:
     rng = np.random.default_rng(0)
     count = min(PAIRS, num_users * num_items // 40)
     keys = np.unique(zipf(num_users, count, rng) * num_items + zipf(num_items, count, rng))
     users, items = map(torch.from_numpy, np.divmod(keys, num_items))
     offsets = F.pad(users.bincount(minlength=num_users).cumsum(0), (1, 0))
-    pairs = Pairs(users.int(), items.int(), offsets, num_items)
+    pairs = SortedPairs(users.int(), items.int(), offsets, num_items)
     if not by_popularity:
         return pairs
     mass = (16 * (1 + items.bincount(minlength=num_items)).sqrt()).long()

@@ -21,12 +21,12 @@ from ncf_fast_kernels.contract import (
     LossKind,
     Model,
     Objective,
-    Pairs,
     Precision,
     RowState,
     Rule,
     RuleKind,
     Seen,
+    SortedPairs,
     Table,
     terms_per_user,
 )
@@ -99,7 +99,7 @@ def update(backend: Backend, model: Model, kind: RuleKind, deterministic: bool =
 def sample(backend: Backend, model: Model) -> None:
     narrow, wide = zeros(SIZE, dtype=torch.int32), zeros(SIZE)
     for mass in (None, wide):
-        backend.sample(Pairs(narrow, narrow, wide, SIZE, mass, mass), wide, 4, zeros())
+        backend.sample(SortedPairs(narrow, narrow, wide, SIZE, mass, mass), wide, 4, zeros())
 
 
 CASES: dict[str, Callable[[Backend, Model], None]] = {

@@ -14,7 +14,7 @@ from .slopes import Slopes
 from .workspace import Workspace
 
 
-class Inputs(NamedTuple):
+class RawInputs(NamedTuple):
     """A model and a batch, by address."""
 
     user_table: RawTable
@@ -28,7 +28,7 @@ class Inputs(NamedTuple):
     seed: int
 
 
-class Outputs(NamedTuple):
+class RawOutputs(NamedTuple):
     """`shared_rows` and `head` receive sums over the users of one call."""
 
     scores: int = 0
@@ -43,7 +43,7 @@ class Outputs(NamedTuple):
 
 @helper
 def forward(
-    ws: Workspace, inputs: Inputs, extras: Extras, first: int, users: int, last: int
+    ws: Workspace, inputs: RawInputs, extras: Extras, first: int, users: int, last: int
 ) -> None:
     net, columns = ws.net, inputs.columns
     rows.gather(net, ws.users, inputs.user_table, inputs.users + 8 * first, users, last - first)
@@ -60,7 +60,13 @@ def forward(
 
 @helper
 def backward(
-    ws: Workspace, inputs: Inputs, extras: Extras, out: Outputs, first: int, users: int, l2: float
+    ws: Workspace,
+    inputs: RawInputs,
+    extras: Extras,
+    out: RawOutputs,
+    first: int,
+    users: int,
+    l2: float,
 ) -> None:
     net, columns = ws.net, inputs.columns
     has_item_rows = not out.slopes.d_scores
@@ -82,7 +88,12 @@ def backward(
 
 @kernel
 def run(
-    ws: Workspace, inputs: Inputs, objective: RawObjective, out: Outputs, start: int, stop: int
+    ws: Workspace,
+    inputs: RawInputs,
+    objective: RawObjective,
+    out: RawOutputs,
+    start: int,
+    stop: int,
 ) -> float:
     """The loss of the batch's users from `start` up to `stop`."""
     flags = simd.flush_denormals(simd.FLUSH)

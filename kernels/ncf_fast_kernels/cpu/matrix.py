@@ -39,7 +39,7 @@ class Matrix(NamedTuple):
     stride: int  # bytes from row to row
 
 
-class Rows(NamedTuple):
+class RawRows(NamedTuple):
     """One part of an embedding table."""
 
     address: int
@@ -61,11 +61,11 @@ def matrix_of(tensor: Tensor | None) -> Matrix:
     return Matrix(0, 0) if tensor is None else Matrix(tensor.data_ptr(), 4 * tensor.stride(0))
 
 
-def rows_of(part: Tensor | None) -> Rows:
+def rows_of(part: Tensor | None) -> RawRows:
     if part is None:
-        return Rows(0, 0, 0, 4)
+        return RawRows(0, 0, 0, 4)
     size = part.itemsize
-    return Rows(part.data_ptr(), size * part.stride(0), part.shape[1], size)
+    return RawRows(part.data_ptr(), size * part.stride(0), part.shape[1], size)
 
 
 @inlined
@@ -155,7 +155,7 @@ def store_part(address: int, count: int, value: Vector) -> None:
 
 
 @inlined
-def read_row(out: int, table: Rows, row: int) -> None:
+def read_row(out: int, table: RawRows, row: int) -> None:
     """Copy a table's row into scratch, as fp32 and padded with zeros."""
     source, width = table.address + row * table.stride, table.width
     if table.element_size == 4:
@@ -182,7 +182,7 @@ def prefetch_bytes(address: int, size: int, to_write: bool = False) -> None:
 
 
 @inlined
-def prefetch_row(table: Rows, row: int, to_write: bool = False) -> None:
+def prefetch_row(table: RawRows, row: int, to_write: bool = False) -> None:
     prefetch_bytes(table.address + row * table.stride, table.width * table.element_size, to_write)
 
 

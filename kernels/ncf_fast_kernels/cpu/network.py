@@ -47,7 +47,7 @@ class Network(NamedTuple):
     columns: int  # padded outputs of all projections
 
 
-class Weights(NamedTuple):
+class PackedWeights(NamedTuple):
     packed: int
     transposed: int  # every weight matrix again, as [inputs, outputs]
 
@@ -134,7 +134,7 @@ def weight_in(packed: int, layer: Projection) -> Matrix:
 
 
 @inlined
-def transposed_weight(weights: Weights, layer: Projection) -> Matrix:
+def transposed_weight(weights: PackedWeights, layer: Projection) -> Matrix:
     return Matrix(weights.transposed + 4 * layer.transposed, 4 * padded(layer.outputs))
 
 
@@ -170,7 +170,7 @@ def exchange(net: Network, packed: int, head: int, packing: bool) -> None:
 
 
 @helper
-def pack(net: Network, weights: Weights, head: int) -> None:
+def pack(net: Network, weights: PackedWeights, head: int) -> None:
     exchange(net, weights.packed, head, True)
     for index in range(net.num_projections):
         layer = projection(net, index)

@@ -19,11 +19,11 @@ from ..contract import (
     Halves,
     Model,
     Objective,
-    Pairs,
     Result,
     RowState,
     Rule,
     Seen,
+    SortedPairs,
     Table,
     TableGradient,
     Trained,
@@ -31,10 +31,10 @@ from ..contract import (
 from ..tasks import run_tasks, share, tasks_for, threads_for
 from ..traits import look_up, loss_traits, terms_per_user
 from . import fused, losses, ranking, sampling, simd, slots, updates
-from .fused import Inputs, Outputs
+from .fused import RawInputs, RawOutputs
 from .jit import call, kernel
 from .losses import SCORES, RawObjective
-from .matrix import Matrix, Rows, address_of, matrix_of, padded, rows_of, scalar_of
+from .matrix import Matrix, RawRows, address_of, matrix_of, padded, rows_of, scalar_of
 from .rows import RawTable, Sink
 from .slots import copy_ids
 from .updates import RawRule, Target
@@ -99,8 +99,8 @@ def raw_rule(rule: Rule) -> RawRule:
     )
 
 
-def raw_inputs(user_table: RawTable, item_table: RawTable, head: Tensor, batch: Batch) -> Inputs:
-    return Inputs(
+def raw_inputs(user_table: RawTable, item_table: RawTable, head: Tensor, batch: Batch) -> RawInputs:
+    return RawInputs(
         user_table=user_table,
         item_table=item_table,
         head=head.data_ptr(),
@@ -113,18 +113,22 @@ def raw_inputs(user_table: RawTable, item_table: RawTable, head: Tensor, batch: 
     )
 
 
-def inputs_of(model: Model, batch: Batch) -> Inputs:
+def inputs_of(model: Model, batch: Batch) -> RawInputs:
     return raw_inputs(raw_table(model.user), raw_table(model.item), model.head, batch)
 
 
-def threads_for_pass(shape: Architecture, inputs: Inputs, users: int) -> int:
+def threads_for_pass(shape: Architecture, inputs: RawInputs, users: int) -> int:
     if shape.batch_norm:  # threads would have to meet at every layer
         return 1
     return threads_for(users * flops_per_positive(shape, inputs.columns, inputs.shared_count))
 
 
 def run_pass(
-    shape: Architecture, inputs: Inputs, objective: RawObjective, users: int, outputs: list[Outputs]
+    shape: Architecture,
+    inputs: RawInputs,
+    objective: RawObjective,
+    users: int,
+    outputs: list[RawOutputs],
 ) -> float:
     """The loss of the fused pass, divided among as many threads as there are `outputs`."""
     threads = len(outputs)
@@ -163,7 +167,7 @@ def score(model: Model, batch: Batch) -> Result:
     shape, users = model.architecture, batch.users.shape[0]
     inputs = inputs_of(model, batch)
     scores, statistics = empty(*batch.items.shape), new_statistics(shape)
-    outputs = Outputs(scores=scores.data_ptr(), statistics=address_of(statistics))
+    outputs = RawOutputs(scores=scores.data_ptr(), statistics=address_of(statistics))
     threads = threads_for_pass(shape, inputs, users)
     run_pass(shape, inputs, RawObjective(SCORES), users, [outputs] * threads)
     return Result(scores, statistics)
@@ -178,13 +182,13 @@ class Sinks(NamedTuple):
 
 
 def _gradient_pass(
-    shape: Architecture, inputs: Inputs, objective: Objective, users: int, sinks: list[Sinks]
+    shape: Architecture, inputs: RawInputs, objective: Objective, users: int, sinks: list[Sinks]
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """The loss, its statistics and the head's gradient, on a thread for each of `sinks`."""
     statistics = new_statistics(shape)
     heads = [empty(shape.head_size) for _ in sinks]
     outputs = [
-        Outputs(0, *of_thread, head.data_ptr(), address_of(statistics), gradients=True)
+        RawOutputs(0, *of_thread, head.data_ptr(), address_of(statistics), gradients=True)
         for of_thread, head in zip(sinks, heads, strict=True)
     ]
     value = run_pass(shape, inputs, raw_objective(objective, inputs.columns), users, outputs)
@@ -193,7 +197,7 @@ def _gradient_pass(
 
 
 def _by_position(
-    shape: Architecture, inputs: Inputs, objective: Objective, users: int, threads: int
+    shape: Architecture, inputs: RawInputs, objective: Objective, users: int, threads: int
 ) -> Result:
     """With a gradient row for each index in the batch."""
     pairs, shared = users * inputs.columns, inputs.shared_count
@@ -217,7 +221,7 @@ def loss(model: Model, batch: Batch, objective: Objective, gradients: bool) -> R
     if gradients:
         return _by_position(shape, inputs, objective, users, threads)
     raw, statistics = raw_objective(objective, inputs.columns), new_statistics(shape)
-    outputs = [Outputs(statistics=address_of(statistics))] * threads
+    outputs = [RawOutputs(statistics=address_of(statistics))] * threads
     return Result(holding(run_pass(shape, inputs, raw, users, outputs)), statistics)
 
 
@@ -300,7 +304,7 @@ def bind_loss(model: Model, dense: bool) -> BoundLoss:
     return differentiate
 
 
-def _raw_pairs(pairs: Pairs) -> sampling.RawPairs:
+def _raw_pairs(pairs: SortedPairs) -> sampling.RawPairs:
     return sampling.RawPairs(
         users=address_of(pairs.users),
         items=address_of(pairs.items),
@@ -311,14 +315,14 @@ def _raw_pairs(pairs: Pairs) -> sampling.RawPairs:
     )
 
 
-def sample_shared(pairs: Pairs, negatives: int, first_seed: int, count: int) -> Tensor:
+def sample_shared(pairs: SortedPairs, negatives: int, first_seed: int, count: int) -> Tensor:
     """[count, negatives]: what `reference.sampling.sample_shared` gives for successive seeds."""
     items = pairs.offsets.new_empty(count, negatives)
     sampling.draw_shared(_raw_pairs(pairs), first_seed, items.numpy())
     return items
 
 
-def sample(pairs: Pairs, positions: Tensor, negatives: int, seed: Tensor) -> Batch:
+def sample(pairs: SortedPairs, positions: Tensor, negatives: int, seed: Tensor) -> Batch:
     check_indices(positions, len(pairs.users), "pair")
     raw = _raw_pairs(pairs)
     users = positions.new_empty(len(positions))
@@ -417,7 +421,7 @@ def _update_all(
         is_whole_vector = dimensions == 1 and not ids
         if is_whole_vector:
             width, count = count, 1
-        rows = Rows(address, stride, width, element_size)
+        rows = RawRows(address, stride, width, element_size)
         target = Target(rows, mean, square, is_whole_vector, staging)
         scratch = staging + 4 * padded(width) if ids else 0
         step = simd.int64s(steps)[0] + steps_ahead

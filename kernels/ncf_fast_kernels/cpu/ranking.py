@@ -26,7 +26,7 @@ TILE = 64  # items: one word of a user's seen bits
 EMPTY = np.iinfo(np.int64).min
 
 
-class Scratch(NamedTuple):
+class RankScratch(NamedTuple):
     net: Network
     packed: int
     item_mlp: Matrix  # [hidden[0], TILE]
@@ -56,10 +56,10 @@ class RawSeen(NamedTuple):
 
 
 @per_thread
-def scratch_for(architecture: Architecture, users: int) -> tuple[Scratch, Arena]:
+def scratch_for(architecture: Architecture, users: int) -> tuple[RankScratch, Arena]:
     arena = Arena(1 << 16)
     net, widest = describe(architecture, arena), max(architecture.hidden, default=0)
-    scratch = Scratch(
+    scratch = RankScratch(
         net,
         packed=arena.floats(net.packed_size),
         item_mlp=arena.matrix(widest, TILE),
@@ -83,7 +83,7 @@ def activate(out: Matrix, x: Matrix, offsets: int, units: int) -> None:
 
 
 @helper
-def add_tower(scratch: Scratch, user_half: int, row: int) -> None:
+def add_tower(scratch: RankScratch, user_half: int, row: int) -> None:
     net, x, offsets = scratch.net, scratch.item_mlp, user_half
     for index in range(ITEM_HALF + 1, net.num_projections):
         layer = projection(net, index)
@@ -144,7 +144,7 @@ def replace_worst(address: int, size: int, key: int) -> None:
 
 @kernel
 def rank(
-    scratch: Scratch,
+    scratch: RankScratch,
     head: int,
     users: RawHalves,
     items: RawHalves,

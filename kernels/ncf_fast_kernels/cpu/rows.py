@@ -13,7 +13,7 @@ from . import simd
 from .jit import helper, inlined
 from .matrix import (
     Matrix,
-    Rows,
+    RawRows,
     at,
     dot,
     load,
@@ -25,7 +25,7 @@ from .matrix import (
 )
 from .network import Network
 from .simd import LANES, int64, single
-from .workspace import Side
+from .workspace import GatheredRows
 
 PREFETCH_DISTANCE = 16
 
@@ -33,8 +33,8 @@ PREFETCH_DISTANCE = 16
 class RawTable(NamedTuple):
     """A `Table`, by address."""
 
-    mlp: Rows
-    gmf: Rows
+    mlp: RawRows
+    gmf: RawRows
 
 
 class Sink(NamedTuple):
@@ -53,7 +53,7 @@ class Multiples(NamedTuple):
 
 
 @helper
-def _gather_part(out: Matrix, table: Rows, ids_address: int, count: int, known: int) -> None:
+def _gather_part(out: Matrix, table: RawRows, ids_address: int, count: int, known: int) -> None:
     ids = simd.int64s(ids_address)
     for row in range(count):
         if row + PREFETCH_DISTANCE < known:
@@ -62,7 +62,9 @@ def _gather_part(out: Matrix, table: Rows, ids_address: int, count: int, known: 
 
 
 @helper
-def gather(net: Network, side: Side, table: RawTable, ids: int, count: int, known: int) -> None:
+def gather(
+    net: Network, side: GatheredRows, table: RawTable, ids: int, count: int, known: int
+) -> None:
     """Read the rows of the first `count` ids, and prefetch those of the `known` ids after them."""
     if net.mlp_dim:
         _gather_part(side.mlp, table.mlp, ids, count, known)
@@ -80,7 +82,7 @@ def gather(net: Network, side: Side, table: RawTable, ids: int, count: int, know
 
 
 @helper
-def squared_norms(net: Network, side: Side, count: int) -> float:
+def squared_norms(net: Network, side: GatheredRows, count: int) -> float:
     """The sum of |row|^2, each times its `l2_weights`."""
     l2_weights = simd.floats(side.l2_weights)
     norms = simd.floats(side.norms)
@@ -115,13 +117,19 @@ def _put(
 
 
 @inlined
-def own_gradients(side: Side) -> Multiples:
+def own_gradients(side: GatheredRows) -> Multiples:
     return Multiples(side.gmf_gradient, int64(1), int64(0))
 
 
 @helper
 def emit_gradients(
-    net: Network, side: Side, of_gmf: Multiples, out: Sink, first: int, count: int, l2: float
+    net: Network,
+    side: GatheredRows,
+    of_gmf: Multiples,
+    out: Sink,
+    first: int,
+    count: int,
+    l2: float,
 ) -> None:
     """Write the tile's gradient rows as those of the batch's positions from `first` on."""
     l2_weights = simd.floats(side.l2_weights)

@@ -17,7 +17,7 @@ LOCKSTEP = 256  # searches
 
 
 class RawPairs(NamedTuple):
-    """`Pairs`, by address."""
+    """`SortedPairs`, by address."""
 
     users: int
     items: int

@@ -19,7 +19,7 @@ from .jit import call, helper, inlined, kernel
 from .matrix import (
     Arena,
     Matrix,
-    Rows,
+    RawRows,
     at,
     dot,
     load,
@@ -33,7 +33,7 @@ from .network import (
     ITEM_HALF,
     USER_HALF,
     Network,
-    Weights,
+    PackedWeights,
     bias_in,
     describe,
     output_in,
@@ -147,9 +147,9 @@ AHEAD = 16  # rows that are fetched before they are needed
 TASK_FLOPS = 1e10  # about 0.2 s, the longest that Ctrl-C should wait
 
 
-class Scratch(NamedTuple):
+class SearchScratch(NamedTuple):
     net: Network
-    weights: Weights
+    weights: PackedWeights
     user_mlp: Matrix  # its first row is the user's half of the first layer
     user_gmf: Matrix  # h * p
     item_gmf: Matrix  # one row
@@ -170,13 +170,13 @@ class RawRequest(NamedTuple):
 
 
 @per_thread
-def scratch_for(architecture: Architecture) -> tuple[Scratch, Arena]:
+def scratch_for(architecture: Architecture) -> tuple[SearchScratch, Arena]:
     arena = Arena(1 << 16)
     net = describe(architecture, arena)
     widest = max((net.mlp_dim, *architecture.hidden))
-    scratch = Scratch(
+    scratch = SearchScratch(
         net,
-        Weights(arena.floats(net.packed_size), arena.floats(net.transposed_size)),
+        PackedWeights(arena.floats(net.packed_size), arena.floats(net.transposed_size)),
         user_mlp=arena.matrix(BLOCK_ROWS, widest),
         user_gmf=arena.matrix(1, net.factors),
         item_gmf=arena.matrix(1, net.factors),
@@ -194,7 +194,7 @@ def _norm(squares: float) -> float:
 
 
 @helper
-def _prepare_user(scratch: Scratch, request: RawRequest) -> None:
+def _prepare_user(scratch: SearchScratch, request: RawRequest) -> None:
     net, weights, gmf = scratch.net, scratch.weights, scratch.user_gmf
     pack(net, weights, request.head)
     read_row(gmf.address, request.users.gmf, request.user)
@@ -211,7 +211,7 @@ def _prepare_user(scratch: Scratch, request: RawRequest) -> None:
 
 
 @inlined
-def _gmf_score(scratch: Scratch, table: Rows, row: int) -> float:
+def _gmf_score(scratch: SearchScratch, table: RawRows, row: int) -> float:
     source = table.address + row * table.stride
     if table.element_size != 4 or table.width % LANES:
         source = scratch.item_gmf.address
@@ -227,7 +227,7 @@ def _gmf_score(scratch: Scratch, table: Rows, row: int) -> float:
 
 
 @helper
-def _add_tower(scratch: Scratch, count: int) -> None:
+def _add_tower(scratch: SearchScratch, count: int) -> None:
     """For the items whose MLP parts are in `scratch.inputs`."""
     net, weights, x, out = scratch.net, scratch.weights, scratch.inputs, scratch.outputs
     for index in range(ITEM_HALF, net.num_projections):
@@ -252,7 +252,7 @@ def _row_at(candidates: int, place: int) -> int:
 
 @kernel
 def search_part(
-    scratch: Scratch,
+    scratch: SearchScratch,
     request: RawRequest,
     denied: np.ndarray,
     first: int,

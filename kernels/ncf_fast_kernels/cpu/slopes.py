@@ -113,7 +113,7 @@ def _sum_tile(
         simd.floats(ws.items.l2_weights)[row] = l2_weight
 
 
-class Update(NamedTuple):
+class ItemUpdate(NamedTuple):
     """How one step changes the items."""
 
     table: RawTable
@@ -126,7 +126,7 @@ class Update(NamedTuple):
 
 @helper
 def update_items(
-    ws: Workspace, slopes: Slopes, groups: Groups, update: Update, share: int, shares: int
+    ws: Workspace, slopes: Slopes, groups: Groups, update: ItemUpdate, share: int, shares: int
 ) -> None:
     """Update one share of the step's distinct items, a tile at a time."""
     flags = simd.flush_denormals(simd.FLUSH)

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import fused, last_uses, simd, slopes, slots, threads, updates
-from .fused import Inputs, Outputs
+from .fused import RawInputs, RawOutputs
 from .jit import helper, inlined, kernel
 from .last_uses import Uses
 from .losses import RawObjective
-from .matrix import Matrix, Rows, at, start_of
+from .matrix import Matrix, RawRows, at, start_of
 from .rows import Sink
 from .simd import int64
 from .slopes import Groups, Slopes
@@ -46,7 +46,7 @@ class Targets(NamedTuple):
 
 
 class Steps(NamedTuple):
-    inputs: Inputs
+    inputs: RawInputs
     shared_stride: int  # bytes from one step's shared negatives to the next's
     statistics: Matrix  # a row for each step
     objective: RawObjective
@@ -126,7 +126,7 @@ def differentiate(
     first = number * steps.batch_size
     positives = min(steps.batch_size, steps.positives - first)
     columns, shared = whole.columns, whole.shared_count
-    inputs = Inputs(
+    inputs = RawInputs(
         user_table=whole.user_table,
         item_table=whole.item_table,
         head=whole.head,
@@ -158,7 +158,7 @@ def differentiate(
 
     if steps.by_user:  # the same memory for every share, which so stays in the cache
         user_rows = Matrix(scratch, user_rows.stride)
-    outputs = Outputs(
+    outputs = RawOutputs(
         scores=0,
         user_rows=Sink(user_rows, buffers.users.slots),
         item_rows=Sink(item_rows, buffers.items.slots + 4 * skipped),
@@ -195,7 +195,7 @@ def _staged(target: Target, staging: int) -> Target:
 
 @helper
 def _part_of(head: Target, start: int, stop: int) -> Target:
-    weights = Rows(head.table.address + 4 * start, head.table.stride, stop - start, 4)
+    weights = RawRows(head.table.address + 4 * start, head.table.stride, stop - start, 4)
     return Target(weights, head.mean + 4 * start, head.square + 4 * start, head.elementwise, 0)
 
 
@@ -244,7 +244,7 @@ def _update_from_slopes(
     ws: Workspace, steps: Steps, item: Target, number: int, share: int, worker: int
 ) -> None:
     buffers = steps.buffers
-    of_step = slopes.Update(
+    of_step = slopes.ItemUpdate(
         table=steps.inputs.item_table,
         target=_staged(item, at(buffers.staging, worker, 0)),
         rule=steps.rule,

@@ -11,7 +11,7 @@ from .elementary import random_bits, row_key
 from .jit import helper, inlined
 from .matrix import (
     Matrix,
-    Rows,
+    RawRows,
     at,
     load_part,
     prefetch_row,
@@ -30,7 +30,7 @@ AHEAD = 4  # ids whose own rows are on their way
 class RawTags(NamedTuple):
     """`TableTags`, by address. A table without any has no offsets."""
 
-    finished: Rows = Rows(0, 0, 0, 4)
+    finished: RawRows = RawRows(0, 0, 0, 4)
     offsets: int = 0
     rows: int = 0
     unit: int = 0
@@ -90,7 +90,9 @@ def _entry(tags: RawTags, index: int, entry: int, start: int, stop: int) -> tupl
 
 
 @inlined
-def _add_vector(out: int, table: Rows, source: int, count: int, weight: float, adds: bool) -> None:
+def _add_vector(
+    out: int, table: RawRows, source: int, count: int, weight: float, adds: bool
+) -> None:
     if table.element_size == 4:
         value = weight * load_part(source, count)
     else:
@@ -99,7 +101,7 @@ def _add_vector(out: int, table: Rows, source: int, count: int, weight: float, a
 
 
 @inlined
-def _add_row(out: int, table: Rows, row: int, weight: float, adds: bool) -> None:
+def _add_row(out: int, table: RawRows, row: int, weight: float, adds: bool) -> None:
     """Write a multiple of a table's row to fp32 memory, or add it."""
     source, size = table.address + row * table.stride, table.element_size
     whole = whole_vectors(table.width)
@@ -122,7 +124,7 @@ def _numbered(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 @helper
 def finish_rows(
-    tags: RawTags, table: Rows, staging: int, ids: int, count: int, share: Share
+    tags: RawTags, table: RawRows, staging: int, ids: int, count: int, share: Share
 ) -> None:
     """Write this share of the finished rows of these ids."""
     listed = np.empty(count, np.int64)
@@ -191,7 +193,7 @@ def spread_and_update(
         earlier[entry] = last[slot >> 1]
         last[slot >> 1] = entry
 
-    gradients = Rows(summed.rows.address, summed.rows.stride, target.table.width, int64(4))
+    gradients = RawRows(summed.rows.address, summed.rows.stride, target.table.width, int64(4))
     group = Matrix(int64(sums.ctypes.data), sums.strides[0])
     for first in range(0, len(rows), len(sums)):
         size = min(len(sums), len(rows) - first)

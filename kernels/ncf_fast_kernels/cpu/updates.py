@@ -12,7 +12,7 @@ from .elementary import random_bits, row_key, sqrt
 from .jit import helper, inlined
 from .matrix import (
     Matrix,
-    Rows,
+    RawRows,
     address_of,
     at,
     load_part,
@@ -45,7 +45,7 @@ class RawRule(NamedTuple):
 class Target(NamedTuple):
     """A table with its optimizer state. A 1-D table is one row, with an accumulator per element."""
 
-    table: Rows
+    table: RawRows
     mean: int
     square: int
     elementwise: bool
@@ -55,7 +55,7 @@ class Target(NamedTuple):
 def target_of(table: Tensor, state: RowState, staging: int) -> Target:
     elementwise = table.ndim == 1
     if elementwise:
-        rows = Rows(table.data_ptr(), 0, table.shape[0], table.itemsize)
+        rows = RawRows(table.data_ptr(), 0, table.shape[0], table.itemsize)
     else:
         rows = rows_of(table)
     mean, square = address_of(state.mean), address_of(state.square)
@@ -75,7 +75,7 @@ def round_to_bf16(target: Target, row: int, values: int, step: int) -> None:
         out[column] = (simd.int32s(values)[column] + (bits >> 16)) >> 16
 
 
-class Row(NamedTuple):
+class RowAndGradient(NamedTuple):
     values: int
     gradient: int
     width: int
@@ -108,7 +108,9 @@ def step_of(rule: RawRule, step: int, sparse: bool) -> Step:
 
 
 @inlined
-def value_and_gradient(row: Row, column: int, count: int, rule: Step) -> tuple[Vector, Vector]:
+def value_and_gradient(
+    row: RowAndGradient, column: int, count: int, rule: Step
+) -> tuple[Vector, Vector]:
     value = load_part(row.values + 4 * column, count)
     gradient = load_part(row.gradient + 4 * column, count)
     return value, gradient + rule.weight_decay * value
@@ -123,7 +125,9 @@ def moving_average(address: int, count: int, value: Vector, share: float) -> Vec
 
 
 @inlined
-def _adam_vector(row: Row, mean: int, square: int, rule: Step, column: int, count: int) -> None:
+def _adam_vector(
+    row: RowAndGradient, mean: int, square: int, rule: Step, column: int, count: int
+) -> None:
     offset = 4 * column
     value, gradient = value_and_gradient(row, column, count, rule)
     first = moving_average(mean + offset, count, gradient, rule.mean_share)
@@ -132,7 +136,7 @@ def _adam_vector(row: Row, mean: int, square: int, rule: Step, column: int, coun
 
 
 @inlined
-def adam(row: Row, mean: int, square: int, rule: Step) -> None:
+def adam(row: RowAndGradient, mean: int, square: int, rule: Step) -> None:
     whole = whole_vectors(row.width)
     for column in range(0, whole, LANES):
         _adam_vector(row, mean, square, rule, column, LANES)
@@ -141,7 +145,7 @@ def adam(row: Row, mean: int, square: int, rule: Step) -> None:
 
 
 @inlined
-def elementwise_adagrad(row: Row, square: int, rule: Step) -> None:
+def elementwise_adagrad(row: RowAndGradient, square: int, rule: Step) -> None:
     for column in range(0, row.width, LANES):
         rest, offset = row.width - column, 4 * column
         value, gradient = value_and_gradient(row, column, rest, rule)
@@ -151,7 +155,7 @@ def elementwise_adagrad(row: Row, square: int, rule: Step) -> None:
 
 
 @inlined
-def add_mean_square(row: Row, square: int, rule: Step) -> None:
+def add_mean_square(row: RowAndGradient, square: int, rule: Step) -> None:
     whole = whole_vectors(row.width)
     squares = simd.splat(0)
     for column in range(0, whole, LANES):
@@ -164,7 +168,7 @@ def add_mean_square(row: Row, square: int, rule: Step) -> None:
 
 
 @inlined
-def descend(row: Row, rate: float, rule: Step) -> None:
+def descend(row: RowAndGradient, rate: float, rule: Step) -> None:
     whole = whole_vectors(row.width)
     for column in range(0, whole, LANES):
         value, gradient = value_and_gradient(row, column, LANES, rule)
@@ -188,15 +192,15 @@ def prefetch(target: Target, kind: int, index: int) -> None:
 @inlined
 def _row_in_turn(
     target: Target, ids: int, sums: int, gradients: Matrix, turn: int
-) -> tuple[int, Row]:
+) -> tuple[int, RowAndGradient]:
     """A row's index, and the row in fp32."""
     table = target.table
     index = simd.int64s(ids)[turn] if ids else turn
     gradient = simd.int64s(sums)[turn] if sums else at(gradients, turn, 0)
     if table.element_size == 2:
         read_row(target.staging, table, index)
-        return index, Row(target.staging, gradient, table.width)
-    return index, Row(table.address + index * table.stride, gradient, table.width)
+        return index, RowAndGradient(target.staging, gradient, table.width)
+    return index, RowAndGradient(table.address + index * table.stride, gradient, table.width)
 
 
 @helper

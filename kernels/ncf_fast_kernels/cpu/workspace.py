@@ -8,13 +8,13 @@ from typing import NamedTuple, TypeVar
 from ..architecture import Architecture
 from .jit import inlined
 from .matrix import Arena, Matrix, padded, round_up
-from .network import Network, Projection, Weights, describe
+from .network import Network, PackedWeights, Projection, describe
 from .simd import BLOCK_ROWS
 
 T = TypeVar("T")
 
 
-class Side(NamedTuple):
+class GatheredRows(NamedTuple):
     """Gathered rows, of users or of items, and what belongs to each."""
 
     mlp: Matrix
@@ -35,13 +35,13 @@ class Norms(NamedTuple):
 
 class Workspace(NamedTuple):
     net: Network
-    weights: Weights
+    weights: PackedWeights
     head_gradient: int  # in padded form
     tile_users: int
     capacity: int  # pairs in a tile, in whole blocks
-    users: Side
-    items: Side
-    shared: Side
+    users: GatheredRows
+    items: GatheredRows
+    shared: GatheredRows
     weighted_users: Matrix  # h * p
     shared_transposed: Matrix  # [factors, K]
     shared_offsets: Matrix  # one row of K, from which every user's shared scores start
@@ -74,11 +74,13 @@ def new_workspace(
         users = round_up(users, BLOCK_ROWS)
     pairs = round_up(users * columns, BLOCK_ROWS)
 
-    def side(rows: int) -> Side:
+    def side(rows: int) -> GatheredRows:
         mlp, gmf, mlp_gradient, gmf_gradient = (
             arena.matrix(rows, width) for width in (net.mlp_dim, net.factors) * 2
         )
-        return Side(mlp, gmf, mlp_gradient, gmf_gradient, arena.floats(rows), arena.floats(rows))
+        return GatheredRows(
+            mlp, gmf, mlp_gradient, gmf_gradient, arena.floats(rows), arena.floats(rows)
+        )
 
     norms = None
     if architecture.batch_norm:
@@ -89,7 +91,7 @@ def new_workspace(
     weighted_users = arena.matrix(users, net.factors) if architecture.has_output else of_users.gmf
     workspace = Workspace(
         net=net,
-        weights=Weights(arena.floats(net.packed_size), arena.floats(net.transposed_size)),
+        weights=PackedWeights(arena.floats(net.packed_size), arena.floats(net.transposed_size)),
         head_gradient=arena.floats(net.packed_size),
         tile_users=users,
         capacity=pairs,

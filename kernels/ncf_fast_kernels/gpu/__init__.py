@@ -15,11 +15,11 @@ from ..contract import (
     Learner,
     Model,
     Objective,
-    Pairs,
     Result,
     RowState,
     Rule,
     Seen,
+    SortedPairs,
     TableGradient,
     Trained,
 )
@@ -103,7 +103,7 @@ def update_rows(
     operations.update_rows(table, state, ids, gradients, rule)
 
 
-def sample(pairs: Pairs, positions: Tensor, negatives: int, seed: Tensor) -> Batch:
+def sample(pairs: SortedPairs, positions: Tensor, negatives: int, seed: Tensor) -> Batch:
     first_use.check_sample(pairs, positions, seed)
     return operations.sample(pairs, positions, negatives, seed)
 
@@ -121,7 +121,7 @@ OPERATIONS = Operations(sample, loss, update_rows, check_update=first_use.check_
 def _take_steps(
     learner: Learner, examples: Draws | Batch, objective: Objective, batch_size: int
 ) -> list[Tensor | None]:
-    if not steps.is_lean(learner):
+    if not steps.is_fusable(learner):
         return loop_over_steps(OPERATIONS, learner, examples, objective, batch_size)
     each = each_step(examples, objective, batch_size)
     for arguments in each:  # a KernelError must come before anything has changed

@@ -18,7 +18,7 @@ from .blocks import load_rows, rows_from, store_rows
 from .chained import Chain, Links
 from .formulas import drop
 from .launch import launch
-from .linear import Source, Stage, launch_stage
+from .linear import RowSource, Stage, launch_stage
 from .plan import Plan
 from .records import Outputs, Pass
 
@@ -75,7 +75,7 @@ def forward(model: Model, chain: Chain) -> tuple[Tensor, list[Normalised]]:
         normalised.append(Normalised(stage.tensors.out, mean, inverse_deviation))
         if tower.seed is not None:
             x = dropout(x, tower.seed, stage, tower.plan)
-        tower.inputs[index + 2 : index + 3] = [Source(x)]
+        tower.inputs[index + 2 : index + 3] = [RowSource(x)]
     return x, normalised
 
 

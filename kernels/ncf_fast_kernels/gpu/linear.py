@@ -33,7 +33,7 @@ from .plan import Dense, Plan, Span
 from .records import SIZES, Sizes
 
 
-class Source(NamedTuple):
+class RowSource(NamedTuple):
     """A matrix, or with `ids` those rows of a table."""
 
     matrix: Tensor
@@ -44,14 +44,14 @@ class StageTensors(NamedTuple):
     """What a stage reads and writes. From `seed` on, each is applied to the product in turn."""
 
     out: Tensor
-    source: Source
+    source: RowSource
     weights: Tensor  # the head, perhaps in bf16
     head: Tensor
-    users: Source | None = None  # layer 1 also reads the row of each pair's user
+    users: RowSource | None = None  # layer 1 also reads the row of each pair's user
     seed: Tensor | None = None  # for dropout
     gate: Tensor | None = None  # backward: the activations whose ReLU and dropout to undo
     decay: Tensor | None = None  # backward: add this multiple of the rows of `table`
-    table: Source | None = None
+    table: RowSource | None = None
 
 
 @dataclass(frozen=True)
@@ -234,7 +234,7 @@ def input_span(plan: Plan, index: int) -> Span:
 
 
 def store_weight_gradient(
-    shares: Tensor, deltas: Tensor, source: Source, index: int, plan: Plan
+    shares: Tensor, deltas: Tensor, source: RowSource, index: int, plan: Plan
 ) -> None:
     """Store each share of the gradient of one of `Plan.maps`. The users' half has the bias."""
     layer = plan.maps[index]

@@ -10,10 +10,10 @@ from ..contract import (
     Gradients,
     Model,
     Objective,
-    Pairs,
     Result,
     RowState,
     Rule,
+    SortedPairs,
     check_batch,
     check_indices,
 )
@@ -96,7 +96,7 @@ def update_rows(
         torch.autograd.graph.increment_version(table)  # as any in-place operation of torch's does
 
 
-def sample(pairs: Pairs, positions: Tensor, negatives: int, seed: Tensor) -> Batch:
+def sample(pairs: SortedPairs, positions: Tensor, negatives: int, seed: Tensor) -> Batch:
     def explain() -> None:
         check_indices(positions, len(pairs.users), "pair")
 

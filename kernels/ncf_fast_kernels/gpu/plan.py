@@ -52,7 +52,7 @@ class Dense:
 
 
 @dataclass(frozen=True)
-class Side:
+class TablePlan:
     """Users or items: the two parts of their table, and of their packed gradient rows."""
 
     mlp: Span
@@ -63,8 +63,8 @@ class Side:
 
 @dataclass(frozen=True, eq=False)  # cached, so that a launch need only hash its identity
 class Plan:
-    user: Side
-    item: Side
+    user: TablePlan
+    item: TablePlan
     maps: tuple[Dense, ...]  # the users' half of layer 1, the items' half, and then later layers
     depth: int  # of the whole tower
     tower_output: Span  # the output weights that read the last layer
@@ -106,8 +106,8 @@ def lay_out(
         block = padded(shape.factors, least=4 if shape.hidden else MIN_DOT)
         return Span(start, shape.factors, stride, min(block, max_gmf_block))
 
-    def side(index: int) -> Side:
-        return Side(
+    def side(index: int) -> TablePlan:
+        return TablePlan(
             mlp=span(0, shape.mlp_dim, strides[2 * index]),
             gmf=gmf_span(0, strides[2 * index + 1]),
             mlp_gradient=span(0, shape.mlp_dim, shape.width),

@@ -27,7 +27,7 @@ from .launch import inline, sweep
 SIZES = ["num_users", "num_items", "tiles"]
 
 
-class Catalog(NamedTuple):
+class RankInputs(NamedTuple):
     """What the scores of some users for some items are made of."""
 
     head: Tensor

@@ -14,10 +14,10 @@ from ..architecture import Architecture
 from ..contract import Halves, Model, Precision, Seen
 from . import tiling
 from .launch import launch
-from .linear import Source, Stage, StageShape, StageTensors, launch_stage
+from .linear import RowSource, Stage, StageShape, StageTensors, launch_stage
 from .plan import Plan, lay_out, padded
 from .rank_kernels import (
-    Catalog,
+    RankInputs,
     candidates_kernel,
     mark_seen_kernel,
     tile_maxima_kernel,
@@ -59,7 +59,7 @@ def wide_tower_logits(model: Model, users: Tensor, items: Tensor) -> Tensor:
         for layer in plan.maps[2:]:
             out = head.new_empty(len(x), layer.outputs.width)
             spans = StageShape(True, layer, layer.outputs.scratch, layer.inputs.scratch)
-            stage = Stage(StageTensors(out, Source(x), head, head), spans)
+            stage = Stage(StageTensors(out, RowSource(x), head, head), spans)
             launch_stage(stage, Sizes(len(x), 1, 0, 0), plan, tiles)
             x = out
         products = x.mul_(head[shape.tower_output : shape.gmf_output])
@@ -101,7 +101,7 @@ def best_keys(
     tower_logits = None
     if users.mlp is not None and items.mlp is not None and not tiling.ranks_in_registers(shape):
         tower_logits = wide_tower_logits(model, users.mlp, items.mlp)
-    catalog = Catalog(head, users, items, tower_logits, seen and seen_bits(seen, items.rows))
+    catalog = RankInputs(head, users, items, tower_logits, seen and seen_bits(seen, items.rows))
     options = {"HALF": half.scratch, "PLAN": plan, "ITEMS": cut.rows, "num_warps": cut.warps}
 
     tiles, best_tiles = cut.count(items.rows), None

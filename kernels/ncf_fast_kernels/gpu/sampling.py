@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..contract import Batch, Draws, Objective, Pairs
+from ..contract import Batch, Draws, Objective, SortedPairs
 from . import tiling
 from .blocks import Rows, load_each, look_up, random_bits, rows_from, store_each
 from .duplicates import Occurrences, claim
@@ -15,7 +15,7 @@ from .launch import inline, launch
 
 
 class PairsArgument(NamedTuple):
-    """`Pairs` in the form that a kernel takes, with each pair's weight."""
+    """`SortedPairs` in the form that a kernel takes, with each pair's weight."""
 
     users: Tensor
     items: Tensor
@@ -178,7 +178,9 @@ def draw(
     )
 
 
-def sample(pairs: Pairs, positions: Tensor, negatives: int, seed: Tensor, fault: Tensor) -> Batch:
+def sample(
+    pairs: SortedPairs, positions: Tensor, negatives: int, seed: Tensor, fault: Tensor
+) -> Batch:
     users = positions.new_empty(len(positions), dtype=torch.int64)
     batch = Batch(users, users.new_empty(len(users), 1 + negatives))
     draw(Draws(pairs, positions, negatives, seed), None, batch, None, None, fault)

@@ -36,7 +36,7 @@ class Claimed(NamedTuple):
     items: Occurrences  # each pair's, and then some copies of the shared negatives
 
 
-def is_lean(learner: Learner) -> bool:
+def is_fusable(learner: Learner) -> bool:
     """Tags and a dense optimizer need whole gradients, and deterministic mode bars atomics."""
     needs_gradients = learner.is_dense or any(learner.tags)
     return not (needs_gradients or torch.are_deterministic_algorithms_enabled())

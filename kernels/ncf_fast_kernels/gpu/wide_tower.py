@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..contract import Batch, Model
 from . import tiling
-from .linear import Source, Stage, StageShape, StageTensors, input_span
+from .linear import RowSource, Stage, StageShape, StageTensors, input_span
 from .plan import plan_of
 from .records import Outputs, Scratch
 
@@ -36,9 +36,9 @@ class WideTower:
         pairs = batch.items.numel()
         self.activations = [self.weights.new_empty(pairs, width) for width in shape.hidden]
         self.inputs = [
-            Source(model.user.parts[0], batch.users),
-            Source(model.item.parts[0], batch.items),
-            *map(Source, self.activations[:-1]),
+            RowSource(model.user.parts[0], batch.users),
+            RowSource(model.item.parts[0], batch.items),
+            *map(RowSource, self.activations[:-1]),
         ]
         self.deltas: list[Tensor] = []
         if outputs is not None and shape.hidden:
@@ -67,7 +67,7 @@ class WideTower:
             return self.backward_to_table(index)
         dense, below = self.plan.maps[index], self.plan.maps[index - 1]
         tensors = StageTensors(
-            self.deltas[index - 1], Source(self.deltas[index]), self.weights, self.head
+            self.deltas[index - 1], RowSource(self.deltas[index]), self.weights, self.head
         )
         if self.plan.batch_norm:
             tensors = tensors._replace(seed=self.seed)
@@ -83,7 +83,7 @@ class WideTower:
         decay = (self.scratch.user, self.scratch.item)[index].mlp_decay
         tensors = StageTensors(
             outlet.rows,
-            Source(self.deltas[index]),
+            RowSource(self.deltas[index]),
             self.weights,
             self.head,
             decay=decay,

@@ -7,11 +7,11 @@ on what is left, bisect the seen list for how much was cut before that point, an
 import torch
 from torch import Tensor
 
-from ..contract import Batch, Pairs
+from ..contract import Batch, SortedPairs
 from ..counter import random_bits
 
 
-def sample(pairs: Pairs, positions: Tensor, negatives: int, seed: Tensor) -> Batch:
+def sample(pairs: SortedPairs, positions: Tensor, negatives: int, seed: Tensor) -> Batch:
     def mass_before_item(item: Tensor) -> Tensor:
         return item if pairs.item_mass is None else pairs.item_mass[item]
 
@@ -41,7 +41,7 @@ def sample(pairs: Pairs, positions: Tensor, negatives: int, seed: Tensor) -> Bat
     return Batch(users, torch.cat([pairs.items[positions, None].long(), drawn], 1))
 
 
-def sample_shared(pairs: Pairs, negatives: int, seed: Tensor) -> Tensor:
+def sample_shared(pairs: SortedPairs, negatives: int, seed: Tensor) -> Tensor:
     """One set of negatives for a whole batch, so some may be items that a user has seen."""
     bits = random_bits(seed, seed[None], torch.arange(negatives, device=seed.device))[0]
     if pairs.item_mass is None:

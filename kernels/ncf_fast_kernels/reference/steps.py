@@ -24,10 +24,10 @@ from ..contract import (
     Mirror,
     Model,
     Objective,
-    Pairs,
     Result,
     RowState,
     Rule,
+    SortedPairs,
     TableGradient,
     Trained,
 )
@@ -35,7 +35,7 @@ from ..traits import loss_traits, terms_per_user
 from . import formulas, sampling, updates
 from .tags import Entries, finish_rows, spread
 
-Sample = Callable[[Pairs, Tensor, int, Tensor], Batch]
+Sample = Callable[[SortedPairs, Tensor, int, Tensor], Batch]
 UpdateRows = Callable[[Tensor, RowState, Tensor | None, Tensor, Rule], None]
 
 

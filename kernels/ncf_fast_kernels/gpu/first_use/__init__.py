@@ -20,10 +20,10 @@ from ...contract import (
     Learner,
     Model,
     Objective,
-    Pairs,
     RowState,
     Rule,
     Seen,
+    SortedPairs,
     Table,
     is_capturing,
 )
@@ -51,7 +51,7 @@ def variant(argument: Any) -> Hashable:
         return variant((argument.kind, argument.step, argument.lr, bool(argument.weight_decay)))
     if isinstance(argument, Draws):  # the kernel takes its positions at any alignment
         return variant((argument.pairs, argument.seed, argument.shared, argument.weights))
-    if isinstance(argument, Pairs):
+    if isinstance(argument, SortedPairs):
         return variant(argument._replace(num_items=0)[:])
     return tuple(map(variant, argument)) if isinstance(argument, tuple) else argument
 
@@ -137,5 +137,5 @@ def check_step(learner: Learner, examples: Draws | Batch, objective: Objective) 
     check("a step", model.head, trials.step, learner, examples, objective, detail=detail)
 
 
-def check_sample(pairs: Pairs, positions: Tensor, seed: Tensor) -> None:
+def check_sample(pairs: SortedPairs, positions: Tensor, seed: Tensor) -> None:
     check("sampling", positions, trials.sample, pairs, positions, seed)

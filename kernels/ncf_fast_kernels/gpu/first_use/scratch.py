@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Generator, Tensor
 from torch.utils._pytree import tree_map_only
 
-from ...contract import Batch, Model, Objective, Pairs, Table
+from ...contract import Batch, Model, Objective, SortedPairs, Table
 from ...traits import terms_per_user
 
 ROWS = 50  # of a table
@@ -111,7 +111,7 @@ def objective_like(
     return placed(drawn._replace(log_probability=noise(generator, rows)), objective)
 
 
-def pairs_like(generator: Generator, pairs: Pairs, seen: Tensor) -> Pairs:
+def pairs_like(generator: Generator, pairs: SortedPairs, seen: Tensor) -> SortedPairs:
     """Make the pairs of a boolean [users, items] matrix."""
 
     def running(values: Tensor) -> Tensor:
@@ -121,5 +121,5 @@ def pairs_like(generator: Generator, pairs: Pairs, seen: Tensor) -> Pairs:
     mass = torch.randint(1, 1000, seen.shape[1:], generator=generator)
     offsets = running(seen.sum(1))
     return placed(
-        Pairs(users, items, offsets, len(mass), running(mass), running(mass[items])), pairs
+        SortedPairs(users, items, offsets, len(mass), running(mass), running(mass[items])), pairs
     )

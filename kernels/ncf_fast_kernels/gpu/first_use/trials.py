@@ -11,11 +11,11 @@ from ...contract import (
     Learner,
     Model,
     Objective,
-    Pairs,
     Result,
     RowState,
     Rule,
     Seen,
+    SortedPairs,
     Table,
 )
 from ...reference.ranking import all_scores
@@ -238,7 +238,7 @@ def step(
     return Trial(run, changes(theirs), TOLERANCE["bf16"] if is_rounded else tolerance_of(model))
 
 
-def sample(generator: Generator, pairs: Pairs, positions: Tensor, seed: Tensor) -> Trial:
+def sample(generator: Generator, pairs: SortedPairs, positions: Tensor, seed: Tensor) -> Trial:
     def slices(batch: Batch) -> dict[str, Slice]:
         return {"the users": Slice(batch.users), "the items": Slice(batch.items)}
 

@@ -1,4 +1,4 @@
-"""The training step on rows that are pooled from tags."""
+"""The training step on rows that have tags."""
 
 from contextlib import nullcontext
 from dataclasses import replace
@@ -12,7 +12,7 @@ from ncf_fast import Recommender, nn
 from ncf_fast.data import planted_interactions
 from ncf_fast.data.lists import Lists, seen_in
 from ncf_fast.ops import backends
-from ncf_fast.training import pooling
+from ncf_fast.training import tag_rows
 from ncf_fast.training.defaults import resolve
 from ncf_fast.training.examples import examples_of
 from ncf_fast.training.initial import new_module
@@ -40,7 +40,7 @@ CASES = {
 
 @pytest.fixture(autouse=True)
 def frequent_dropout(monkeypatch):
-    monkeypatch.setattr(pooling, "LEAST_DROPOUT", DROPOUT)
+    monkeypatch.setattr(tag_rows, "LEAST_DROPOUT", DROPOUT)
 
 
 def random_tags(rows, width, generator):
@@ -49,7 +49,7 @@ def random_tags(rows, width, generator):
         torch.rand(rows, TAGS, generator=generator).argsort() < torch.arange(rows)[:, None] % 7
     )
     lists = Lists.of(*has_tag.nonzero().T.numpy(), rows)
-    return pooling.TagRows(lists, 0.4 * torch.randn(TAGS, width, generator=generator))
+    return tag_rows.TagRows(lists, 0.4 * torch.randn(TAGS, width, generator=generator))
 
 
 def trainer_for(backend, tagged=(True, True), **options):
