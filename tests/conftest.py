@@ -2,13 +2,16 @@
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from ncf_fast import Recommender, split
 from ncf_fast.data import planted_interactions
+from ncf_fast.training.examples import Examples, examples_of
 
 
 def pytest_addoption(parser):
@@ -123,3 +126,14 @@ def two_threads():
     torch.set_num_threads(2)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def meta_examples():
+    """`examples_of` reads values, so it runs on the CPU, and its result then loses them."""
+
+    def meta_examples(seen, num_items, settings, weights=None):
+        examples = examples_of(seen, num_items, replace(settings, device="cpu"), weights)
+        return Examples(**tree_map_only(torch.Tensor, lambda x: x.to("meta"), vars(examples)))
+
+    return meta_examples

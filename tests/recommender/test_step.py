@@ -12,7 +12,6 @@ from ncf_fast.data.lists import Lists
 from ncf_fast.ops import backends
 from ncf_fast.ops.graph import Graphed
 from ncf_fast.training.defaults import resolve
-from ncf_fast.training.examples import examples_of
 from ncf_fast.training.recipe import sizes_of
 from ncf_fast.training.trainer import Trainer
 
@@ -28,12 +27,14 @@ VARIANTS = [
 
 @pytest.mark.parametrize("fake", [False, True], ids=["bare", "fake"])
 @pytest.mark.parametrize("options", VARIANTS, ids=str)
-def test_the_step_neither_reads_back_nor_mixes_devices(halves, monkeypatch, options, fake):
+def test_the_step_neither_reads_back_nor_mixes_devices(
+    halves, meta_examples, monkeypatch, options, fake
+):
     """A meta tensor has no values to read, and fake mode also refuses to mix it with a CPU one."""
     data = halves[0]
     settings = replace(resolve(Recommender(**options), sizes_of(data)), device="meta")
     seen = Lists.of_sorted(data.user_rows, data.item_rows, data.num_users)
-    examples = examples_of(seen, data.num_items, settings, data.item_rows.astype("float32"))
+    examples = meta_examples(seen, data.num_items, settings, data.item_rows.astype("float32"))
     module = nn.NCF(
         data.num_users,
         data.num_items,

@@ -184,14 +184,19 @@ def test_a_step_moves_only_the_rows_that_it_reads(backend):
 
 @pytest.mark.parametrize("fake", [False, True], ids=["bare", "fake"])
 @pytest.mark.parametrize("options", [CASES["mf"], {"table_dtype": "bf16"}], ids=["mf", "bf16"])
-def test_the_step_has_fixed_shapes_and_reads_nothing_back(monkeypatch, options, fake):
+def test_the_step_has_fixed_shapes_and_reads_nothing_back(
+    meta_examples, monkeypatch, options, fake
+):
     """So a CUDA graph can hold it. A meta tensor has no values that a shape could depend on."""
     settings = replace(resolve(Recommender(**SHAPE | options), sizes_of(DATA)), device="meta")
     rows = DATA.num_users, DATA.num_items
     module = nn.NCF(*rows, **settings.shape_options, device="meta", dtype=settings.dtype)
     tags = [random_tags(count, settings.architecture.width, torch.Generator()) for count in rows]
     monkeypatch.setattr(backends, "choose", lambda *_: backends.load("triton"))
-    trainer = Trainer(module, examples_of(seen_in(DATA), rows[1], settings), settings, tuple(tags))
+    monkeypatch.setattr(tag_rows.TagRows, "means", lambda *_: ())  # only a start reads them
+    trainer = Trainer(
+        module, meta_examples(seen_in(DATA), rows[1], settings), settings, tuple(tags)
+    )
     with FakeTensorMode(allow_non_fake_inputs=True) if fake else nullcontext():
         trainer.step(torch.arange(24, device="meta"))
         with pytest.raises(Exception, match=r"meta|_local_scalar_dense"):
