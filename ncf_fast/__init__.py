@@ -12,7 +12,7 @@ from .errors import DivergenceError, NotFittedError
 if TYPE_CHECKING:
     from . import convert, data, functional, nn, optim
     from .data import Features, Interactions, UnknownIdError, load_movielens, split
-    from .fitted.evaluation import evaluate
+    from .fitted.evaluation import compare, evaluate
     from .recommender import Recommender
 
 __version__ = "0.1.0"
@@ -23,6 +23,7 @@ __all__ = [
     "NotFittedError",
     "Recommender",
     "UnknownIdError",
+    "compare",
     "convert",
     "data",
     "evaluate",
@@ -33,7 +34,11 @@ __all__ = [
     "split",
 ]
 
-_HOMES = {"Recommender": "recommender", "evaluate": "fitted.evaluation"}
+_HOMES = {
+    "Recommender": "recommender",
+    "compare": "fitted.evaluation",
+    "evaluate": "fitted.evaluation",
+}
 
 
 def __getattr__(name: str) -> Any:

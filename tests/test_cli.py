@@ -57,6 +57,27 @@ def test_from_a_file_to_metrics_and_recommendations(run):
     assert json.loads(run("info m --json").out)["model"]["hidden"] == [16, 8]
 
 
+def test_the_gate_fails_on_a_fall_and_on_nothing_else(run, halves):
+    Recommender("mf", factors=4, epochs=0, initialization="random", smoothing=0).fit(
+        halves[0]
+    ).save("untrained")
+    fall = run("evaluate untrained test.csv --against model", status=1)
+    assert fall.out.split()[:4] == ["new", "old", "difference", "standard_error"]
+    assert "ndcg@10 fell" in fall.err
+    gain = json.loads(run("evaluate model test.csv --against untrained -k 5 --json").out)
+    assert gain["ndcg@5"]["difference"] > 2 * gain["ndcg@5"]["standard_error"]
+    run("evaluate model test.csv --against model --unknown popular")
+    assert "no negatives" in run("evaluate model test.csv --against model --negatives 5", 1).err
+
+
+@pytest.mark.parametrize(("difference", "status"), [(-0.019, 0), (-0.021, 1)])
+def test_a_fall_is_two_standard_errors_of_ndcg(run, monkeypatch, difference, status):
+    changes = {"difference": [difference, -1], "standard_error": 0.01}
+    frame = pd.DataFrame(changes, index=["ndcg@10", "hr@10"])
+    monkeypatch.setattr("ncf_fast.cli.evaluate.compare", lambda *_, **__: frame)
+    run("evaluate model test.csv --against model", status)
+
+
 def test_other_ways_to_recommend(run, trained):
     user = trained.user_ids_[0]
     first, second, third = trained.recommend(user, 3)[0]

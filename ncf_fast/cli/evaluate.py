@@ -1,12 +1,17 @@
 """`ncf-fast evaluate`."""
 
 import json
+import sys
 from argparse import Namespace
 
+import pandas as pd
+
 from ..data import Interactions
-from ..fitted.evaluation import evaluate
+from ..fitted.evaluation import compare, evaluate
 from ..recommender import Recommender
 from .files import read_data
+
+STANDARD_ERRORS_OF_A_FALL = 2
 
 
 def print_metrics(metrics: dict[str, float]) -> None:
@@ -17,22 +22,36 @@ def print_metrics(metrics: dict[str, float]) -> None:
         print(f"{name:{width}}  {metrics[name]:.4f}  {metrics[f'popularity_{name}']:10.4f}")
 
 
-def run(arguments: Namespace) -> None:
-    recommender = Recommender.load(arguments.model, device=arguments.device)
+def _gate(changes: pd.DataFrame, as_json: bool) -> int:
+    """Print the comparison, and return 1 if NDCG has fallen at any k."""
+    if as_json:
+        print(json.dumps(changes.to_dict("index"), indent=1))
+    else:
+        print(changes.to_string(float_format="{:.4f}".format, index_names=False))
+    ndcg = changes.filter(like="ndcg", axis=0)
+    fallen = ndcg.index[ndcg.difference < -STANDARD_ERRORS_OF_A_FALL * ndcg.standard_error]
+    for name in fallen:
+        print(f"{name} fell by over {STANDARD_ERRORS_OF_A_FALL} standard errors", file=sys.stderr)
+    return int(len(fallen) > 0)
+
+
+def run(arguments: Namespace) -> int:
     negatives = arguments.negatives
+    if arguments.against is not None and (negatives is not None or arguments.negatives_file):
+        raise ValueError("--against ranks the whole catalog or --items, so it takes no negatives")
+    recommender = Recommender.load(arguments.model, device=arguments.device)
+    test = read_data(arguments.test, arguments)
+    options = {name: getattr(arguments, name) for name in ("exclude_seen", "items", "unknown")}
+    options["k"] = arguments.k or 10
+    if arguments.against is not None:
+        old = Recommender.load(arguments.against, device=arguments.device)
+        return _gate(compare(recommender, old, test, **options), arguments.json)
     if arguments.negatives_file:
         negatives = Interactions.read(arguments.negatives_file, format="negatives")
-    metrics = evaluate(
-        recommender,
-        read_data(arguments.test, arguments),
-        k=arguments.k or 10,
-        negatives=negatives,
-        exclude_seen=arguments.exclude_seen,
-        items=arguments.items,
-        baseline=True,
-        random_state=arguments.random_state,
-    )
+    options |= {"negatives": negatives, "random_state": arguments.random_state}
+    metrics = evaluate(recommender, test, baseline=True, **options)
     if arguments.json:
         print(json.dumps(metrics, indent=1))
     else:
         print_metrics(metrics)
+    return 0

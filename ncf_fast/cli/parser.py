@@ -127,6 +127,8 @@ def _add_evaluate(parser: ArgumentParser) -> None:
     sampled("--negatives-file", metavar="FILE", help="or among those that a .negative file lists")
     sampled("--items", nargs="+", action="extend", metavar="ID", help="or among these items")
     add("--random-state", type=int, metavar="N", help="seed for --negatives")
+    add("--unknown", choices=("skip", "popular"), default="skip", help="users; default: skip")
+    add("--against", metavar="OLD", help="compare with this model, and exit 1 if NDCG has fallen")
     add("--json", action="store_true", help="print one JSON object")
     add("--device")
     add_read_flags(parser)

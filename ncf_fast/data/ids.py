@@ -74,7 +74,7 @@ class Ids:
         """Return the ids at some rows.
 
         Args:
-            rows: CsvRow numbers, in the shape that the result will have.
+            rows: Row numbers, in the shape that the result will have.
         """
         rows = np.asarray(rows, dtype=np.int64)
         taken = self._array.take(rows.ravel())

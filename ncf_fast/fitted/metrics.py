@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 from torch import Tensor
 
 from ..data.lists import Lists
@@ -57,6 +58,13 @@ def per_user(hits: np.ndarray, totals: np.ndarray, k: int) -> dict[str, np.ndarr
     }
 
 
+def by_user(hits: np.ndarray, totals: np.ndarray, ks: Sequence[int]) -> pd.DataFrame:
+    """A row for each user, and a column for each metric at each k."""
+    at_each = {k: per_user(hits[:, :k], totals, k) for k in ks}
+    columns = {f"{name}@{k}": values for k in ks for name, values in at_each[k].items()}
+    return pd.DataFrame(columns, dtype=float)
+
+
 def full_ranking(
     scorer: Scorer,
     users: np.ndarray,
@@ -65,29 +73,23 @@ def full_ranking(
     totals: np.ndarray,
     ks: Sequence[int],
     candidates: Tensor | None = None,
-) -> dict[str, float]:
-    """`seen` is by user row. `relevant` and `totals` follow `users`; totals include sure misses."""
+) -> tuple[pd.DataFrame, np.ndarray]:
+    """The metrics `by_user`, and each item's best place in anyone's list, from 0.
+
+    `seen` is by user row. `relevant` and `totals` follow `users`; totals include sure misses.
+    """
     num_items = scorer.model.item.rows
-    ranked = num_items if candidates is None else len(candidates)
-    longest = min(max(ks), ranked)
-    listed = {k: np.zeros(num_items + 1, bool) for k in ks}  # the spare entry takes the padding
-    sums: dict[tuple[int, str], float] = {}
+    longest = min(max(ks), num_items if candidates is None else len(candidates))
+    best_places = np.full(num_items + 1, max(ks))  # the spare entry takes the padding
+    blocks = []
     step = max(1, BLOCK_ENTRIES // max(longest, 16))
     for start in range(0, len(users), step):
         block = np.arange(start, min(start + step, len(users)))
         lists = seen.of_users(users[block]), relevant.of_users(block)
         items, hits = ranked_lists(scorer, users[block], *lists, longest, candidates)
-        for k in ks:
-            listed[k][items[:, :k]] = True
-            for name, values in per_user(hits[:, :k], totals[block], k).items():
-                sums[k, name] = sums.get((k, name), 0.0) + float(values.sum())
-    metrics: dict[str, float] = {}
-    for k in ks:
-        metrics |= {
-            f"{name}@{k}": total / len(users) for (at, name), total in sums.items() if at == k
-        }
-        metrics[f"coverage@{k}"] = np.count_nonzero(listed[k][:-1]) / ranked
-    return metrics
+        np.minimum.at(best_places, items.ravel(), np.tile(np.arange(items.shape[1]), len(items)))
+        blocks.append(by_user(hits, totals[block], ks))
+    return pd.concat(blocks), best_places[:-1]
 
 
 def _sorting_keys(scorer: Scorer, users: np.ndarray, lists: Lists) -> np.ndarray:

@@ -3,10 +3,12 @@ import math
 import tracemalloc
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 
-from ncf_fast import Interactions, Recommender, evaluate
+from ncf_fast import Interactions, Recommender, compare, evaluate
 from ncf_fast.data.lists import Lists
 from ncf_fast.fitted import evaluation
 from ncf_fast.fitted.evaluation import draw_negatives
@@ -182,3 +184,119 @@ def test_ranking_among_given_items_counts_only_their_pairs():
 def test_a_module_is_not_taken_for_a_recommender(trained, halves):
     with pytest.raises(TypeError, match="fitted Recommender, not NCF"):
         evaluate(trained.module_, halves[1])
+
+
+def lists_of(items_by_user):
+    rows = [
+        (user, item, rank)
+        for user, items in items_by_user.items()
+        for rank, item in enumerate(items, 1)
+    ]
+    return pd.DataFrame(rows, columns=["user", "item", "rank"])
+
+
+def test_a_stock_list_may_name_items_that_training_never_saw(caplog):
+    model, test = scoring([9.0, 8.0, 2.0, 1.0]), Interactions([0, 0, 0], [0, 2, 77])
+    assert evaluate(model, test, items=[2, 3, "new"]) == evaluate(model, test, items=[2, 3])
+    assert "cannot rank 1 item" in caplog.text
+    assert evaluate(model, test, k=1, items=[2, 3, 77])["recall@1"] == 0.5
+    with pytest.raises(ValueError, match="training saw none of the given items"):
+        evaluate(model, test, items=[77])
+
+
+@pytest.mark.parametrize("known", [0, 40])
+@pytest.mark.parametrize("stocked", [False, True])
+def test_unknown_users_are_measured_on_the_popular_items_they_get(trained, halves, known, stocked):
+    pairs = halves[1].to_frame()
+    is_known = pairs.user.isin(pairs.user.unique()[:known])
+    test = Interactions(pairs.user.where(is_known, "guest " + pairs.user), pairs.item)
+    items = trained.item_ids_[::2] if stocked else trained.item_ids_
+    lists = trained.recommend_many(test.user_ids.values, k=5, unknown="popular", items=items)
+    options = {"k": [2, 5], "items": items if stocked else None}
+    metrics = evaluate(trained, test, unknown="popular", baseline=True, **options)
+    expected = evaluate(lists, test, **options)
+    assert {name: metrics[name] for name in expected} == pytest.approx(expected)
+    assert expected["recall@5"] > 0
+    if not known:
+        assert metrics["coverage@5"] == 5 / len(items)
+        assert metrics["popularity_ndcg@5"] == metrics["ndcg@5"]
+
+
+def test_a_models_lists_measure_as_the_model_does_in_any_order_and_table(trained, halves):
+    expected = evaluate(trained, halves[1], k=[3, 10])
+    del expected["coverage@3"], expected["coverage@10"]
+    lists = trained.recommend_many(k=20).sample(frac=1, random_state=0)
+    for table in (lists, pa.table(lists), lists.assign(rank=lists["rank"] - 1.0)):
+        assert evaluate(table, halves[1], k=[3, 10]) == pytest.approx(expected)
+
+
+def test_lists_may_be_short_absent_or_out_of_stock(caplog):
+    lists = lists_of({"1": ["8", "5", "6"], "2": ["8"], "7": ["5"]})
+    test = Interactions([1, 1, 2, 3], [5, 9, 5, 5])
+    metrics = evaluate(lists, test, k=4)
+    assert (metrics["recall@4"], metrics["precision@4"], metrics["mrr@4"]) == (1 / 4, 1 / 8, 1 / 4)
+    assert metrics["ndcg@4"] == pytest.approx(1 / (1 + math.log2(3)) / 2)
+    assert "skipped 1 held-out user with no list" in caplog.text
+    assert evaluate(lists, test, k=1, items=[5, 6])["recall@1"] == 0.5
+    assert evaluate(lists_of({1: [8]}), test)["ndcg@10"] == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"item": [5, 5, 5]}, "user 1 has an item twice"),
+        ({"rank": [1, 1, 1]}, "user 1 must be ranked 1, 2, 3"),
+        ({"rank": [1, 2, 2]}, "user 2 must be ranked 1, 2, 3"),
+        ({"rank": [0.9, 0.4, 0.7]}, "must be ranked 1, 2, 3"),
+        ({"rank": [1, None, 1]}, "rank is missing in row 2"),
+        ({"rank": ["1", "top", "1"]}, "ranks must be plain numbers"),
+        ({"user": [1, 1, None]}, "user is missing in row 3"),
+        ({"user": ["u1", "u1", "u2"]}, "no user of the lists .* like 'u1', and not 1"),
+        ({"item": ["i5", "i6", "i5"]}, "no item of the lists .* like 'i5', and not 5"),
+        ({"item": [[5], [6], [5]]}, "item ids must be numbers or text"),
+    ],
+)
+def test_bad_lists_are_refused(change, message):
+    with pytest.raises(ValueError, match=message):
+        evaluate(lists_of({1: [5, 6], 2: [5]}).assign(**change), Interactions([1, 2], [5, 6]))
+
+
+def test_what_cannot_be_measured_is_refused():
+    lists, test = lists_of({0: [1]}), Interactions([0], [1])
+    for side, options, message in (
+        (lists.drop(columns="rank"), {}, "need the columns 'user', 'item', 'rank'"),
+        (lists[:0], {}, "no rows"),
+        (lists, {"baseline": True}, "need a model"),
+        (lists, {"unknown": "raise"}, "unknown"),
+        (scoring([1.0, 2.0]), {"unknown": "popular", "negatives": 5}, "takes no negatives"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            evaluate(side, test, **options)
+    with pytest.raises(ValueError, match="two held-out users"):
+        compare(lists, lists, test)
+
+
+def test_a_comparison_is_paired_over_the_users_whom_the_old_side_serves(caplog):
+    test = Interactions([1, 2, 3, 4, 5], [7] * 5)
+    new = lists_of({1: [7], 2: [8, 7], 3: [7], 5: [7]})
+    old = lists_of({1: [7], 2: [7], 3: [8, 7], 4: [7]})
+    changes = compare(new, old, test, k=2)
+    assert list(changes) == ["new", "old", "difference", "standard_error"]
+    error = np.std([0, -0.5, 0.5, -1], ddof=1) / 2
+    assert changes.loc["mrr@2"].tolist() == pytest.approx([2.5 / 4, 3.5 / 4, -1 / 4, error])
+    assert "1 held-out user served only by the old side" in caplog.text
+    assert "skipped 1 held-out user served only by the new side" in caplog.text
+
+
+def test_a_model_does_not_differ_from_its_own_lists(trained, halves):
+    changes = compare(trained, trained.recommend_many(), halves[1])
+    assert changes.new["ndcg@10"] == pytest.approx(evaluate(trained, halves[1])["ndcg@10"])
+    assert changes[["difference", "standard_error"]].to_numpy() == pytest.approx(0)
+
+
+def test_neither_side_is_judged_on_a_pair_that_the_other_was_trained_on():
+    new, old = scoring([3.0, 2.0, 1.0], seen=[(0, 2)]), scoring([3.0, 2.0, 1.0])
+    test = Interactions([0, 0, 1], [0, 2, 0])
+    assert compare(new, old, test, k=1).loc["recall@1"].tolist() == [1, 1, 0, 0]
+    repeats = compare(new, old, test, k=1, exclude_seen=False)
+    assert repeats.loc["recall@1"].tolist() == [0.75, 0.75, 0, 0]
