@@ -15,6 +15,7 @@ from scipy.sparse import csr_matrix
 from ncf_fast import evaluate
 from ncf_fast_benchmarks import corpora, measure, rivals, steppers, workload
 from ncf_fast_benchmarks.cli import main
+from ncf_fast_benchmarks.recipes import RECIPES
 
 TINY = "--quick --tables 300x200"
 TRAIN = f"train {TINY} --batch-size 4096 --only ncf_fast ncf_fast_autograd torch_dense torch_sparse"
@@ -171,7 +172,7 @@ def test_rivals_are_measured_as_we_are(trained, halves):
         return np.stack([trained.predict(user, items) for user in trained.user_ids_[rows]])
 
     theirs, ours = rivals.metrics_of(scores, *halves, 10), evaluate(trained, halves[1])
-    assert theirs == pytest.approx({name: ours[name] for name in ("recall@10", "ndcg@10")})
+    assert theirs == pytest.approx({name: ours[name] for name in ("hr@10", "recall@10", "ndcg@10")})
 
 
 def test_implicits_gpu_als_joins_where_it_can_run(monkeypatch, halves):
@@ -201,7 +202,8 @@ def test_tuning_climbs_a_ridge_to_its_top():
 
 def test_accuracy_tunes_its_rivals_once_names_its_models_and_plots(tmp_path, monkeypatch, halves):
     monkeypatch.setattr(corpora, "load", lambda *_: corpora.Corpus(*halves))
-    monkeypatch.setattr(rivals, "RIVALS", {"ease": rivals.RIVALS["ease"]})
+    recipe = RECIPES["generated"]._replace(rivals={"ease": rivals.RIVALS["ease"]})
+    monkeypatch.setitem(RECIPES, "generated", recipe)
     line = "accuracy --seeds 1 --only generated"
     rows = saved_by(f"{line} --plot plot.png", tmp_path)["results"]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

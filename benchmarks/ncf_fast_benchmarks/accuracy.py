@@ -23,13 +23,15 @@ from ncf_fast_kernels.contract import Batch
 from . import corpora, measure, report, rivals
 from .corpora import Corpus
 from .recipes import RECIPES, Recipe
-from .rivals import YARDSTICK
+from .rivals import YARDSTICK, Rival
 from .steppers import STEPPERS
 from .workload import Case, Workload
 
 T = TypeVar("T")
 Row = dict[str, Any]
 RECALL_RATIO = "recall over the best tuned rival's"
+NDCG_RATIO = "NDCG over the best tuned rival's"
+RECENT_RATIO = "NDCG over recent popularity's"
 TIME_RATIO = f"CPU seconds over {YARDSTICK}'s"
 RACE_BATCH_SIZE = 1024
 TARGET_SHARE = 0.95  # of the lower of the two baselines' best
@@ -94,49 +96,78 @@ def described(model: Recommender) -> str:
     return ", ".join(filter(None, parts))
 
 
+def _mean_of(windows: list[SeedResult]) -> SeedResult:
+    metrics, *seconds = zip(*windows, strict=True)
+    means = {name: statistics.mean(one[name] for one in metrics) for name in metrics[0]}
+    return SeedResult(means, *map(statistics.mean, seconds))
+
+
 def our_rows(name: str, recipe: Recipe, corpus: Corpus, device: Any, seeds: int) -> list[Row]:
     negatives = corpus.negatives if recipe.metrics[0].startswith("sampled") else None
     results, descriptions = [], []
     for seed in range(seeds):
-        model = Recommender(**recipe.options, device=device, random_state=seed)
-        _, *seconds = _timed(model.fit, corpus.train, show_progress=False)
-        results.append(
-            SeedResult(evaluate(model, corpus.test, k=recipe.k, negatives=negatives), *seconds)
-        )
-        descriptions.append(described(model))
+        windows = []
+        for train, test in corpus.folds():
+            model = Recommender(**recipe.options, device=device, random_state=seed)
+            _, *seconds = _timed(model.fit, train, show_progress=False)
+            metrics = evaluate(model, test, k=recipe.k, negatives=negatives)
+            windows.append(SeedResult(metrics, *seconds))
+            descriptions.append(described(model))
+        results.append(_mean_of(windows))
     description = "; or ".join(dict.fromkeys(descriptions))
     return _rows(name, "; ".join(filter(None, [description, recipe.remark])), recipe, results)
 
 
 def rival_rows(
-    name: str, recipe: Recipe, corpus: Corpus, seeds: int, tuned: dict[str, Any]
+    name: str, rival: Rival, recipe: Recipe, corpus: Corpus, seeds: int, tuned: Any
 ) -> list[Row]:
-    """Each rival at its `tuned` settings, which are found on validation if they are not there."""
-    matrix, rows = rivals.matrix_of(corpus.train), []
-    for key, rival in rivals.RIVALS.items():
+    """A rival at its `tuned` settings, a list for windows. None finds them on validation."""
+    folds, results = corpus.folds(), []
+    if tuned is None:
+        cuts = (corpus.cut(train) for train, _ in folds)
+        tuned = [rivals.tuned(rival, *sides, recipe.metrics[0], recipe.k) for sides in cuts]
+    each = tuned if isinstance(tuned, list) else [tuned]
+    for seed in range(seeds if rival.is_random else 1):
+        windows = []
+        for (train, test), settings in zip(folds, each, strict=True):
+            scores, *seconds = _timed(rival.scores, train, seed, **settings)
+            windows.append(SeedResult(rivals.metrics_of(scores, train, test, recipe.k), *seconds))
+        results.append(_mean_of(windows))
+    rows = _rows(name, rival.description, recipe, results)
+    return [row | {"settings": each if len(each) > 1 else each[0]} for row in rows]
+
+
+def all_rival_rows(
+    name: str, recipe: Recipe, corpus: Corpus, seeds: int, tuned: list[Row], measured: list[Row]
+) -> list[Row]:
+    """Earlier results can give a rival's settings, or its whole rows."""
+    settings = {row["name"]: row.get("settings") for row in tuned}
+    rows = []
+    for key, rival in recipe.rivals.items():
         row_name = f"{name}, {key}"
-        if reason := rivals.why_not(key, corpus.train):
+        saved = [row for row in measured if row["name"] == row_name]
+        if saved and key != YARDSTICK:  # Times compare only within a run.
+            rows += saved
+        elif reason := rivals.why_not(key, corpus.train):
             measure.note(f"skipped {row_name}: {reason}")
-            continue
-        settings = tuned.get(row_name) or rivals.tuned(key, corpus.train, recipe.k)
-        results = []
-        for seed in range(seeds if rival.is_random else 1):
-            scores, *seconds = _timed(rival.fit, matrix, seed, **settings)
-            metrics = rivals.metrics_of(scores, corpus.train, corpus.test, recipe.k)
-            results.append(SeedResult(metrics, *seconds))
-        of_rival = _rows(row_name, rival.description, recipe, results)
-        rows += [row | {"settings": settings} for row in of_rival]
+        else:
+            rows += rival_rows(row_name, rival, recipe, corpus, seeds, settings.get(row_name))
     return rows
 
 
 def ratio_rows(name: str, ours: Row, theirs: list[Row]) -> list[Row]:
-    """Our recall over the best rival's, and our time over the yardstick's."""
-    recalls = {row["name"]: row for row in theirs if row["metric"] == ours["metric"]}
-    yardstick = recalls.pop(f"{name}, {YARDSTICK}", None)
+    """Our metric over the best rival's and recent popularity's; our time over the yardstick's."""
+    alike = {row["name"]: row for row in theirs if row["metric"] == ours["metric"]}
+    yardstick = alike.pop(f"{name}, {YARDSTICK}", None)
     rows = []
-    if recalls:
-        best = max(row["value"] for row in recalls.values())
-        rows.append({"name": name, "metric": RECALL_RATIO, "value": ours["value"] / best})
+    if alike:
+        best = max(row["value"] for row in alike.values())
+        metric = RECALL_RATIO if ours["metric"].startswith("recall") else NDCG_RATIO
+        rows.append({"name": name, "metric": metric, "value": ours["value"] / best})
+    if name.startswith("windows/") and (recent := alike.get(f"{name}, recent-popularity")):
+        rows.append(
+            {"name": name, "metric": RECENT_RATIO, "value": ours["value"] / recent["value"]}
+        )
     if yardstick is not None:
         ratio = ours["cpu_seconds"] / yardstick["cpu_seconds"]
         rows.append({"name": name, "metric": TIME_RATIO, "value": ratio, "better": "lower"})
@@ -145,7 +176,8 @@ def ratio_rows(name: str, ours: Row, theirs: list[Row]) -> list[Row]:
 
 def mean_rows(rows: list[Row]) -> list[Row]:
     means = []
-    for metric, mean in ((RECALL_RATIO, statistics.mean), (TIME_RATIO, statistics.geometric_mean)):
+    for metric in (RECALL_RATIO, RECENT_RATIO, TIME_RATIO):
+        mean: Any = statistics.geometric_mean if metric == TIME_RATIO else statistics.mean
         ratios = [row for row in rows if row["metric"] == metric and row["name"] != "generated"]
         if len(ratios) > 1:
             value = mean([row["value"] for row in ratios])
@@ -198,16 +230,15 @@ def _race_rows(corpus: str, data: Interactions, device: torch.device, epochs: in
     ]
 
 
-def _tuned_in(path: str | None) -> dict[str, Any]:
-    rows = [] if path is None else report.load(path)["results"]
-    return {row["name"]: row["settings"] for row in rows if "settings" in row}
+def _rows_in(path: str | None) -> list[Row]:
+    return [] if path is None else report.load(path)["results"]
 
 
 def run(arguments: Namespace) -> list[Row]:
     device, seeds = device_of(arguments.device), seeds_of(arguments)
     only = arguments.only or (["generated", "race/generated"] if arguments.quick else None)
     names = measure.chosen([*RECIPES, "race/generated", "race/ml-1m"], only)
-    tuned = _tuned_in(arguments.tuned)
+    earlier = _rows_in(arguments.tuned), _rows_in(arguments.rivals)
     warm_up = planted_interactions(200, 100, 10)
     Recommender(device=device).fit(warm_up, show_progress=False)  # compiles
     rows: list[Row] = []
@@ -221,7 +252,7 @@ def run(arguments: Namespace) -> list[Row]:
             epochs = 6 if corpus_name == "ml-1m" else 12
             rows += _race_rows(corpus_name, corpus.train, device, epochs)
         else:
-            ours = our_rows(name, recipe, corpus, device, seeds)
-            theirs = rival_rows(name, recipe, corpus, seeds, tuned) if recipe.has_rivals else []
-            rows += ours + theirs + ratio_rows(name, ours[0], theirs)
+            ours = [] if arguments.rivals_only else our_rows(name, recipe, corpus, device, seeds)
+            theirs = all_rival_rows(name, recipe, corpus, seeds, *earlier)
+            rows += ours + theirs + (ratio_rows(name, ours[0], theirs) if ours else [])
     return rows + mean_rows(rows)

@@ -3,7 +3,11 @@
 Published figures: He et al. 2017 for ML-1M, irspack's iALS for its best; BARS for Gowalla.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+from .rivals import RIVALS, Rival
+from .timed_rivals import TIMED_RIVALS
 
 SAMPLED = ("sampled_hr@10", "sampled_ndcg@10")
 AT_20 = ("recall@20", "ndcg@20")
@@ -16,7 +20,7 @@ class Recipe(NamedTuple):
     options: dict[str, Any]
     published: tuple[float, ...] = ()
     remark: str = ""  # what the fitted model's settings do not say about it
-    has_rivals: bool = False
+    rivals: Mapping[str, Rival] = {}  # tuned for the first of the metrics
 
     @property
     def k(self) -> int:
@@ -32,7 +36,11 @@ def _ml_1m(options: dict[str, Any], *published: float) -> Recipe:
 
 
 def _defaults(corpus: str) -> Recipe:
-    return Recipe(corpus, AT_10, {}, has_rivals=True)
+    return Recipe(corpus, AT_10, {}, rivals=RIVALS)
+
+
+def _by_time(name: str, corpus: str, *metrics: str) -> dict[str, Recipe]:
+    return {name: Recipe(corpus, metrics, {}, rivals=TIMED_RIVALS)}
 
 
 _TOWER = {"mlp_dim": 32, "hidden": (32, 16, 8)}
@@ -57,6 +65,10 @@ RECIPES = {
     "defaults/ml-latest-small": _defaults("ml-latest-small"),
     "defaults/ml-1m": _defaults("ml-1m-at-random"),
     "generated": _defaults("generated"),
+    **_by_time("last/amazon-toys", "amazon-toys-last", "ndcg@10", "hr@10"),
+    **_by_time("last/yelp", "yelp-last", "ndcg@10", "hr@10"),
+    **_by_time("windows/ml-100k", "ml-100k-windows", "ndcg@10"),
+    **_by_time("windows/ml-latest-small", "ml-latest-small-windows", "ndcg@10"),
     # The defaults, each with one part taken away.
     "parts/random-start": Recipe("citeulike", AT_10, {"initialization": "random", "epochs": 4}),
     "parts/untrained": Recipe("citeulike", AT_10, {"epochs": 0}, remark="not trained at all"),

@@ -1,6 +1,6 @@
 """The models to beat, EASE and implicit's ALS and BM25 kNN, and the grids they are tuned on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -9,16 +9,15 @@ import numpy as np
 import torch
 from scipy.sparse import csr_matrix
 
-from ncf_fast import Interactions, split
+from ncf_fast import Interactions
 from ncf_fast.data.lists import seen_in
 from ncf_fast.fitted.evaluation import held_out
 from ncf_fast.fitted.metrics import per_user
 
 Scores = Callable[[np.ndarray], np.ndarray]  # from user rows to their scores for every item
-VALIDATION_SHARE = 0.125  # of the training side, so a tenth of all pairs
 USERS_PER_BLOCK = 1024
 YARDSTICK = "als-192"  # of time: it is not tuned, and its recall counts for nothing
-MOST_EASE_ROWS = 20_000  # it inverts a dense matrix with this many rows
+MOST_EASE_ROWS = 21_000  # it inverts a dense matrix with this many rows
 
 
 def matrix_of(data: Interactions) -> csr_matrix:
@@ -31,17 +30,24 @@ def _inverse_gram(matrix: csr_matrix, regularization: float) -> np.ndarray:
     return torch.cholesky_inverse(torch.linalg.cholesky(gram)).T.contiguous().numpy()
 
 
-def ease(matrix: csr_matrix, seed: int, regularization: float) -> Scores:
-    """Steck 2019: an unseen item scores -(X P)[u, i] / P[i, i], where P = (X'X + lambda I)^-1.
+def ease_of_histories(
+    matrix: csr_matrix, regularization: float
+) -> Callable[[csr_matrix], np.ndarray]:
+    """Steck 2019: an item not in history h scores -(h P)[i] / P[i, i], for P = (X'X + lambda I)^-1.
 
-    With fewer users than items, X P is the cheaper (X X' + lambda I)^-1 X.
+    With fewer users than items, lambda P is the cheaper I - X' (X X' + lambda I)^-1 X.
     """
     if matrix.shape[0] >= matrix.shape[1]:
         inverse = _inverse_gram(matrix.T.tocsr(), regularization)
-        return lambda users: matrix[users] @ inverse / -inverse.diagonal()
+        return lambda histories: histories @ inverse / -inverse.diagonal()
     product = (matrix.T @ _inverse_gram(matrix, regularization)).T
-    diagonal = (1 - np.asarray(matrix.multiply(product).sum(0))) / regularization
-    return lambda users: product[users] / -diagonal
+    diagonal = 1 - np.asarray(matrix.multiply(product).sum(0))
+    return lambda rows: ((rows @ matrix.T).toarray() @ product - rows.toarray()) / diagonal
+
+
+def ease(matrix: csr_matrix, seed: int, regularization: float) -> Scores:
+    scores_of = ease_of_histories(matrix, regularization)
+    return lambda users: scores_of(matrix[users])
 
 
 def als(matrix: csr_matrix, seed: int, **settings: Any) -> Scores:
@@ -73,10 +79,20 @@ def bm25(matrix: csr_matrix, seed: int, **settings: Any) -> Scores:
 
 
 class Rival(NamedTuple):
-    fit: Callable[..., Scores]
+    """With a `sweep`, `fit` takes `Interactions` and gives a function from its values to scores."""
+
+    fit: Callable[..., Any]
     description: str
     grid: dict[str, tuple[float, ...]]
     is_random: bool = False
+    sweep: tuple[str, Sequence[float]] | None = None  # a setting that needs no new fit
+    patience: float = np.inf  # how many of its values in a row may bring no gain
+
+    def scores(self, data: Interactions, seed: int, **settings: float) -> Scores:
+        if self.sweep is None:
+            return self.fit(matrix_of(data), seed, **settings)
+        value = settings.pop(self.sweep[0])
+        return self.fit(data, seed, **settings)(value)
 
 
 ALS_GRID: dict[str, tuple[float, ...]] = {
@@ -107,10 +123,10 @@ RIVALS = {
 
 def why_not(name: str, data: Interactions) -> str | None:
     """Why a rival cannot run on this data, or None."""
-    if name == "ease":
+    if name.endswith("ease"):
         too_large = min(data.num_users, data.num_items) > MOST_EASE_ROWS
         return f"there are over {MOST_EASE_ROWS:,} users and items" if too_large else None
-    if not find_spec("implicit"):
+    if name in RIVALS and not find_spec("implicit"):
         return "implicit is not installed"
     if name == "als-gpu" and not import_module("implicit.gpu").HAS_CUDA:
         return "implicit finds no GPU, or was installed without support for one"
@@ -118,7 +134,7 @@ def why_not(name: str, data: Interactions) -> str | None:
 
 
 def metrics_of(scores: Scores, train: Interactions, test: Interactions, k: int) -> dict[str, float]:
-    """Recall and NDCG over the whole catalog, as `evaluate` defines them."""
+    """Hit rate, recall and NDCG over the whole catalog, as `evaluate` defines them."""
     seen = seen_in(train)
     held = held_out(test, train.user_ids, train.item_ids, seen)
     best = []
@@ -129,7 +145,7 @@ def metrics_of(scores: Scores, train: Interactions, test: Interactions, k: int) 
         best.append(torch.from_numpy(block).topk(k).indices.numpy())
     hits = held.relevant.find(np.arange(len(held.users))[:, None], np.concatenate(best)) >= 0
     values = per_user(hits, held.totals, k)
-    return {f"{name}@{k}": float(values[name].mean()) for name in ("recall", "ndcg")}
+    return {f"{name}@{k}": float(values[name].mean()) for name in ("hr", "recall", "ndcg")}
 
 
 def climb(grid: dict[str, tuple[float, ...]], score: Callable[..., float]) -> dict[str, float]:
@@ -160,16 +176,26 @@ def climb(grid: dict[str, tuple[float, ...]], score: Callable[..., float]) -> di
     return settings_at(point)
 
 
-def tuned(name: str, data: Interactions, k: int) -> dict[str, float]:
-    """The settings with the best recall on a validation part of the training side."""
-    rival = RIVALS[name]
-    if name == YARDSTICK:
+def tuned(
+    rival: Rival, train: Interactions, validation: Interactions, metric: str, k: int
+) -> dict[str, float]:
+    """The settings with the best `metric` on validation."""
+    if rival is RIVALS.get(YARDSTICK):
         return {setting: values[0] for setting, values in rival.grid.items()}
-    train, validation = split(data, method="random", test_size=VALIDATION_SHARE, random_state=1)
-    matrix = matrix_of(train)
+    swept: dict[tuple[float, ...], dict[str, float]] = {}
 
-    def recall(**settings: float) -> float:
-        scores = rival.fit(matrix, 0, **settings)
-        return metrics_of(scores, train, validation, k)[f"recall@{k}"]
+    def score(**settings: float) -> float:
+        if rival.sweep is None:
+            return metrics_of(rival.scores(train, 0, **settings), train, validation, k)[metric]
+        name, values = rival.sweep
+        scores_at = rival.fit(train, 0, **settings)
+        results = []
+        for value in values:
+            results.append(metrics_of(scores_at(value), train, validation, k)[metric])
+            if len(results) - np.argmax(results) > rival.patience:
+                break
+        swept[tuple(settings.values())] = {name: values[int(np.argmax(results))]}
+        return max(results)
 
-    return climb(rival.grid, recall)
+    best = climb(rival.grid, score)
+    return best | swept.get(tuple(best.values()), {})

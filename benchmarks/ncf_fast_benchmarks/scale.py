@@ -92,7 +92,7 @@ def spectral_start(arguments: Namespace) -> Figures:
 def evaluation_memory(arguments: Namespace) -> Figures:
     name = "gowalla"
     if not arguments.quick and (corpus := corpora.load(name, arguments.data_dir)):
-        train, test, _ = corpus
+        train, test = corpus.train, corpus.test
     else:
         users, items = (3000, 4000) if arguments.quick else (29_858, 40_981)
         rng, name = np.random.default_rng(0), f"generated, {users:,} x {items:,}"
