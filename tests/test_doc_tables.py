@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from doc_tables import GENERATED, PAGES, RESULTS, WRITERS, markdown, regenerated
+from doc_tables import GENERATED, PAGES, RESULTS, markdown, regenerated
 
 ROOT = Path(__file__).parents[1]
 
@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 def test_the_tables_are_as_generated():
     """If not: python benchmarks/doc_tables.py"""
     pages = "".join((ROOT / page).read_text() for page in PAGES)
-    assert all(f"<!-- generated: {name} -->" in pages for name in WRITERS)
+    assert all(f"<!-- generated: {name} -->" in pages for name in GENERATED)
     assert regenerated(pages, ROOT / RESULTS) == pages
 
 
