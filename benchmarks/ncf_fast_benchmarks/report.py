@@ -3,92 +3,66 @@
 import json
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import plots
 
 Saved = dict[str, Any]
-# For each suite: the columns that name a row, and those that were measured.
-COLUMNS = {
-    "train": (
-        (
-            "shape",
-            "users",
-            "items",
-            "ids",
-            "batch_size",
-            "loss",
-            "negatives",
-            "precision",
-            "implementation",
-            "optimizer",
-        ),
-        (
-            "triples_per_second",
-            "spread",
-            "speedup",
-            "best_baseline",
-            "roofline_share",
-            "first_call_seconds",
-        ),
+
+
+class Layout(NamedTuple):
+    """A suite's rows. Spaces separate the columns."""
+
+    names: str  # the columns that name a row
+    measured: str
+    figure: str = "value"  # the one that `compare` judges
+    better: str = "higher"  # unless a row says otherwise
+
+
+LAYOUTS = {
+    "train": Layout(
+        "shape users items ids batch_size loss negatives precision implementation optimizer",
+        "triples_per_second spread speedup best_baseline roofline_share first_call_seconds",
+        "triples_per_second",
     ),
-    "rank": (
-        ("shape", "users", "items", "ids", "k", "precision", "implementation"),
-        ("pairs_per_second", "spread", "speedup", "roofline_share"),
+    "rank": Layout(
+        "shape users items ids k precision implementation",
+        "pairs_per_second spread speedup roofline_share",
+        "pairs_per_second",
     ),
-    "serve": (
-        ("items", "model", "request", "implementation"),
-        ("p50_ms", "p99_ms", "p50_ratio", "p99_ratio", "requests", "copies", "kept"),
+    "serve": Layout(
+        "items model request implementation",
+        "p50_ms p99_ms p50_ratio p99_ratio requests copies kept",
     ),
-    "scale": (("measurement", "case", "unit"), ("value",)),
-    "accuracy": (
-        ("name", "metric"),
-        (
-            "value",
-            "deviation",
-            "lowest",
-            "published",
-            "train_seconds",
-            "cpu_seconds",
-            "seeds",
-            "settings",
-        ),
+    "scale": Layout("measurement case unit", "value"),
+    "accuracy": Layout(
+        "name metric", "value deviation lowest published train_seconds cpu_seconds seeds settings"
     ),
-    "features": (("name", "metric"), ("value", "deviation", "lowest", "spread", "seeds")),
-    "cost": (
-        ("case", "optimizer"),
-        (
-            "launches",
-            "bytes_per_triple",
-            "loss_instructions_per_triple",
-            "instructions_per_triple",
-            "estimated_bound_per_second",
-        ),
+    "features": Layout("name metric", "value deviation lowest spread seeds"),
+    "cost": Layout(
+        "case optimizer",
+        "launches bytes_per_triple loss_instructions_per_triple instructions_per_triple "
+        "estimated_bound_per_second",
+        "estimated_bound_per_second",
     ),
-    "tune": (
-        ("operation", "shape", "precision", "setting"),
-        ("seconds", "spread", "speedup", "kept"),
+    "tune": Layout(
+        "operation shape precision setting", "seconds spread speedup kept", "seconds", "lower"
     ),
-    "kernels": (
-        ("kernel", "case", "shape", "precision", "target"),
-        ("registers", "spill_bytes", "shared_bytes"),
+    "kernels": Layout(
+        "kernel case shape precision target",
+        "registers spill_bytes shared_bytes",
+        "spill_bytes",
+        "lower",
     ),
 }
 SHARES = ("spread", "roofline_share")
-FIGURES = {
-    "train": "triples_per_second",
-    "rank": "pairs_per_second",
-    "kernels": "spill_bytes",
-    "cost": "estimated_bound_per_second",
-    "tune": "seconds",
-}
 LEAST_METRIC_CHANGE = 0.005
 
 
 def load(path: str) -> Saved:
     try:
         saved = json.loads(Path(path).read_bytes())
-        if saved["environment"]["suite"] in COLUMNS and isinstance(saved["results"], list):
+        if saved["environment"]["suite"] in LAYOUTS and isinstance(saved["results"], list):
             return saved
     except (ValueError, KeyError, TypeError):
         pass
@@ -120,7 +94,8 @@ def hardware_of(saved: Saved) -> str:
 
 def render(saved: Saved) -> str:
     environment, rows = saved["environment"], saved["results"]
-    names, measured = COLUMNS[environment["suite"]]
+    layout = LAYOUTS[environment["suite"]]
+    names, measured = layout.names.split(), layout.measured.split()
     # What all rows share is said once.
     common = [n for n in names if len(rows) > 1 and len({str(row.get(n)) for row in rows}) == 1]
     columns = [
@@ -160,8 +135,8 @@ def report(arguments: Namespace) -> None:
 
 
 def verdict(suite: str, old: dict[str, Any], new: dict[str, Any], tolerance: float) -> str:
-    before, after = (row[FIGURES.get(suite, "value")] for row in (old, new))
-    better = "lower" if suite in ("kernels", "tune") else new.get("better", "higher")
+    layout = LAYOUTS[suite]
+    before, after, better = old[layout.figure], new[layout.figure], new.get("better", layout.better)
     if before is None or after is None:
         return "same"
     noise = abs(before) * max(tolerance, (old.get("spread", 0) + new.get("spread", 0)) / 2)
@@ -178,7 +153,7 @@ def compare(arguments: Namespace) -> int:
     suite = new["environment"]["suite"]
     if old["environment"]["suite"] != suite:
         raise ValueError(f"the files are of two suites: {old['environment']['suite']} and {suite}")
-    names, figure = COLUMNS[suite][0], FIGURES.get(suite, "value")
+    names, figure = LAYOUTS[suite].names.split(), LAYOUTS[suite].figure
     before, after = (
         {tuple(row.get(n) for n in names): row for row in saved["results"]} for saved in (old, new)
     )
