@@ -106,50 +106,47 @@ def torch_sparse(work: Workload, compiled: bool = False) -> Stepper:
     return looping(work, "lazy adam", loss_of, optimizers)
 
 
-def _criterion(work: Workload) -> tuple[torch.nn.Module, Callable[[Batch], tuple[Tensor, ...]]]:
-    """One of `nn`'s losses, and what gives a batch as its arguments."""
+def ncf_fast_modules(work: Workload, fused: bool = False) -> Stepper:
+    """One of `nn`'s losses and `LazyAdam`, in the usual loop or in `FusedStep`, which updates."""
     module, objective = work.module, work.trainer.objective
+    losses: dict[str, Any] = {
+        "bpr": nn.BPRLoss,
+        "bce": nn.BCEWithLogitsLoss,
+        "softmax": partial(nn.SoftmaxLoss, temperature=objective.temperature),
+    }
+    criterion = losses[objective.kind](module)
+    adam = _optimizer(optim.LazyAdam, work, list(module.parameters()))
+    call = optim.FusedStep(criterion, adam) if fused else criterion
+    labels = work.labels[: work.batch_size] if objective.kind == "bce" else None
 
-    def triples(batch: Batch) -> tuple[Tensor, ...]:
+    def loss_of(batch: Batch) -> Tensor:
+        if labels is not None:
+            return call(batch.users, batch.items, labels)
         negatives = batch.items[:, 1:] if batch.shared is None else batch.shared[None]
-        return batch.users, batch.items[:, 0], negatives
+        return call(batch.users, batch.items[:, 0], negatives)
 
-    if objective.kind == "bpr":
-        return nn.BPRLoss(module), triples
-    if objective.kind == "softmax":
-        return nn.SoftmaxLoss(module, temperature=objective.temperature), triples
-    labels = work.labels[: work.batch_size]
-    return nn.BCEWithLogitsLoss(module), lambda batch: (batch.users, batch.items, labels)
-
-
-def ncf_fast_autograd(work: Workload) -> Stepper:
-    """One of `nn`'s losses and `optim.LazyAdam` in the usual loop."""
-    criterion, arguments = _criterion(work)
-    adam = _optimizer(optim.LazyAdam, work, list(work.module.parameters()))
-    return looping(work, "lazy adam", lambda batch: criterion(*arguments(batch)), [adam])
-
-
-def ncf_fast_fused_step(work: Workload) -> Stepper:
-    """The same loss and optimizer in `optim.FusedStep`, which always updates."""
-    criterion, arguments = _criterion(work)
-    adam = _optimizer(optim.LazyAdam, work, list(work.module.parameters()))
-    fused = optim.FusedStep(criterion, adam)
-
-    def step(batch: Batch) -> Tensor:
-        return fused(*arguments(batch))
-
+    if not fused:
+        return looping(work, "lazy adam", loss_of, [adam])
     if work.case.precision == "bf16":
-        step = torch.autocast(work.case.device.type, torch.bfloat16)(step)
-    return Stepper("lazy adam", repeating(lambda: step(work.take())), step)
+        loss_of = torch.autocast(work.case.device.type, torch.bfloat16)(loss_of)
+    return Stepper("lazy adam", repeating(lambda: loss_of(work.take())), loss_of)
 
 
 def optimizer_label(trainer: Trainer) -> str:
     return trainer.settings.optimizer.replace("rowwise", "row-wise").replace("_", " ")
 
 
-def ncf_fast(work: Workload, trainer: Trainer | None = None) -> Stepper:
-    """What `Recommender.fit` runs once a batch is drawn."""
-    trainer = trainer or work.trainer
+def _trainer(work: Workload, **changes: Any) -> Trainer:
+    """Of the workload's weights, with state of its own."""
+    if changes.get("optimizer") == "sgd":
+        # A row's gradient shrinks as the batch grows, and only SGD does not undo that.
+        changes["learning_rate"] = LEARNING_RATE * work.batch_size
+    return Trainer(work.module, work.trainer.examples, replace(work.settings, **changes))
+
+
+def ncf_fast(work: Workload, **changes: Any) -> Stepper:
+    """What `Recommender.fit` runs once a batch is drawn, with any changes to the settings."""
+    trainer = _trainer(work, **changes) if changes else work.trainer
     backend, learner = trainer.backend, trainer.learner
     steps_per_call = trainer.steps_per_call if work.updates else 1
     has_labels = loss_traits(trainer.objective.kind).needs_target
@@ -192,8 +189,8 @@ def ncf_fast(work: Workload, trainer: Trainer | None = None) -> Stepper:
 
 STEPPERS: dict[str, Callable[[Workload], Stepper]] = {
     "ncf_fast": ncf_fast,
-    "ncf_fast_fused_step": ncf_fast_fused_step,
-    "ncf_fast_autograd": ncf_fast_autograd,
+    "ncf_fast_fused_step": partial(ncf_fast_modules, fused=True),
+    "ncf_fast_autograd": ncf_fast_modules,
     "torch_dense": torch_dense,
     "torch_sparse": torch_sparse,
     "torch_compile_dense": partial(torch_dense, compiled=True),
@@ -264,19 +261,9 @@ def torch_compile_adagrad(work: Workload) -> Stepper:
     return Stepper("row-wise adagrad", repeating(lambda: step(work.take())), step)
 
 
-def _trainer(work: Workload, optimizer: str | None = None, backend: str = "auto") -> Trainer:
-    """Of the workload's weights, with state of its own."""
-    settings = replace(work.settings, backend=backend)
-    if optimizer is not None:
-        # A row's gradient shrinks as the batch grows, and only SGD does not undo that.
-        rate = LEARNING_RATE * (work.batch_size if optimizer == "sgd" else 1)
-        settings = replace(settings, optimizer=optimizer, learning_rate=rate)
-    return Trainer(work.module, work.trainer.examples, settings)
-
-
-def whole_epochs(work: Workload, optimizer: str | None = None) -> Stepper:
+def whole_epochs(work: Workload, **changes: Any) -> Stepper:
     """As `fit` runs them, shuffling and sampling included."""
-    trainer = _trainer(work, optimizer)
+    trainer = _trainer(work, **changes)
     run = repeating(lambda: max(trainer.epoch(0)))
     return Stepper(optimizer_label(trainer), run, triples=trainer.examples.count * work.negatives)
 
@@ -291,14 +278,6 @@ def default_fit(work: Workload) -> Stepper | None:
     return Stepper("lazy adam", run, triples=len(data))
 
 
-def _step_with(optimizer: str, work: Workload) -> Stepper:
-    return ncf_fast(work, trainer=_trainer(work, optimizer))
-
-
-def _reference(work: Workload) -> Stepper:
-    return ncf_fast(work, trainer=_trainer(work, backend="reference"))
-
-
 def _on_one_thread(make: Callable[[Workload], Stepper | None], work: Workload) -> Stepper | None:
     stepper = make(work)
     return None if stepper is None else stepper._replace(run=on_one_thread(stepper.run))
@@ -308,13 +287,12 @@ VARIANTS: dict[str, Callable[[Workload], Stepper | None]] = {
     "torch_four_tables": torch_four_tables,
     "torch_compile_adagrad": torch_compile_adagrad,
     "ncf_fast_fit": whole_epochs,
-    "ncf_fast_sgd": partial(_step_with, "sgd"),
-    "ncf_fast_adagrad": partial(_step_with, "rowwise_adagrad"),
+    "ncf_fast_sgd": partial(ncf_fast, optimizer="sgd"),
+    "ncf_fast_adagrad": partial(ncf_fast, optimizer="rowwise_adagrad"),
     "ncf_fast_fit_sgd": partial(whole_epochs, optimizer="sgd"),
     "ncf_fast_fit_adagrad": partial(whole_epochs, optimizer="rowwise_adagrad"),
-    "ncf_fast_reference": _reference,
+    "ncf_fast_reference": partial(ncf_fast, backend="reference"),
     "ncf_fast_one_thread": partial(_on_one_thread, ncf_fast),
-    "ncf_fast_fit_one_thread": partial(_on_one_thread, whole_epochs),
     "ncf_fast_default_fit": default_fit,
     "ncf_fast_default_fit_one_thread": partial(_on_one_thread, default_fit),
 }
