@@ -44,17 +44,8 @@ def train(rows: list[dict[str, Any]], hardware: str, path: str) -> None:
         axes.set_yticks(range(len(groups)), [f"{u:,} x {i:,}\nbatch {b:,}" for u, i, b in groups])
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.tick_params(axis="x", which="minor", labelbottom=False)
         axes.grid(axis="x", which="both", alpha=0.2)
-    figure.suptitle(f"The training step ({hardware})", fontsize=10)
-    figure.legend(
-        marks.values(),
-        marks.keys(),
-        loc="outside lower center",
-        ncols=min(5, 2 * len(shapes)),
-        frameon=False,
-    )
-    figure.savefig(path, dpi=110)
+    _save(figure, f"The training step ({hardware})", marks, min(5, 2 * len(shapes)), path)
 
 
 def accuracy(rows: list[dict[str, Any]], hardware: str, path: str) -> None:
@@ -85,11 +76,14 @@ def accuracy(rows: list[dict[str, Any]], hardware: str, path: str) -> None:
                 s=50 if rival else 200,
             )
         axes.set(xscale="log", xlabel="CPU seconds of one fit", ylabel=models[""]["metric"])
-        axes.tick_params(axis="x", which="minor", labelbottom=False)
         axes.margins(0.15)
         axes.grid(which="both", alpha=0.2)
-    figure.suptitle(f"Time to a good model ({hardware})", fontsize=10)
-    figure.legend(
-        marks.values(), marks.keys(), loc="outside lower center", ncols=columns, frameon=False
-    )
+    _save(figure, f"Time to a good model ({hardware})", marks, columns, path)
+
+
+def _save(figure: Any, title: str, marks: dict[str, Any], columns: int, path: str) -> None:
+    for axes in figure.axes:
+        axes.tick_params(axis="x", which="minor", labelbottom=False)
+    figure.suptitle(title, fontsize=10)
+    figure.legend(marks.values(), marks, loc="outside lower center", ncols=columns, frameon=False)
     figure.savefig(path, dpi=110)

@@ -3,8 +3,7 @@
 import gc
 import math
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -123,16 +122,6 @@ def _label_dense_gains(rows: list[dict[str, Any]], work: Workload) -> None:
             row["note"] = "part of this gain is from skipping dense Adam, not from the kernels"
 
 
-@contextmanager
-def _flushing_denormals() -> Iterator[None]:
-    """Our kernels flush them, so the baselines should."""
-    torch.set_flush_denormal(True)
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(False)
-
-
 def run(arguments: Namespace) -> list[dict[str, Any]]:
     quick, on_gpu = arguments.quick, device_of(arguments.device).type == "cuda"
     shapes = ["paper"] if quick else ["paper", "mlperf", "mf"]
@@ -144,7 +133,8 @@ def run(arguments: Namespace) -> list[dict[str, Any]]:
     sizes = [1024, 65_536] if on_gpu else [256, 8192]
     only = arguments.only or (QUICK if quick else None)
     rows = []
-    with _flushing_denormals():
+    torch.set_flush_denormal(True)  # our kernels do, so the baselines should
+    try:
         for case in cases(arguments, shapes, tables):
             batch_sizes = arguments.batch_size or ([None] if case.is_default else sizes[quick:])
             for batch_size in batch_sizes:
@@ -155,4 +145,6 @@ def run(arguments: Namespace) -> list[dict[str, Any]]:
                 del work
                 torch.compiler.reset()
                 gc.collect()
+    finally:
+        torch.set_flush_denormal(False)
     return rows
