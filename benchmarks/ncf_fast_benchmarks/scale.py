@@ -151,18 +151,14 @@ def reading(arguments: Namespace) -> Figures:
 
 
 def threads(arguments: Namespace) -> Figures:
+    """Of top-k. For the step, `train` has `ncf_fast_one_thread`."""
     most, cpu = torch.get_num_threads(), torch.device("cpu")
     ranking = Ranking(Case("paper", *TABLES["ml-1m"], cpu), 10, arguments.quick)
-    work = Workload(Case("mlperf", *TABLES["ml-1m"], cpu), 2048 if arguments.quick else 8192)
-    tasks = {
-        "top-k, paper": measure.repeating(lambda: ranking.ncf_fast(len(ranking.users))),
-        "training, mlperf": steppers.ncf_fast(work).run,
-    }
-    for name, task in tasks.items():
-        task(1)
-        runs = {"one": measure.on_one_thread(task), "many": task}
-        one, many = measure.interleaved(runs, cpu, arguments.quick).values()
-        yield f"{name}, {most} over 1", one.seconds / many.seconds, "speedup"
+    task = measure.repeating(lambda: ranking.ncf_fast(len(ranking.users)))
+    task(1)
+    runs = {"one": measure.on_one_thread(task), "many": task}
+    one, many = measure.interleaved(runs, cpu, arguments.quick).values()
+    yield f"top-k, paper, {most} over 1", one.seconds / many.seconds, "speedup"
 
 
 MEASUREMENTS = {
