@@ -40,9 +40,11 @@ def loss_instructions(costs: list[Cost]) -> float:
 def count(case: str, optimizer: str) -> dict[str, Any]:
     launching = import_module("ncf_fast_kernels.gpu.launch")
     launching.fault_on(torch.device("cpu"))  # made once in a process, so not part of a step
-    (work, triples), meter = CASES[case](optimizer), Meter()
-    with offline("sm_90", meter.launch), meter:
-        work()
+    meter = Meter()
+    with offline("sm_90", meter.launch):  # in which a case can bind the Triton back end
+        work, triples = CASES[case](optimizer)
+        with meter:
+            work()
     costs = meter.costs
 
     def each(total: float | None) -> float | None:
