@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .rivals import RIVALS, Rival
-from .timed_rivals import TIMED_RIVALS
+from .timed_rivals import TIMED_RIVALS, sasrec_with
 
 SAMPLED = ("sampled_hr@10", "sampled_ndcg@10")
 AT_20 = ("recall@20", "ndcg@20")
@@ -39,10 +39,17 @@ def _defaults(corpus: str) -> Recipe:
     return Recipe(corpus, AT_10, {}, rivals=RIVALS)
 
 
-def _by_time(name: str, corpus: str, *metrics: str) -> dict[str, Recipe]:
-    return {name: Recipe(corpus, metrics, {}, rivals=TIMED_RIVALS)}
-
-
+_NEXT = ("ndcg@10", "hr@10")
+# On Toys the lower dropout validates as well in half the epochs, so only it is run elsewhere.
+_WIDER = TIMED_RIVALS | {"sasrec": sasrec_with(0.2, 0.5)}
+_BY_TIME = {
+    "last/amazon-toys": Recipe("amazon-toys-last", _NEXT, {}, rivals=_WIDER),
+    "last/yelp": Recipe("yelp-last", _NEXT, {}, rivals=TIMED_RIVALS),
+    "windows/ml-100k": Recipe("ml-100k-windows", _NEXT[:1], {}, rivals=TIMED_RIVALS),
+    "windows/ml-latest-small": Recipe(
+        "ml-latest-small-windows", _NEXT[:1], {}, rivals=TIMED_RIVALS
+    ),
+}
 _TOWER = {"mlp_dim": 32, "hidden": (32, 16, 8)}
 _GMF_8 = _schedule(0.01, 0.15, 15, model="gmf", factors=8, loss="bce", negatives=4, l2=0)
 _MLP_8 = _schedule(
@@ -65,10 +72,7 @@ RECIPES = {
     "defaults/ml-latest-small": _defaults("ml-latest-small"),
     "defaults/ml-1m": _defaults("ml-1m-at-random"),
     "generated": _defaults("generated"),
-    **_by_time("last/amazon-toys", "amazon-toys-last", "ndcg@10", "hr@10"),
-    **_by_time("last/yelp", "yelp-last", "ndcg@10", "hr@10"),
-    **_by_time("windows/ml-100k", "ml-100k-windows", "ndcg@10"),
-    **_by_time("windows/ml-latest-small", "ml-latest-small-windows", "ndcg@10"),
+    **_BY_TIME,
     # The defaults, each with one part taken away.
     "parts/random-start": Recipe("citeulike", AT_10, {"initialization": "random", "epochs": 4}),
     "parts/untrained": Recipe("citeulike", AT_10, {"epochs": 0}, remark="not trained at all"),
