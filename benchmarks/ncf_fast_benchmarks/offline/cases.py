@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from ncf_fast.ops.allocation import state_shapes
 from ncf_fast.ops.backends import CheckedBackend
 from ncf_fast.ops.ranking import top_k
+from ncf_fast.training.examples import examples_of
 from ncf_fast_kernels.architecture import Architecture
 from ncf_fast_kernels.contract import (
     Draws,
@@ -22,13 +23,12 @@ from ncf_fast_kernels.contract import (
     RowState,
     Rule,
     Seen,
-    SortedPairs,
     Table,
 )
 from ncf_fast_kernels.traits import optimizer_traits
 
 from ..shapes import SHAPES, TABLES, shape_named
-from ..workload import zipf
+from ..workload import Case, zipf
 
 BATCH_SIZE = 65_536
 PAIRS = 2_000_000
@@ -49,20 +49,6 @@ def untouched(*shape: int) -> Tensor:
     return torch.frombuffer(pages, dtype=torch.float32).view(shape)
 
 
-def zipf_pairs(num_users: int, num_items: int, by_popularity: bool) -> SortedPairs:
-    rng = np.random.default_rng(0)
-    count = min(PAIRS, num_users * num_items // 40)
-    keys = np.unique(zipf(num_users, count, rng) * num_items + zipf(num_items, count, rng))
-    users, items = map(torch.from_numpy, np.divmod(keys, num_items))
-    offsets = F.pad(users.bincount(minlength=num_users).cumsum(0), (1, 0))
-    pairs = SortedPairs(users.int(), items.int(), offsets, num_items)
-    if not by_popularity:
-        return pairs
-    mass = (16 * (1 + items.bincount(minlength=num_items)).sqrt()).long()
-    item_mass, seen_mass = (F.pad(each.cumsum(0), (1, 0)) for each in (mass, mass[items]))
-    return pairs._replace(item_mass=item_mass, seen_mass=seen_mass)
-
-
 def step(
     shape: Architecture,
     optimizer: str,
@@ -74,21 +60,21 @@ def step(
     precision: Precision = "tf32",
 ) -> Work:
     """The call that `fit` makes for each batch. With shared negatives, a positive is a triple."""
-    traits, (num_users, num_items) = optimizer_traits(optimizer), TABLES[tables]
+    kind, (num_users, num_items) = optimizer_traits(optimizer).rule, TABLES[tables]
 
     def state(parameter: Tensor) -> RowState:
-        sizes = {"weight": parameter.shape, "row": parameter.shape[:1]}
-        mean, square = (
-            per and untouched(*sizes[per]) for per in (traits.mean_per, traits.square_per)
-        )
-        return RowState(mean, square)
+        shapes = state_shapes(kind, parameter)
+        return RowState(*(None if shape is None else untouched(*shape) for shape in shapes))
 
     user, item = untouched(num_users, shape.width), untouched(num_items, shape.width)
     head = torch.zeros(shape.head_size)
-    rule = Rule(traits.rule, torch.tensor(1), torch.tensor(0.01))
+    rule = Rule(kind, torch.tensor(1), torch.tensor(0.01))
     states, loss_sum = (state(user), state(item), state(head)), torch.zeros(()).double()
     learner = Learner(shape, (user, item, head), states, rule, rule, loss_sum, precision)
-    pairs = zipf_pairs(num_users, num_items, by_popularity=shared)
+    sampling = "popularity" if shared else "uniform"
+    case = Case("mf", num_users, num_items, torch.device("cpu"))
+    seen = case.seen(min(PAIRS, num_users * num_items // 40))
+    pairs = examples_of(seen, num_items, case.settings(negative_sampling=sampling)).pairs
     if shared:
         objective = objective._replace(log_probability=torch.zeros(num_items))
     order = torch.randperm(len(pairs.users), generator=torch.Generator().manual_seed(0))
