@@ -29,6 +29,11 @@ def written_registers(operation: Operation) -> set[int]:
     return set(range(int(target[1]), int(target[1]) + count))
 
 
+def falls_through(operation: Operation) -> bool:
+    is_certain = operation.guard is None and not re.match(r"!?U?P|UR", operation.operands)
+    return not (is_certain and operation.opcode in ("BRA", "EXIT"))
+
+
 def overwrites(code: list[Operation]) -> set[int]:
     """Follow every path, with the left operands of the committed groups and of the open one."""
     found, visited = set(), set()
@@ -52,7 +57,7 @@ def overwrites(code: list[Operation]) -> set[int]:
             found.add(index)
         if operation.target is not None:
             pending.append((operation.target, groups, uncommitted))
-        if operation.falls_through:
+        if falls_through(operation):
             pending.append((index + 1, groups, uncommitted))
     return found
 

@@ -16,11 +16,6 @@ class Operation(NamedTuple):
     ptx_line: int  # that it was made from
     target: int | None = None  # of a branch, as an index into the code
 
-    @property
-    def falls_through(self) -> bool:
-        is_certain = self.guard is None and not re.match(r"!?U?P|UR", self.operands)
-        return not (is_certain and self.opcode in ("BRA", "EXIT"))
-
 
 def disassemble(binary: Binary) -> list[Operation]:
     """Leave out the subroutines after the kernel, which are the slow paths of division."""
