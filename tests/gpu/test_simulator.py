@@ -7,8 +7,9 @@ from importlib.metadata import version
 import pytest
 import torch
 
-from ncf_fast_benchmarks.offline import ptx
-from ncf_fast_benchmarks.offline.ptx import AccessError, UnknownInstructionError
+from ncf_fast_benchmarks.offline import driver
+from ncf_fast_benchmarks.offline.ptx.memory import AccessError
+from ncf_fast_benchmarks.offline.ptx.parsing import UnknownInstructionError
 from ncf_fast_kernels.contract import KernelError
 from simulator import simulated
 
@@ -30,8 +31,8 @@ def multiply(planted, left_kind, stages):
 
 def without(monkeypatch, pattern):
     """Take instructions out of the PTX on its way to the simulator."""
-    parse = ptx.parse
-    monkeypatch.setattr(ptx, "parse", lambda text: parse(re.sub(pattern, "", text)))
+    parse = driver.parse
+    monkeypatch.setattr(driver, "parse", lambda text: parse(re.sub(pattern, "", text)))
 
 
 @pytest.mark.parametrize("barrier", [True, False])

@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ncf_fast_benchmarks.offline.ptx import Access, GlobalMemory, Instruction, Kernel, Observer
+from ncf_fast_benchmarks.offline.ptx.memory import GlobalMemory
 from ncf_fast_benchmarks.offline.ptx.numbers import TYPES
-from ncf_fast_benchmarks.offline.ptx.parsing import elements
+from ncf_fast_benchmarks.offline.ptx.parsing import Instruction, Kernel, elements
+from ncf_fast_benchmarks.offline.ptx.threads import Access, Observer
 
 OVERWRITES = "global: a write over a different value from another warp or program"
 

@@ -8,7 +8,8 @@ from unittest.mock import patch
 import numpy as np
 
 from ncf_fast_benchmarks.offline.driver import Launch, offline
-from ncf_fast_benchmarks.offline.ptx import GlobalMemory, Observer
+from ncf_fast_benchmarks.offline.ptx.memory import GlobalMemory
+from ncf_fast_benchmarks.offline.ptx.threads import Observer
 
 from .compiled import compiling
 from .machine_code import hazards

@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from . import ptx
 from .driver import Binary, Launch
+from .ptx.memory import GlobalMemory
+from .ptx.parsing import Instruction
+from .ptx.threads import Access, Observer
 from .sass import Operation, disassemble
 
 SECTOR = 32  # bytes: the least that moves between the L2 cache and memory
@@ -34,21 +36,21 @@ class Cost(NamedTuple):
     occupancy: float | None = None
 
 
-class AccessCounter(ptx.Observer):
+class AccessCounter(Observer):
     """Counts how many warps reach each line of PTX, and the sectors moved for each tensor."""
 
-    def __init__(self, memory: ptx.GlobalMemory) -> None:
+    def __init__(self, memory: GlobalMemory) -> None:
         self.memory = memory
         self.warps = 0  # of the run in progress
         self.reached: Counter[int] = Counter()
         self.moved = np.zeros((2, len(memory.starts)))  # bytes read and written, by tensor
         self.accesses: list[tuple[bool, np.ndarray]] = []
 
-    def instruction(self, instruction: ptx.Instruction, active: np.ndarray | None) -> None:
+    def instruction(self, instruction: Instruction, active: np.ndarray | None) -> None:
         warps = self.warps if active is None else int(active.reshape(-1, 32).any(1).sum())
         self.reached[instruction.line] += warps
 
-    def access(self, access: ptx.Access) -> None:
+    def access(self, access: Access) -> None:
         if access.memory is self.memory:
             sectors = access.addresses // SECTOR
             sectors = sectors[np.append(True, np.diff(sectors) != 0)]
@@ -129,7 +131,7 @@ class Meter(TorchDispatchMode):
         self.costs: list[Cost] = []
 
     def launch(self, launch: Launch) -> None:
-        binary, memory = launch.binary, ptx.GlobalMemory(launch.tensors)
+        binary, memory = launch.binary, GlobalMemory(launch.tensors)
         counter, runs = AccessCounter(memory), sampled_runs(launch)
         for programs in runs:
             counter.warps = len(programs) * binary.warps

@@ -20,7 +20,10 @@ import numpy as np
 from torch import Tensor
 
 from ..measure import fresh_process
-from . import ptx
+from .ptx.execution import execute
+from .ptx.memory import GlobalMemory
+from .ptx.parsing import Kernel, parse
+from .ptx.threads import Observer
 
 # The most shared memory that one program may opt in to.
 SHARED_LIMITS = {"sm_80": 163 * 1024, "sm_89": 99 * 1024, "sm_90": 227 * 1024}
@@ -38,8 +41,8 @@ class Binary:
     shared_bytes: int
 
     @cached_property
-    def kernel(self) -> ptx.Kernel:
-        return ptx.parse(self.source)
+    def kernel(self) -> Kernel:
+        return parse(self.source)
 
     def inspect(self, tool: str, *flags: str) -> str:
         """Run cuobjdump or nvdisasm, which Triton ships."""
@@ -65,9 +68,9 @@ class Launch(NamedTuple):
     def programs(self) -> int:
         return self.grid[0] * self.grid[1] * self.grid[2]
 
-    def execute(self, memory: ptx.GlobalMemory, observer: ptx.Observer, programs: Any) -> None:
+    def execute(self, memory: GlobalMemory, observer: Observer, programs: Any) -> None:
         kernel, shared = self.binary.kernel, self.binary.shared_bytes
-        ptx.execute(kernel, self.grid, shared, self.arguments, memory, observer, programs)
+        execute(kernel, self.grid, shared, self.arguments, memory, observer, programs)
 
 
 def parameters(kinds: Iterable[Any], values: Iterable[Any]) -> Iterator[tuple[str, Any]]:
