@@ -148,10 +148,6 @@ class BatchBuffers:
             for name, tensor in zip(names, (*positional, *named.values()), strict=True)
         ]
 
-    def refill(self, *tensors: Tensor) -> None:
-        for place, tensor in zip(self.places, tensors, strict=True):
-            place.copy_(tensor)
-
 
 class BoundStep:
     """`criterion` is the loss module, whose `model` is trained."""
@@ -307,7 +303,7 @@ class BoundStep:
         if may_keep and buffers is not None and buffers.signature == _signature(positional, named):
             self._refresh(buffers.pairs)
             if buffers is self.buffers:
-                buffers.refill(*positional, *named.values())
+                torch._foreach_copy_(buffers.places, [*positional, *named.values()])
                 return buffers
         buffers = self._parsed(objective, *positional, **named)
         # A graph is worth more than the buffers of another shape, such as an epoch's last batch.

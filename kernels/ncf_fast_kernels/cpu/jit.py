@@ -1,4 +1,7 @@
-"""The three ways in which a function here is compiled, and a quick way to call one."""
+"""How functions here are compiled, kept on disk and called.
+
+A first fit waits for the compiler, so the classes below spare Numba the work that it would repeat.
+"""
 
 import warnings
 import zlib
@@ -9,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from llvmlite import binding as llvm
-from numba import config, njit, typeof
-from numba.core import caching, event
+from numba import config, njit, typeof, types
+from numba.core import caching, cgutils, event
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
-from numba.extending import register_jitable
+from numba.extending import intrinsic, register_jitable
 
 from ..compiling import CLOCK
 
@@ -106,12 +109,31 @@ _SOURCES = sorted([*_HERE.glob("*.py"), *_HERE.parent.glob("*.py")])
 _VERSION = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
 
 
+class _KernelLibrary(JITCodeLibrary):
+    """It is optimised once, as a whole. Numba would make two rougher passes first."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        passes, builder = self._codegen._module_pass_manager()
+        passes.run(self._final_module, builder)
+
+
 class _HelperLibrary(JITCodeLibrary):
     """A helper's code, which is only ever linked into kernels and optimised there.
 
     Numba would also optimise each helper by itself, with all that it calls, and make machine code
     of it that never runs. That takes longer than all the rest.
     """
+
+    def _optimize_functions(self, module: Any) -> None:
+        """Only those that it defines. Without this pass, a narrow tower trains 3% slower."""
+        module.data_layout = self._codegen._data_layout
+        for function in module.functions:
+            if not function.is_declaration:
+                passes, builder = self._codegen._function_pass_manager()
+                passes.run(function, builder)
 
     def _optimize_final_module(self) -> None:
         self._shared_module = self._final_module.clone()
@@ -124,15 +146,41 @@ class _HelperLibrary(JITCodeLibrary):
         passes.run(self._final_module, self._codegen._pass_builder())
 
 
-class _HelperCompiler(Compiler):
+class _Compiler(Compiler):
+    def define_pipelines(self) -> Any:
+        """Less the passes for closures and for array expressions, of which kernels have none."""
+        (pipeline,) = super().define_pipelines()
+        unused = "inline_closure_likes", "nopython_rewrites"
+        pipeline.passes = [each for each in pipeline.passes if each[0].name() not in unused]
+        return [pipeline]
+
+
+class _KernelCompiler(_Compiler):
     def compile_extra(self, function: Callable[..., Any]) -> Any:
-        self.state.library = _HelperLibrary(self.state.targetctx.codegen(), function.__qualname__)
+        self.state.library = _KernelLibrary(self.state.targetctx.codegen(), function.__qualname__)
+        self.state.library.enable_object_caching()
         return super().compile_extra(function)
 
 
+_HELPERS: dict[Hashable, Any] = {}
+
+
+class _HelperCompiler(_Compiler):
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        """Numba would compile a helper anew for each set of options that its callers have."""
+        state = self.state
+        key = function, state.args, state.flags.forceinline
+        if key not in _HELPERS:
+            state.library = _HelperLibrary(state.targetctx.codegen(), function.__qualname__)
+            _HELPERS[key] = super().compile_extra(function)
+        return _HELPERS[key]._replace(metadata={"timers": {}})  # which each caller fills in
+
+
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
+INLINED: Any = {**_OPTIONS, "pipeline_class": _HelperCompiler, "forceinline": True}
 # Both are for kernels to call.
-helper = register_jitable(error_model="numpy", pipeline_class=_HelperCompiler)
-inlined = register_jitable(error_model="numpy", pipeline_class=_HelperCompiler, forceinline=True)
+helper = register_jitable(**_OPTIONS, pipeline_class=_HelperCompiler)
+inlined = register_jitable(**INLINED)
 
 
 class _Timer(event.Listener):
@@ -158,20 +206,23 @@ event.register("numba:compile", _Announcer())
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """Called from Python, and cached on disk.
-
-    Inside another kernel its source is pasted in, because LLVM would otherwise optimise all that
-    lies below it once more for each level of calls.
-    """
+    """Called from Python, and cached on disk. Inside another kernel its source is pasted in."""
     # Numba files its cache under this name, and by itself would miss a change in another module.
     function.__qualname__ += f"_{_VERSION:08x}"
-    options: Any = {"error_model": "numpy", "inline": "always", "no_cfunc_wrapper": True}
-    compiled: Any = njit(nogil=True, **options)(function)
+    compiled: Any = njit(nogil=True, inline="always", pipeline_class=_KernelCompiler, **_OPTIONS)(
+        function
+    )
     compiled._cache = DiskCache(function)
     return compiled
 
 
-_ENTRY_POINTS: dict[tuple[Any, Hashable], Any] = {}
+_COMPILED: dict[tuple[Any, Hashable], Any] = {}
+
+
+def _compile(function: Any, variant: Hashable, arguments: tuple[Any, ...]) -> Any:
+    signature = tuple(map(typeof, arguments))
+    function.compile(signature)
+    return _COMPILED.setdefault((function, variant), function.overloads[signature])
 
 
 def call(function: Any, variant: Hashable, *arguments: Any) -> Any:
@@ -180,7 +231,29 @@ def call(function: Any, variant: Hashable, *arguments: Any) -> Any:
     Numba would work the types out from every field of every record, for longer than a small batch
     takes to score.
     """
-    key = function, variant
-    if key not in _ENTRY_POINTS:
-        _ENTRY_POINTS[key] = function.compile(tuple(map(typeof, arguments)))
-    return _ENTRY_POINTS[key](*arguments)
+    compiled = _COMPILED.get((function, variant)) or _compile(function, variant, arguments)
+    return compiled.entry_point(*arguments)
+
+
+def code_of(function: Any, variant: Hashable, *arguments: Any) -> int:
+    """The address of the machine code that `call` would run."""
+    compiled = _COMPILED.get((function, variant)) or _compile(function, variant, arguments)
+    address = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+    assert address, "Numba has lost a kernel's symbol"
+    return address
+
+
+@intrinsic
+def call_code(typing_context: Any, address: Any, arguments: Any) -> Any:
+    """Call the `code_of` a kernel that returns a float. Called by name, it would compile again."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        convention, kinds = context.call_conv, (types.float64, arguments.types)
+        code = builder.inttoptr(values[0], convention.get_function_type(*kinds).as_pointer())
+        unpacked = cgutils.unpack_tuple(builder, values[1])
+        status, result = convention.call_function(builder, code, *kinds, unpacked)
+        with cgutils.if_unlikely(builder, status.is_error):
+            convention.return_status_propagate(builder, status)
+        return result
+
+    return types.float64(types.int64, arguments), generate

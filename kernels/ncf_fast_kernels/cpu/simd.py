@@ -18,6 +18,8 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, overload, register_model
 
+from .jit import INLINED
+
 _TARGET = config.CPU_FEATURES  # type: ignore[attr-defined]
 _FEATURES = get_host_cpu_features() if _TARGET is None else _TARGET
 # A narrow matmul block is BLOCK_ROWS x 2 vectors: half of the registers of AVX-512 or AVX2. A wide
@@ -90,7 +92,7 @@ def _define_operator(symbols: tuple[Any, Any], name: str) -> None:
         lambda builder, a, b: getattr(builder, name)(a, b, flags=_FUSE)
     )
     for symbol in symbols:
-        overload(symbol, jit_options={"forceinline": True})(
+        overload(symbol, jit_options=INLINED)(
             lambda a, b: (lambda a, b: apply(a, b)) if _VECTOR in (a, b) else None
         )
 

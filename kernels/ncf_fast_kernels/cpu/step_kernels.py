@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import fused, last_uses, simd, slopes, slots, threads, updates
+from . import last_uses, simd, slopes, slots, threads, updates
 from .fused import RawInputs, RawOutputs
-from .jit import helper, inlined, kernel
+from .jit import call_code, helper, inlined, kernel
 from .last_uses import Uses
 from .losses import RawObjective
 from .matrix import Matrix, RawRows, at, start_of
@@ -60,6 +60,7 @@ class Steps(NamedTuple):
     rule: RawRule
     head_rule: RawRule
     buffers: Buffers
+    fused_pass: int  # the `code_of` `fused.run`, which is so compiled once for all its callers
 
 
 @inlined
@@ -117,7 +118,7 @@ def _uses(steps: Steps, targets: Targets, positives: int) -> tuple[Uses, Uses]:
     )
 
 
-@kernel
+@helper
 def differentiate(
     ws: Workspace, steps: Steps, targets: Targets, number: int, share: int, worker: int
 ) -> tuple[float, int, int]:
@@ -176,7 +177,8 @@ def differentiate(
         users = items = 0
     for low in range(start, max(stop, start + 1), stretch):  # an empty share clears its gradients
         high = min(low + stretch, stop)
-        loss += positives * fused.run(ws, inputs, objective, outputs, low, high)
+        arguments = ws, inputs, objective, outputs, low, high
+        loss += positives * call_code(steps.fused_pass, arguments)  # type: ignore[call-arg]
         if steps.stretch:
             for uses in _uses(steps, targets, positives):
                 last_uses.update(uses, steps.rule, step, low, high, scratch)
@@ -207,7 +209,7 @@ def listed_rows(steps: Steps, number: int) -> tuple[int, int]:
     return (0 if steps.by_user else users), (0 if steps.buffers.slopes.d_scores else items)
 
 
-@kernel
+@helper
 def update(
     steps: Steps, targets: Targets, number: int, part: int, worker: int, users: int, items: int
 ) -> None:

@@ -19,8 +19,9 @@ from ..contract import (
 )
 from ..reference.steps import Operations, drawn_batch, drawn_objective, loop_over_steps
 from ..tasks import run_tasks, threads_for
-from . import operations, simd, slopes, slots, step_kernels
-from .jit import call, helper, kernel
+from . import fused, operations, simd, slopes, slots, step_kernels
+from .fused import RawOutputs
+from .jit import call, code_of, helper, kernel
 from .matrix import Arena, matrix_of, padded, scalar_of
 from .operations import (
     check_batch,
@@ -246,11 +247,13 @@ class FusedSteps:
         division = division_of(learner, batch, batch_size, by_user)
         largest = min(batch_size, positives)
         self.scratch = self.scratch_for(learner.architecture, largest, columns, shared, division)
+        raw = raw_objective(objective, columns)
+        of_pass = self.scratch.workspaces[0], inputs, raw, RawOutputs(), 0, 0
         self.steps = Steps(
             inputs=inputs,
             shared_stride=8 * shared if batch.shared is not None and batch.shared.dim() == 2 else 0,
             statistics=matrix_of(None),
-            objective=raw_objective(objective, columns),
+            objective=raw,
             positives=positives,
             batch_size=batch_size,
             first_step=learner.rule.step.data_ptr(),
@@ -261,6 +264,7 @@ class FusedSteps:
             rule=raw_rule(learner.rule),
             head_rule=raw_rule(learner.head_rule),
             buffers=self.scratch.buffers,
+            fused_pass=code_of(fused.run, learner.architecture.batch_norm, *of_pass),
         )
         self.tags = step_tags(learner, division.threads)
         trained = zip(learner.parameters, learner.states, strict=True)
