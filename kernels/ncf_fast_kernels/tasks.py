@@ -5,14 +5,17 @@ slows them only in proportion, and no second OpenMP runtime is loaded.
 """
 
 import os
+import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
+from typing import TypeVar
 
 import torch
 
+T = TypeVar("T")
 # About 0.3 ms. Handing a thread less costs more than it saves.
 LEAST_FLOPS = 15e6
 MOST_TASKS = 8  # for each thread
@@ -72,3 +75,18 @@ def tasks_for(flops: float) -> int:
 def share(count: int, task: int, tasks: int) -> slice:
     """The rows, out of `count`, that fall to one of the tasks."""
     return slice(count * task // tasks, count * (task + 1) // tasks)
+
+
+def per_thread(build: Callable[..., tuple[T, object]]) -> Callable[..., T]:
+    """Each thread keeps the last few things that it built, valid until it asks for others.
+
+    `build` returns the thing, and whatever keeps its memory alive.
+    """
+    mine = threading.local()
+
+    def get(*sizes: Hashable) -> T:
+        if not hasattr(mine, "build"):
+            mine.build = lru_cache(maxsize=2)(build)
+        return mine.build(*sizes)[0]
+
+    return get

@@ -28,17 +28,17 @@ from ..contract import (
     TableGradient,
     Trained,
 )
-from ..tasks import run_tasks, share, tasks_for, threads_for
+from ..tasks import per_thread, run_tasks, share, tasks_for, threads_for
 from ..traits import look_up, loss_traits, terms_per_user
 from . import fused, losses, ranking, sampling, simd, slots, updates
 from .fused import RawInputs, RawOutputs
 from .jit import call, kernel
 from .losses import SCORES, RawObjective
-from .matrix import Matrix, RawRows, address_of, matrix_of, padded, rows_of, scalar_of
+from .matrix import Matrix, RawRows, address_of, matrix_of, padded, round_up, rows_of, scalar_of
 from .rows import RawTable, Sink
 from .slots import copy_ids
 from .updates import RawRule, Target
-from .workspace import workspace_for
+from .workspace import Workspace, new_workspace
 
 # What moving one float of a row, and drawing one negative, cost in matmul FLOPs.
 ROW_FLOAT_FLOPS, DRAW_FLOPS = 40, 1000
@@ -121,6 +121,18 @@ def threads_for_pass(shape: Architecture, inputs: RawInputs, users: int) -> int:
     if shape.batch_norm:  # threads would have to meet at every layer
         return 1
     return threads_for(users * flops_per_positive(shape, inputs.columns, inputs.shared_count))
+
+
+_built = per_thread(new_workspace)
+
+
+def fewest_users(architecture: Architecture, users: int) -> int:
+    """In a tile. Under BatchNorm, all of a batch's users must be in one."""
+    return max(1, round_up(users, 64)) if architecture.batch_norm else 1
+
+
+def workspace_for(architecture: Architecture, columns: int, shared: int, users: int) -> Workspace:
+    return _built(architecture, columns, shared, fewest_users(architecture, users))
 
 
 def run_pass(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..architecture import Architecture
+from ..tasks import per_thread
 from . import simd
 from .elementary import relu
 from .jit import helper, inlined, kernel
@@ -20,7 +21,6 @@ from .network import (
     weight_in,
 )
 from .simd import BLOCK_ROWS, LANES
-from .workspace import per_thread
 
 TILE = 64  # items: one word of a user's seen bits
 EMPTY = np.iinfo(np.int64).min

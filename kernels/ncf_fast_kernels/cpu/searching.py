@@ -12,7 +12,7 @@ import numpy as np
 from ..architecture import COSINE_EPS, Architecture
 from ..contract import Model
 from ..screen import LARGEST, LARGEST_CODE, SMALLEST, TILE, Request
-from ..tasks import run_tasks, share, threads_for
+from ..tasks import per_thread, run_tasks, share, threads_for
 from . import simd
 from .elementary import relu
 from .jit import call, helper, inlined, kernel
@@ -45,7 +45,6 @@ from .operations import raw_table
 from .ranking import EMPTY, key_of, replace_worst, row_of, score_of
 from .rows import RawTable
 from .simd import BLOCK_ROWS, LANES, single
-from .workspace import per_thread
 
 # What fp32's rounding can add to a code's error, in both products and the norms, for each factor.
 ROUNDING = LARGEST_CODE * 2.0**-22

@@ -25,6 +25,7 @@ from .jit import call, code_of, helper, kernel
 from .matrix import Arena, matrix_of, padded, scalar_of
 from .operations import (
     check_batch,
+    fewest_users,
     flops_per_positive,
     inputs_of,
     new_statistics,
@@ -37,7 +38,7 @@ from .step_kernels import Buffers, Steps, Targets
 from .tags import step_tags
 from .threads import new_counters
 from .updates import target_of
-from .workspace import Workspace, fewest_users, new_workspace
+from .workspace import Workspace, new_workspace
 
 CALL_FLOPS = 4e9  # about 0.1 s between looks at the progress bar and Ctrl-C
 FEWEST_SHARED = 32

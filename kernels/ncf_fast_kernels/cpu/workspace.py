@@ -1,17 +1,12 @@
 """One thread's scratch for one tile of users: small enough to stay in its cache."""
 
-import threading
-from collections.abc import Callable, Hashable
-from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ..architecture import Architecture
 from .jit import inlined
 from .matrix import Arena, Matrix, padded, round_up
 from .network import Network, PackedWeights, Projection, describe
 from .simd import BLOCK_ROWS
-
-T = TypeVar("T")
 
 
 class GatheredRows(NamedTuple):
@@ -112,30 +107,6 @@ def new_workspace(
         norms=norms,
     )
     return workspace, arena
-
-
-def per_thread(build: Callable[..., tuple[T, Arena]]) -> Callable[..., T]:
-    """Each thread keeps the last few things that it built, valid until it asks for others."""
-    mine = threading.local()
-
-    def get(*sizes: Hashable) -> T:
-        if not hasattr(mine, "build"):
-            mine.build = lru_cache(maxsize=2)(build)
-        return mine.build(*sizes)[0]
-
-    return get
-
-
-_built = per_thread(new_workspace)
-
-
-def fewest_users(architecture: Architecture, users: int) -> int:
-    """In a tile. Under BatchNorm, all of a batch's users must be in one."""
-    return max(1, round_up(users, 64)) if architecture.batch_norm else 1
-
-
-def workspace_for(architecture: Architecture, columns: int, shared: int, users: int) -> Workspace:
-    return _built(architecture, columns, shared, fewest_users(architecture, users))
 
 
 @inlined
