@@ -64,7 +64,7 @@ def test_a_setting_that_fails_its_check_is_not_timed(monkeypatch, tmp_path, caps
 
     def wrong_on_eight_warps(kernel, grid, partials, *arguments, **options):
         launch(kernel, grid, partials, *arguments, **options)
-        if options["num_warps"] == 8:
+        if options["tiles"].warps == 8:
             partials.layers.mul_(2)
 
     monkeypatch.setattr(fused, "launch", wrong_on_eight_warps)

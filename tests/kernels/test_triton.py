@@ -169,7 +169,7 @@ def test_bad_indices_give_nan_and_no_gradient(monkeypatch, design):
     assert (~result.gradients.item_rows.any(1)).tolist() == silent
     assert not result.gradients.user_rows[1].any()
     if design != "shared":
-        scores = operations.DESIGNS[design].score(model, batch, flag).value
+        scores = operations.run_pass(model, batch, flag).scores
         assert torch.equal(scores.isnan(), bad)
 
 

@@ -13,7 +13,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..contract import Batch, Model, Objective, Result
 from . import tiling
 from .blocks import (
     load_each,
@@ -29,19 +28,8 @@ from .blocks import (
 from .formulas import ObjectiveArgument, drop, through_gate
 from .gmf import gmf_backward, rows_forward
 from .launch import inline, launch, sweep
-from .linear import Stage, StageShape, run_stage, store_weight_gradient
-from .records import (
-    SIZES,
-    Inputs,
-    Outputs,
-    Partials,
-    Pass,
-    Sizes,
-    output_share,
-    pairs_at,
-    scratch_for,
-    store_totals,
-)
+from .linear import StageShape, run_stage
+from .records import SIZES, Pass, Sizes, output_share, pairs_at, store_totals
 from .scores import store_scores, take_loss
 from .wide_tower import WideTower
 
@@ -221,72 +209,31 @@ def chained_kernel(
             run_stage(links.user_backward[0], sizes, start, end, LINKS.user_backward[0], PLAN, TILE)
 
 
-class Chain:
-    """One batch's launch of `chained_kernel`, with the tensors that it fills."""
-
-    def __init__(
-        self,
-        model: Model,
-        batch: Batch,
-        objective: Objective | None,
-        outputs: Outputs | None,
-        fault: Tensor,
-    ) -> None:
-        self.objective = objective
-        self.outputs = outputs
-        self.inputs = Inputs(model.user, model.item, model.head, batch, fault)
-        self.sizes = Sizes.of(model, batch)
-        self.tiles = tiling.of_pass(model, batch)
-        self.scratch = scratch_for(model, batch, objective, outputs)
-        self.tower = WideTower(model, batch, self.tiles, self.scratch, outputs)
-        self.share = tiling.users_per_program(
-            self.tiles, self.sizes.size, self.sizes.columns, model.head.device
-        )
-        self.programs = -(-self.sizes.size // self.share)
-        if objective is None:
-            self.scores = model.head.new_empty(batch.items.shape)
-        else:
-            shares = tiling.weight_gradient_shares(
-                batch.items.numel(), self.tower.plan, model.head.device
-            )
-            self.partials = Partials.empty(model, self.programs, shares, outputs is not None)
-
-    def launch(self, links: Links, rule: str | None = None) -> None:
-        """`links` holds whole stages, which are split here into tensors and constants."""
-
-        def parts(stages: tuple[Stage, ...]) -> tuple[tuple, tuple]:
-            return tuple(each.tensors for each in stages), tuple(each.shape for each in stages)
-
-        plan, objective = self.tower.plan, self.objective
-        tensors, shapes = zip(
-            *map(parts, (links.forward, links.backward, links.user_backward)), strict=True
-        )
-        launch(
-            chained_kernel,
-            (self.programs,),
-            self.scores if objective is None else self.partials,
-            self.outputs,
-            self.inputs,
-            self.scratch,
-            None if objective is None else ObjectiveArgument.of(objective),
-            links._replace(forward=tensors[0], backward=tensors[1], user_backward=tensors[2]),
-            *self.sizes,
-            self.share,
-            LINKS=link_shapes(*shapes),
-            PLAN=plan,
-            KIND=None if objective is None else objective.kind,
-            RULE=rule,
-            TILE=self.tiles.rows,
-            GMF_GROUP=self.tiles.group(plan.gmf_output.block),
-            TOWER_GROUP=self.tiles.group(self.tiles.block),
-            num_warps=self.tiles.warps,
-        )
-
-    def store_weight_gradients(self) -> None:
-        tower, shares = self.tower, self.partials.layers
-        if shares is not None:
-            for index, deltas in enumerate(tower.deltas):
-                store_weight_gradient(shares, deltas, tower.inputs[index], index, tower.plan)
+def launch_chain(job: Pass, tower: WideTower, links: Links) -> None:
+    """`links` holds whole stages, which are split here into tensors and constants."""
+    plan, objective, tiles, device = tower.plan, job.objective, job.tiles, job.model.head.device
+    stages = links.forward, links.backward, links.user_backward
+    tensors = [tuple(stage.tensors for stage in each) for each in stages]
+    shapes = [tuple(stage.shape for stage in each) for each in stages]
+    share = tiling.users_per_program(tiles, job.sizes.size, job.sizes.columns, device)
+    programs = -(-job.sizes.size // share)
+    shares = tiling.weight_gradient_shares(job.batch.items.numel(), plan, device)
+    launch(
+        chained_kernel,
+        programs,
+        *(job.new_results(programs, shares), job.outputs, job.inputs, job.scratch),
+        None if objective is None else ObjectiveArgument.of(objective),
+        links._replace(forward=tensors[0], backward=tensors[1], user_backward=tensors[2]),
+        *job.sizes,
+        share,
+        LINKS=link_shapes(*shapes),
+        PLAN=plan,
+        KIND=None if objective is None else objective.kind,
+        RULE=job.rule,
+        GMF_GROUP=tiles.group(plan.gmf_output.block),
+        TOWER_GROUP=tiles.group(tiles.block),
+        tiles=tiles,
+    )
 
 
 def links_of(tower: WideTower) -> Links:
@@ -304,21 +251,7 @@ def links_of(tower: WideTower) -> Links:
     )
 
 
-def score(model: Model, batch: Batch, fault: Tensor) -> Result:
-    chain = Chain(model, batch, None, None, fault)
-    chain.launch(links_of(chain.tower))
-    return Result(chain.scores)
-
-
-def run(
-    model: Model,
-    batch: Batch,
-    objective: Objective,
-    outputs: Outputs | None,
-    rule: str | None,
-    fault: Tensor,
-) -> Pass:
-    chain = Chain(model, batch, objective, outputs, fault)
-    chain.launch(links_of(chain.tower), rule)
-    chain.store_weight_gradients()
-    return Pass(chain.partials, chain.scratch)
+def run(job: Pass) -> None:
+    tower = WideTower(job)
+    launch_chain(job, tower, links_of(tower))
+    tower.store_weight_gradients()

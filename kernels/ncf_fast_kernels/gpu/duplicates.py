@@ -14,16 +14,7 @@ from torch import Tensor
 
 from ..contract import RowState
 from . import tiling
-from .blocks import (
-    Rows,
-    load_each,
-    load_rows,
-    locate,
-    look_up,
-    rows_from,
-    store_each,
-    store_rows,
-)
+from .blocks import Rows, load_each, load_rows, locate, look_up, rows_from, store_each, store_rows
 from .launch import inline, launch, sweep
 from .plan import Span
 
@@ -173,7 +164,7 @@ def ordered_merge_kernel(
 def launch_claim(occurrences: Occurrences, fault: Tensor) -> None:
     count, limit = len(occurrences.ids), len(occurrences.owners)
     tiles = tiling.streaming(count, 1)
-    launch(claim_kernel, (tiles.count(count),), occurrences, fault, count, limit, TILE=tiles.rows)
+    launch(claim_kernel, tiles.count(count), occurrences, fault, count, limit, tiles=tiles)
 
 
 def sum_into_leaders(occurrences: Occurrences, span: Span, fault: Tensor) -> None:
@@ -181,26 +172,13 @@ def sum_into_leaders(occurrences: Occurrences, span: Span, fault: Tensor) -> Non
     if not torch.are_deterministic_algorithms_enabled():
         launch_claim(occurrences, fault)
         tiles = tiling.scanning(count)
-        launch(
-            merge_kernel,
-            (tiles.count(count),),
-            *(occurrences, count, limit),
-            SPAN=span,
-            TILE=tiles.rows,
-            GROUP=tiles.group(2 * span.block),
-            num_warps=tiles.warps,
-        )
+        options = {"SPAN": span, "GROUP": tiles.group(2 * span.block), "tiles": tiles}
+        launch(merge_kernel, tiles.count(count), occurrences, count, limit, **options)
         return
     ids, order = occurrences.ids.sort(stable=True)
     starts, tiles, gap = torch.searchsorted(ids, ids), tiling.streaming(count, span.block), 1
+    grid = tiles.count(count), span.chunks
     while gap <= count:
-        launch(
-            ordered_merge_kernel,
-            (tiles.count(count), span.chunks),
-            *(occurrences, ids, order, starts, fault, count, limit, gap),
-            SPAN=span,
-            FAN_IN=FAN_IN,
-            TILE=tiles.rows,
-            num_warps=tiles.warps,
-        )
+        arguments = occurrences, ids, order, starts, fault, count, limit, gap
+        launch(ordered_merge_kernel, grid, *arguments, SPAN=span, FAN_IN=FAN_IN, tiles=tiles)
         gap *= FAN_IN

@@ -12,9 +12,7 @@ negatives fills the tile.
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ..contract import Batch, Model, Objective, Result
 from . import tiling
 from .blocks import (
     Rows,
@@ -32,20 +30,7 @@ from .formulas import ObjectiveArgument
 from .gmf import gmf_backward, rows_forward, with_decay
 from .launch import inline, launch, sweep
 from .plan import plan_of
-from .records import (
-    SIZES,
-    Inputs,
-    Outputs,
-    Partials,
-    Pass,
-    Sizes,
-    items_at,
-    output_share,
-    pairs_at,
-    scratch_for,
-    store_totals,
-    users_at,
-)
+from .records import SIZES, Pass, Sizes, items_at, output_share, pairs_at, store_totals, users_at
 from .scores import store_scores, take_loss
 from .tower import (
     ITEM_HALF,
@@ -208,53 +193,21 @@ def fused_kernel(
         store_column_sums(output_share(partials, PLAN), PLAN.gmf_output, d_h)
 
 
-def score(model: Model, batch: Batch, fault: Tensor) -> Result:
-    sizes, plan = Sizes.of(model, batch), plan_of(model, tiling.FUSED_WIDTH, tiling.FUSED_WIDTH)
-    tiles = tiling.of_pass(model, batch)
-    scores = model.head.new_empty(batch.items.shape)
-    launch(
-        fused_score_kernel,
-        (tiles.count(sizes.size),),
-        scores,
-        Inputs(model.user, model.item, model.head, batch, fault),
-        scratch_for(model, batch, None, None),
-        *sizes,
-        PLAN=plan,
-        TILE=tiles.rows,
-        GROUP=tiles.group(plan.gmf_output.block),
-        num_warps=tiles.warps,
-    )
-    return Result(scores)
-
-
-def run(
-    model: Model,
-    batch: Batch,
-    objective: Objective,
-    outputs: Outputs | None,
-    rule: str | None,
-    fault: Tensor,
-) -> Pass:
-    sizes, plan = Sizes.of(model, batch), plan_of(model, tiling.FUSED_WIDTH, tiling.FUSED_WIDTH)
-    tiles = tiling.of_pass(model, batch)
+def run(job: Pass) -> None:
+    model, sizes, tiles, objective = job.model, job.sizes, job.tiles, job.objective
+    plan = plan_of(model, tiling.FUSED_WIDTH, tiling.FUSED_WIDTH)
+    options = {"PLAN": plan, "GROUP": tiles.group(plan.gmf_output.block), "tiles": tiles}
+    if objective is None:
+        records = job.new_results(0, 0), job.inputs, job.scratch
+        return launch(fused_score_kernel, tiles.count(sizes.size), *records, *sizes, **options)
     programs = tiling.persistent_programs(tiles, sizes.size, model.head.device)
-    partials = Partials.empty(model, programs, programs, outputs is not None)
-    scratch = scratch_for(model, batch, objective, outputs)
     launch(
         fused_kernel,
-        (programs,),
-        partials,
-        outputs,
-        Inputs(model.user, model.item, model.head, batch, fault),
-        scratch,
-        ObjectiveArgument.of(objective),
-        *sizes,
-        PLAN=plan,
+        programs,
+        job.new_results(programs, programs),
+        *(job.outputs, job.inputs, job.scratch, ObjectiveArgument.of(objective), *sizes),
         KIND=objective.kind,
-        RULE=rule,
-        TILE=tiles.rows,
-        GROUP=tiles.group(plan.gmf_output.block),
+        RULE=job.rule,
         IS_STAGED=tiling.stages_weights(model),
-        num_warps=tiles.warps,
+        **options,
     )
-    return Pass(partials, scratch)

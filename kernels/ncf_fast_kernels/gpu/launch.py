@@ -86,8 +86,14 @@ def first_tensor(argument: Any) -> Tensor:
     return argument if isinstance(argument, Tensor) else first_tensor(argument[0])
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    """Run a kernel on the device of its first argument, which is a tensor or begins with one."""
+def launch(kernel: Any, grid: int | tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    """Run a kernel on the device of its first argument, which is a tensor or begins with one.
+
+    The option `tiles` gives both its `TILE` and its warps.
+    """
+    grid = (grid,) if isinstance(grid, int) else grid
+    if tiles := options.pop("tiles", None):
+        options |= {"TILE": tiles.rows, "num_warps": tiles.warps}
     like = first_tensor(arguments)
     if is_abstract(like):
         devices = {leaf.device for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)}

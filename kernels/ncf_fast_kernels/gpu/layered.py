@@ -12,15 +12,15 @@ import triton.language as tl
 from torch import Tensor
 
 from ..architecture import BATCH_NORM_EPS
-from ..contract import Batch, Model, Objective, Result
 from . import tiling
 from .blocks import load_rows, rows_from, store_rows
-from .chained import Chain, Links
+from .chained import Links, launch_chain
 from .formulas import drop
 from .launch import launch
 from .linear import RowSource, Stage, launch_stage
 from .plan import Plan
-from .records import Outputs, Pass
+from .records import Pass
+from .wide_tower import WideTower
 
 
 class Normalised(NamedTuple):
@@ -50,24 +50,19 @@ def dropout_kernel(
 
 def dropout(x: Tensor, seed: Tensor, stage: Stage, plan: Plan) -> Tensor:
     out, tiles = x.new_empty(x.shape), tiling.streaming(len(x), stage.shape.out.block)
+    arguments = out, x, seed, len(x)
     launch(
-        dropout_kernel,
-        (tiles.count(len(x)),),
-        *(out, x, seed, len(x)),
-        STAGE=stage.shape,
-        PLAN=plan,
-        TILE=tiles.rows,
-        num_warps=tiles.warps,
+        dropout_kernel, tiles.count(len(x)), *arguments, STAGE=stage.shape, PLAN=plan, tiles=tiles
     )
     return out
 
 
-def forward(model: Model, chain: Chain) -> tuple[Tensor, list[Normalised]]:
+def forward(job: Pass, tower: WideTower) -> tuple[Tensor, list[Normalised]]:
     """Give the last layer's activations. Each stage is made to read the normalised ones before."""
-    tower, normalised = chain.tower, []
+    model, normalised = job.model, []
     for index, layer in enumerate(model.architecture.layers):
         stage = tower.forward(index)
-        launch_stage(stage, chain.sizes, tower.plan, chain.tiles)
+        launch_stage(stage, job.sizes, tower.plan, job.tiles)
         scale, shift = layer.norm_of(model.head)
         x, mean, inverse_deviation = torch.native_batch_norm(
             stage.tensors.out, scale, shift, None, None, True, 0.0, BATCH_NORM_EPS
@@ -79,8 +74,8 @@ def forward(model: Model, chain: Chain) -> tuple[Tensor, list[Normalised]]:
     return x, normalised
 
 
-def backward(model: Model, chain: Chain, normalised: list[Normalised]) -> None:
-    tower, shares = chain.tower, chain.partials.layers
+def backward(job: Pass, tower: WideTower, normalised: list[Normalised]) -> None:
+    model, shares = job.model, job.partials.layers
     assert shares is not None
     shares.zero_()  # BatchNorm's own gradient goes whole into the first share
     for index, layer in reversed(list(enumerate(model.architecture.layers, 1))):
@@ -100,36 +95,18 @@ def backward(model: Model, chain: Chain, normalised: list[Normalised]) -> None:
         )
         torch.stack([d_scale, d_shift], out=layer.norm_of(shares[0]))
         torch.ops.aten.threshold_backward.grad_input(d_inputs, inputs, 0, grad_input=deltas)
-        launch_stage(tower.backward(index), chain.sizes, tower.plan, chain.tiles)
-    torch.sum(tower.deltas[1].unflatten(0, (chain.sizes.size, -1)), 1, out=tower.deltas[0])
-    launch_stage(tower.backward(0), chain.sizes, tower.plan, chain.tiles)
-    chain.store_weight_gradients()
+        launch_stage(tower.backward(index), job.sizes, tower.plan, job.tiles)
+    torch.sum(tower.deltas[1].unflatten(0, (job.sizes.size, -1)), 1, out=tower.deltas[0])
+    launch_stage(tower.backward(0), job.sizes, tower.plan, job.tiles)
+    tower.store_weight_gradients()
 
 
-def statistics_of(normalised: list[Normalised]) -> Tensor:
+def run(job: Pass) -> None:
+    tower = WideTower(job)
+    last, normalised = forward(job, tower)
+    launch_chain(job, tower, Links((), last, tower.deltas[-1] if tower.deltas else None))
+    if tower.deltas:
+        backward(job, tower, normalised)
     _, means, inverse_deviations = zip(*normalised, strict=True)
     variances = (torch.cat(inverse_deviations) ** -2 - BATCH_NORM_EPS).clamp(min=0)
-    return torch.stack([torch.cat(means), variances])
-
-
-def score(model: Model, batch: Batch, fault: Tensor) -> Result:
-    chain = Chain(model, batch, None, None, fault)
-    last, normalised = forward(model, chain)
-    chain.launch(Links((), last))
-    return Result(chain.scores, statistics_of(normalised))
-
-
-def run(
-    model: Model,
-    batch: Batch,
-    objective: Objective,
-    outputs: Outputs | None,
-    rule: str | None,
-    fault: Tensor,
-) -> Pass:
-    chain = Chain(model, batch, objective, outputs, fault)
-    last, normalised = forward(model, chain)
-    chain.launch(Links((), last, None if outputs is None else chain.tower.deltas[-1]))
-    if outputs is not None:
-        backward(model, chain, normalised)
-    return Pass(chain.partials, chain.scratch, statistics_of(normalised))
+    job.statistics = torch.stack([torch.cat(means), variances])

@@ -215,17 +215,8 @@ def weight_gradient_kernel(
 
 def launch_stage(stage: Stage, sizes: Sizes, plan: Plan, tiles: tiling.Tiling) -> None:
     share = max(1, tiles.rows // sizes.columns) if stage.shape.is_per_pair else tiles.rows
-    launch(
-        stage_kernel,
-        (-(-sizes.size // share),),
-        stage.tensors,
-        *sizes,
-        share,
-        STAGE=stage.shape,
-        PLAN=plan,
-        TILE=tiles.rows,
-        num_warps=tiles.warps,
-    )
+    programs, arguments = -(-sizes.size // share), (stage.tensors, *sizes, share)
+    launch(stage_kernel, programs, *arguments, STAGE=stage.shape, PLAN=plan, tiles=tiles)
 
 
 def input_span(plan: Plan, index: int) -> Span:
@@ -247,6 +238,5 @@ def store_weight_gradient(
         LAYER=layer,
         HAS_BIAS=index != 1,
         PLAN=plan,
-        TILE=tiles.rows,
-        num_warps=tiles.warps,
+        tiles=tiles,
     )

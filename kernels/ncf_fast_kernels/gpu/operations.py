@@ -1,6 +1,6 @@
 """The contract's operations: each picks a design, and watches for bad indices."""
 
-from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +17,6 @@ from ..contract import (
     check_batch,
     check_indices,
 )
-from ..traits import RuleKind
 from . import chained, fused, layered, sampling, shared, tiling, updates
 from .launch import watching_indices
 from .records import Outlet, Outputs, Pass
@@ -26,10 +25,13 @@ DESIGNS = {"fused": fused, "chained": chained, "layered": layered, "shared": sha
 MAX_PAIRS = 1 << 30  # kernels count a batch's places in 32 bits
 
 
-def design_for(model: Model, batch: Batch) -> ModuleType:
+def run_pass(model: Model, batch: Batch, *rest: Any) -> Pass:
+    """The arguments are those of a `Pass`."""
     if batch.items.numel() > MAX_PAIRS:
         raise ValueError(f"a batch may have {MAX_PAIRS:,} pairs, not {batch.items.numel():,}")
-    return DESIGNS[tiling.design_of(model.architecture, batch.shared is not None)]
+    job = Pass(model, batch, *rest)
+    DESIGNS[tiling.design_of(model.architecture, batch.shared is not None)].run(job)
+    return job
 
 
 def no_statistics(model: Model) -> Tensor | None:
@@ -42,18 +44,8 @@ def score(model: Model, batch: Batch) -> Result:
     if not batch.items.numel():
         return Result(model.head.new_empty(batch.items.shape), no_statistics(model))
     with watching_indices(model.head, lambda: check_batch(model, batch)) as fault:
-        return design_for(model, batch).score(model, batch, fault)
-
-
-def run_pass(
-    model: Model,
-    batch: Batch,
-    objective: Objective,
-    outputs: Outputs | None,
-    rule: RuleKind | None,  # for updates in place
-    fault: Tensor,
-) -> Pass:
-    return design_for(model, batch).run(model, batch, objective, outputs, rule, fault)
+        done = run_pass(model, batch, fault)
+        return Result(done.scores, done.statistics)
 
 
 def loss_and_gradients(model: Model, batch: Batch, objective: Objective, fault: Tensor) -> Result:
@@ -63,12 +55,12 @@ def loss_and_gradients(model: Model, batch: Batch, objective: Objective, fault: 
     user_rows = model.head.new_empty(len(batch.users), shape.width)
     item_rows = model.head.new_empty(pairs + copies * negatives, shape.width)
     outputs = Outputs(Outlet(user_rows), Outlet(item_rows))
-    partials, _, statistics = run_pass(model, batch, objective, outputs, None, fault)
+    done = run_pass(model, batch, fault, objective, outputs)
     if copies > 1:
         shares = item_rows[pairs:].unflatten(0, (copies, negatives))
         item_rows = torch.cat([item_rows[:pairs], shares.sum(0)])
-    gradients = Gradients(user_rows, item_rows, partials.head_gradient(shape))
-    return Result(partials.losses.sum(), statistics, gradients)
+    gradients = Gradients(user_rows, item_rows, done.partials.head_gradient(shape))
+    return Result(done.partials.losses.sum(), done.statistics, gradients)
 
 
 def loss(model: Model, batch: Batch, objective: Objective, gradients: bool) -> Result:
@@ -80,8 +72,8 @@ def loss(model: Model, batch: Batch, objective: Objective, gradients: bool) -> R
     with watching_indices(head, lambda: check_batch(model, batch)) as fault:
         if gradients:
             return loss_and_gradients(model, batch, objective, fault)
-        partials, _, statistics = run_pass(model, batch, objective, None, None, fault)
-        return Result(partials.losses.sum(), statistics)
+        done = run_pass(model, batch, fault, objective)
+        return Result(done.partials.losses.sum(), done.statistics)
 
 
 def update_rows(

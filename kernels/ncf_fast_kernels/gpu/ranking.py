@@ -72,7 +72,7 @@ def seen_bits(seen: Seen, num_items: int) -> Tensor:
     bits, tiles = seen.indices.new_zeros(-(-users // 32), num_items), tiling.streaming(users, 512)
     launch(
         mark_seen_kernel,
-        (tiles.count(users),),
+        tiles.count(users),
         *(bits, seen.starts.contiguous(), seen.ends.contiguous(), seen.indices, seen.first),
         *(users, num_items),
         USERS=tiles.rows,
@@ -85,8 +85,9 @@ def seen_bits(seen: Seen, num_items: int) -> Tensor:
 def unpacked(keys: Tensor) -> tuple[Tensor, Tensor]:
     scores, positions = keys.new_empty(keys.shape, dtype=torch.float32), keys.new_empty(keys.shape)
     tiles = tiling.streaming(keys.numel(), 1)
-    grid = (tiles.count(keys.numel()),)
-    launch(unpack_kernel, grid, scores, positions, keys, keys.numel(), TILE=tiles.rows)
+    launch(
+        unpack_kernel, tiles.count(keys.numel()), scores, positions, keys, keys.numel(), tiles=tiles
+    )
     return scores, positions
 
 
@@ -109,7 +110,7 @@ def best_keys(
         maxima = head.new_empty(users.rows, tiles, dtype=torch.int64)
         launch(
             tile_maxima_kernel,
-            (tiles * -(-users.rows // USERS_PER_PROGRAM),),
+            tiles * -(-users.rows // USERS_PER_PROGRAM),
             *(maxima, catalog, users.rows, items.rows, tiles, USERS_PER_PROGRAM),
             IS_HOISTED=is_hoisted,
             USERS=1 if is_alone else cut.block,
@@ -117,12 +118,8 @@ def best_keys(
         )
         tiles, best_tiles = k, maxima.topk(k, sorted=False).values
     candidates = head.new_empty(users.rows, tiles * cut.rows, dtype=torch.int64)
-    launch(
-        candidates_kernel,
-        (users.rows * tiles,),
-        *(candidates, best_tiles, catalog, users.rows, items.rows, tiles),
-        **options,
-    )
+    arguments = candidates, best_tiles, catalog, users.rows, items.rows, tiles
+    launch(candidates_kernel, users.rows * tiles, *arguments, **options)
     return candidates.topk(k).values
 
 

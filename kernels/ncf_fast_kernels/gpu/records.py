@@ -13,6 +13,8 @@ from torch import Tensor
 
 from ..architecture import Architecture
 from ..contract import Batch, Model, Objective, Table
+from ..traits import RuleKind
+from . import tiling
 from .blocks import Rows, look_up
 from .launch import inline
 from .plan import aligned
@@ -34,11 +36,6 @@ class Sizes(NamedTuple):
     columns: int
     num_users: int
     num_items: int
-
-    @classmethod
-    def of(cls, model: Model, batch: Batch) -> "Sizes":
-        size, columns = batch.items.shape
-        return cls(size, columns, model.user.rows, model.item.rows)
 
 
 class RowScalars(NamedTuple):
@@ -87,16 +84,6 @@ class Partials(NamedTuple):
     losses: Tensor  # [programs]
     layers: Tensor | None  # [shares, aligned(tower_output)]
     output: Tensor | None  # [programs, aligned(head_size - tower_output)]
-
-    @classmethod
-    def empty(cls, model: Model, programs: int, shares: int, gradients: bool) -> "Partials":
-        shape, head = model.architecture, model.head
-        layers = output = None
-        if gradients and shape.hidden:
-            layers = head.new_empty(shares, aligned(shape.tower_output))
-        if gradients and shape.has_output:
-            output = head.new_empty(programs, aligned(shape.head_size - shape.tower_output))
-        return cls(head.new_empty(programs), layers, output)
 
     def head_gradient(self, shape: Architecture) -> Tensor:
         total = self.losses.new_empty(shape.head_size)
@@ -151,12 +138,42 @@ def rebuilds(outputs: Outputs | None, shape: Architecture) -> bool:
     return outputs.item.leaders is not None and outputs.item.table.weights is None
 
 
-class Pass(NamedTuple):
-    """What a design leaves behind. Gradient rows go to its `Outputs`."""
+class Pass:
+    """One pass over a batch: what a design's `run` is given, and what it leaves behind."""
 
-    partials: Partials
-    scratch: Scratch
+    scores: Tensor  # without an objective
+    partials: Partials  # with one
     statistics: Tensor | None = None
+
+    def __init__(
+        self,
+        model: Model,
+        batch: Batch,
+        fault: Tensor,
+        objective: Objective | None = None,
+        outputs: Outputs | None = None,  # for gradients
+        rule: RuleKind | None = None,  # for updates in place
+    ) -> None:
+        self.model, self.batch = model, batch
+        self.objective, self.outputs, self.rule = objective, outputs, rule
+        self.inputs = Inputs(model.user, model.item, model.head, batch, fault)
+        self.sizes = Sizes(len(batch.users), batch.items.shape[1], model.user.rows, model.item.rows)
+        self.tiles = tiling.of_pass(model, batch)
+        self.scratch = scratch_for(model, batch, objective, outputs)
+
+    def new_results(self, programs: int, shares: int) -> Tensor | Partials:
+        """Make room for the scores, or for the sums of so many programs."""
+        shape, head = self.model.architecture, self.model.head
+        if self.objective is None:
+            self.scores = head.new_empty(self.batch.items.shape)
+            return self.scores
+        layers = output = None
+        if self.outputs is not None and shape.hidden:
+            layers = head.new_empty(shares, aligned(shape.tower_output))
+        if self.outputs is not None and shape.has_output:
+            output = head.new_empty(programs, aligned(shape.head_size - shape.tower_output))
+        self.partials = Partials(head.new_empty(programs), layers, output)
+        return self.partials
 
 
 @inline

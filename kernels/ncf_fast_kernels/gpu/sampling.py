@@ -165,7 +165,7 @@ def draw(
     tiles = tiling.streaming(items.numel(), 1)
     launch(
         sample_kernel,
-        (tiles.count(items.numel()),),
+        tiles.count(items.numel()),
         Drawn(batch.users, items, batch.shared, target, weight),
         claims,
         PairsArgument._make(None if each is None else each.contiguous() for each in tensors),
@@ -173,8 +173,7 @@ def draw(
         *(*batch.items.shape, draws.negatives, items.numel()),
         *(0 if weight is None else weight.shape[1], len(pairs.users), pairs.num_items),
         *((0, 0) if claims is None else (len(each.owners) for each in claims)),
-        TILE=tiles.rows,
-        num_warps=tiles.warps,
+        tiles=tiles,
     )
 
 

@@ -16,7 +16,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..contract import Batch, Model, Objective
 from . import tiling
 from .blocks import (
     Rows,
@@ -36,7 +35,7 @@ from .formulas import ObjectiveArgument, inverse_norm, logit_offset, term_weight
 from .gmf import rows_forward, store_squares
 from .launch import inline, launch, sweep
 from .plan import plan_of
-from .records import Inputs, Outputs, Partials, Pass, Sizes, scratch_for, store_totals
+from .records import Pass, Sizes, store_totals
 from .scores import score_column, settle_pair, settle_row
 
 SIZES = ["size", "negatives", "num_users", "num_items"]
@@ -293,23 +292,15 @@ def shared_negatives_kernel(
             store_rows(gradients, SPAN.scratch, own, gradient, first)
 
 
-def run(
-    model: Model,
-    batch: Batch,
-    objective: Objective,
-    outputs: Outputs | None,
-    rule: str | None,
-    fault: Tensor,
-) -> Pass:
+def run(job: Pass) -> None:
     """After the users' own, the items' rows hold one or more copies of the negatives' rows."""
+    model, batch, objective, outputs = job.model, job.batch, job.objective, job.outputs
     assert batch.shared is not None
-    shape, head = model.architecture, model.head
+    assert objective is not None
+    shape, head, tiles = model.architecture, model.head, job.tiles
     size, negatives = len(batch.users), len(batch.shared)
-    tiles = tiling.of_pass(model, batch)
     plan = plan_of(model, tiles.block, tiling.gmf_block(shape))
     span = plan_of(model, tiles.block, tiles.block).item.gmf
-    inputs = Inputs(model.user, model.item, head, batch, fault)
-    scratch = scratch_for(model, batch, objective, outputs)
     shared = SharedScratch(
         squares=head.new_empty(negatives) if shape.cosine or objective.l2 else None,
         log_sum_exps=head.new_empty(size),
@@ -318,33 +309,21 @@ def run(
     )
     if shared.squares is not None:
         few = tiling.streaming(negatives, span.block)
-        launch(
-            shared_squares_kernel,
-            (few.count(negatives),),
-            *(shared.squares, model.item.gmf, batch.shared, negatives, model.item.rows),
-            SPAN=span,
-            TILE=few.rows,
-            num_warps=few.warps,
-        )
-    partials = Partials.empty(model, tiles.count(size), 0, outputs is not None)
-    records = inputs, scratch, shared, ObjectiveArgument.of(objective)
-    options = {"PLAN": plan, "SPAN": span, "TILE": tiles.rows, "CHUNK": tiles.rows}
+        arguments = shared.squares, model.item.gmf, batch.shared, negatives, model.item.rows
+        launch(shared_squares_kernel, few.count(negatives), *arguments, SPAN=span, tiles=few)
+    partials = job.new_results(tiles.count(size), 0)
+    records = job.inputs, job.scratch, shared, ObjectiveArgument.of(objective)
+    options = {"PLAN": plan, "SPAN": span, "CHUNK": tiles.rows, "tiles": tiles}
     launch(
         shared_users_kernel,
-        (tiles.count(size),),
+        tiles.count(size),
         *(partials, outputs, *records, size, negatives, model.user.rows, model.item.rows),
-        RULE=rule,
+        RULE=job.rule,
         GROUP=tiles.group(plan.gmf_output.block),
-        num_warps=tiles.warps,
         **options,
     )
     if outputs is not None and negatives:
-        gradients = outputs.item.rows
-        launch(
-            shared_negatives_kernel,
-            (tiles.count(negatives), (len(gradients) - size) // negatives),
-            *(gradients, *records, size, negatives, model.item.rows),
-            num_warps=tiles.warps,
-            **options,
-        )
-    return Pass(partials, scratch)
+        rows = outputs.item.rows
+        grid = tiles.count(negatives), (len(rows) - size) // negatives
+        sizes = size, negatives, model.item.rows
+        launch(shared_negatives_kernel, grid, rows, *records, *sizes, **options)

@@ -94,11 +94,10 @@ def resolve(learner: Learner, claimed: Claimed) -> tuple[Tensor, Tensor | None]:
     tiles = tiling.streaming(item_count, 1)
     launch(
         step_resolve_kernel,
-        (tiles.count(size) + tiles.count(item_count),),
+        tiles.count(size) + tiles.count(item_count),
         *(users, items, learner.rule.step, step, None if seed is None else batch.seed, seed),
         *(size, item_count, batch.items.numel(), len(users.owners), len(items.owners)),
-        TILE=tiles.rows,
-        num_warps=tiles.warps,
+        tiles=tiles,
     )
     return step, seed
 
@@ -135,29 +134,20 @@ def merge_and_update(
     user_span, item_span = map(span_of, learner.parameters[:2])
     tiles = tiling.scanning(item_count)
     table_programs = tiles.count(size) + tiles.count(item_count)
-    launch(
-        step_merge_kernel,
-        (table_programs,),
-        *(users, items, size, item_count),
-        SPAN=user_span.scratch,
-        TILE=tiles.rows,
-        GROUP=tiles.group(2 * user_span.block),
-        num_warps=tiles.warps,
-    )
+    options = {"SPAN": user_span.scratch, "GROUP": tiles.group(2 * user_span.block), "tiles": tiles}
+    launch(step_merge_kernel, table_programs, users, items, size, item_count, **options)
 
     def head_part(start: int, end: int) -> Span:
         return Span(start, end - start, aligned(end - start), tiling.head_block())
 
-    layers, output = (
-        head_part(0, shape.tower_output),
-        head_part(shape.tower_output, shape.head_size),
-    )
+    layers = head_part(0, shape.tower_output)
+    output = head_part(shape.tower_output, shape.head_size)
     partials = done.partials
     gmf_span = Span(shape.mlp_dim, shape.factors, shape.width, item_span.block)
     mlp_span = Span(0, shape.mlp_dim, shape.width, padded(shape.mlp_dim))
     launch(
         step_update_kernel,
-        (1 + output.chunks + layers.chunks + table_programs,),
+        1 + output.chunks + layers.chunks + table_programs,
         *map(Trainable.of, learner.parameters, learner.states),
         *(users, items, partials, done.scratch),
         learner.loss_sum,
@@ -173,9 +163,8 @@ def merge_and_update(
         ALONE_ITEM=item_span if outputs.item.table.weights is None else mlp_span,
         REBUILT=gmf_span if rebuilds(outputs, shape) else None,
         RULE=learner.rule.kind,
-        TILE=tiles.rows,
         GROUP=tiles.group(user_span.block),
-        num_warps=tiles.warps,
+        tiles=tiles,
     )
 
 
@@ -196,7 +185,7 @@ def step(learner: Learner, examples: Draws | Batch, objective: Objective) -> Ten
         batch, outputs = claimed.batch._replace(seed=seed), outputs_of(learner, claimed, number)
         mean = averaged(claimed.objective, *batch.items.shape)
         rule = None if outputs.rule is None else learner.rule.kind
-        done = run_pass(learner.model, batch, mean, outputs, rule, fault)
+        done = run_pass(learner.model, batch, fault, mean, outputs, rule)
         merge_and_update(learner, claimed, number, outputs, done)
         torch.autograd.graph.increment_version(learner.parameters)
     return done.statistics

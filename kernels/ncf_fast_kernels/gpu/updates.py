@@ -212,31 +212,15 @@ def update_rows(
 ) -> None:
     span, count = span_of(table), len(gradients)
     trainable, argument = Trainable.of(table, state), RuleArgument.of(rule)
+    tiles = tiling.streaming(count, span.block) if ids is None else tiling.scanning(count)
+    programs, options = tiles.count(count), {"SPAN": span, "RULE": rule.kind, "tiles": tiles}
     if ids is None:
-        tiles = tiling.streaming(count, span.block)
-        launch(
-            dense_update_kernel,
-            (tiles.count(count),),
-            *(trainable, gradients, argument, count),
-            SPAN=span,
-            RULE=rule.kind,
-            TILE=tiles.rows,
-            num_warps=tiles.warps,
-        )
+        launch(dense_update_kernel, programs, trainable, gradients, argument, count, **options)
         return
     occurrences = Occurrences.of(ids.contiguous(), gradients, table, state)
     sum_into_leaders(occurrences, span.scratch, fault)
-    tiles = tiling.scanning(count)
-    launch(
-        update_kernel,
-        (tiles.count(count),),
-        *(trainable, occurrences, argument, count),
-        SPAN=span,
-        RULE=rule.kind,
-        TILE=tiles.rows,
-        GROUP=tiles.group(span.block),
-        num_warps=tiles.warps,
-    )
+    group = tiles.group(span.block)
+    launch(update_kernel, programs, trainable, occurrences, argument, count, GROUP=group, **options)
 
 
 @torch.no_grad()

@@ -1,34 +1,27 @@
 """The stages of a tower whose activations lie in memory, and the tensors between them."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
-from ..contract import Batch, Model
 from . import tiling
-from .linear import RowSource, Stage, StageShape, StageTensors, input_span
+from .linear import RowSource, Stage, StageShape, StageTensors, input_span, store_weight_gradient
 from .plan import plan_of
-from .records import Outputs, Scratch
+from .records import Pass
 
 
 class WideTower:
     """`inputs` and `deltas` have an entry for each of `Plan.maps`, `activations` for each layer.
 
-    A map's deltas are the gradient at its output. Without `outputs` there are none.
+    A map's deltas are the gradient at its output. Without gradients there are none.
     """
 
-    def __init__(
-        self,
-        model: Model,
-        batch: Batch,
-        tiles: tiling.Tiling,
-        scratch: Scratch,
-        outputs: Outputs | None,
-    ) -> None:
+    def __init__(self, job: Pass) -> None:
+        model, batch = job.model, job.batch
         shape, head = model.architecture, model.head
-        self.head = head
-        self.scratch = scratch
-        self.outputs = outputs
-        self.plan = plan_of(model, tiles.block, tiling.gmf_block(shape))
+        self.job, self.head = job, head
+        self.plan = plan_of(model, job.tiles.block, tiling.gmf_block(shape))
         self.seed = batch.seed if shape.dropout else None
         # Products would round their inputs to bf16 anyway. Batch statistics would not.
         is_narrow = model.precision == "bf16" and shape.hidden and not shape.batch_norm
@@ -41,7 +34,7 @@ class WideTower:
             *map(RowSource, self.activations[:-1]),
         ]
         self.deltas: list[Tensor] = []
-        if outputs is not None and shape.hidden:
+        if job.outputs is not None and shape.hidden:
             self.deltas.append(self.weights.new_empty(len(batch.users), shape.hidden[0]))
             self.deltas += [self.weights.new_empty(pairs, width) for width in shape.hidden]
 
@@ -77,10 +70,11 @@ class WideTower:
         return Stage(tensors, StageShape(False, dense, *spans, below.first_unit))
 
     def backward_to_table(self, index: int) -> Stage:
-        assert self.outputs is not None
+        outputs, scratch = self.job.outputs, self.job.scratch
+        assert outputs is not None
         plan, dense = self.plan, self.plan.maps[index]
-        outlet = (self.outputs.user, self.outputs.item)[index]
-        decay = (self.scratch.user, self.scratch.item)[index].mlp_decay
+        outlet = (outputs.user, outputs.item)[index]
+        decay = (scratch.user, scratch.item)[index].mlp_decay
         tensors = StageTensors(
             outlet.rows,
             RowSource(self.deltas[index]),
@@ -91,3 +85,8 @@ class WideTower:
         )
         spans = (plan.user, plan.item)[index].mlp_gradient, dense.outputs.scratch
         return Stage(tensors, StageShape(False, dense, *spans, is_per_pair=index == 1))
+
+    def store_weight_gradients(self) -> None:
+        for index, deltas in enumerate(self.deltas):
+            shares = cast(Tensor, self.job.partials.layers)
+            store_weight_gradient(shares, deltas, self.inputs[index], index, self.plan)
