@@ -14,17 +14,6 @@ from .duplicates import Occurrences, claim
 from .launch import inline, launch
 
 
-class PairsArgument(NamedTuple):
-    """`SortedPairs` in the form that a kernel takes, with each pair's weight."""
-
-    users: Tensor
-    items: Tensor
-    offsets: Tensor
-    item_mass: Tensor | None
-    seen_mass: Tensor | None
-    weights: Tensor | None
-
-
 class Drawn(NamedTuple):
     """What the kernel fills in. Only a whole step has more than users and items."""
 
@@ -88,7 +77,8 @@ SIZES = ["size", "columns", "negatives", "count", "terms", "num_pairs", "num_ite
 def sample_kernel(
     drawn: tl.tuple,
     claims: tl.tuple,  # the users' and the items' `Occurrences`, or None
-    pairs: tl.tuple,
+    pairs: tl.tuple,  # `SortedPairs`, less its integer
+    weights: tl.tensor,  # of each pair, or None
     positions: tl.tensor,
     seed: tl.tensor,
     step: tl.tensor,  # if the batch shares its negatives, or None
@@ -136,7 +126,7 @@ def sample_kernel(
         store_each(drawn.target, places, is_positive.to(tl.float32))
     if drawn.weight is not None:
         term = Rows(row * terms + column, is_pair & (column < terms))
-        store_each(drawn.weight, term, load_each(pairs.weights, chosen))
+        store_each(drawn.weight, term, load_each(weights, chosen))
     if claims is not None:
         claim_drawn(claims[0], Rows(row, is_positive), user, user_rows)
         claim_drawn(claims[1], places, item, item_rows)
@@ -154,22 +144,14 @@ def draw(
     pairs = draws.pairs
     items = batch.items if claims is None else claims[1].ids
     target, weight = (None, None) if objective is None else (objective.target, objective.weight)
-    tensors = (
-        pairs.users,
-        pairs.items,
-        pairs.offsets,
-        pairs.item_mass,
-        pairs.seen_mass,
-        draws.weights,
-    )
     tiles = tiling.streaming(items.numel(), 1)
     launch(
         sample_kernel,
         tiles.count(items.numel()),
         Drawn(batch.users, items, batch.shared, target, weight),
         claims,
-        PairsArgument._make(None if each is None else each.contiguous() for each in tensors),
-        *(draws.positions.contiguous(), draws.seed, step if draws.shared else None, fault),
+        *(pairs._replace(num_items=None), draws.weights),  # type: ignore[arg-type]
+        *(draws.positions, draws.seed, step if draws.shared else None, fault),
         *(*batch.items.shape, draws.negatives, items.numel()),
         *(0 if weight is None else weight.shape[1], len(pairs.users), pairs.num_items),
         *((0, 0) if claims is None else (len(each.owners) for each in claims)),
