@@ -21,6 +21,7 @@ from ncf_fast import Features, Interactions, Recommender, evaluate, split
 from ncf_fast.fitted.cache import cache_of
 from ncf_fast.fitted.record import fitted_of
 from ncf_fast_kernels import cpu, reference
+from ncf_fast_kernels.contract import Backend
 
 aten = torch.ops.aten
 STAND_IN = torch.device("privateuseone", 0)
@@ -105,8 +106,8 @@ def register_stand_in():
     registration._setup_privateuseone_for_python_backend(backend_module=DeviceModule())
     tensor = torch.tensor  # which copies to a device out of a mode's sight
     torch.tensor = lambda *args, device=None, **kwargs: tensor(*args, **kwargs).to(device)
-    for name in reference.__all__:  # the back end that a device of an unknown kind gets
-        if callable(getattr(reference, name)):
+    for name in vars(Backend):  # the back end that a device of an unknown kind gets
+        if not name.startswith(("_", "unsupported")):
             setattr(reference, name, as_kernel(getattr(cpu, name)))
 
 

@@ -8,19 +8,6 @@ from .operations import bind_loss, bind_updates, loss, sample, score, top_k, upd
 from .searching import search
 from .steps import bind_steps, steps_per_call
 
-__all__ = [
-    "bind_loss",
-    "bind_steps",
-    "bind_updates",
-    "loss",
-    "sample",
-    "score",
-    "search",
-    "steps_per_call",
-    "top_k",
-    "update_rows",
-]
-
 NAME = "numba"
 CHUNK_FACTOR = 1
 

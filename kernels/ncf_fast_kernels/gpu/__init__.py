@@ -1,7 +1,8 @@
 """The Triton back end. docs/kernels.md describes its designs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,15 +12,11 @@ from ..contract import (
     Batch,
     BoundUpdates,
     Draws,
-    Halves,
     Learner,
     Model,
     Objective,
-    Result,
     RowState,
     Rule,
-    Seen,
-    SortedPairs,
     TableGradient,
     Trained,
 )
@@ -27,23 +24,8 @@ from ..reference.steps import Operations, each_step, loop_over_steps, steps_per_
 from . import first_use, operations, ranking, steps, updates
 from .launch import INTERPRETED, is_abstract, raise_flagged_index_error, raise_pending_index_error
 
-__all__ = [
-    "CHUNK_FACTOR",
-    "NAME",
-    "bind_loss",
-    "bind_steps",
-    "bind_updates",
-    "loss",
-    "raise_flagged_index_error",
-    "raise_pending_index_error",
-    "sample",
-    "score",
-    "steps_per_call",
-    "top_k",
-    "unsupported",
-    "unsupported_table",
-    "update_rows",
-]
+P = ParamSpec("P")
+T = TypeVar("T")
 
 NAME = "triton"
 CHUNK_FACTOR = 32  # each chunk of items costs a dozen launches
@@ -76,36 +58,22 @@ def unsupported(model: Model) -> str | None:
     return next(filter(None, map(unsupported_table, tensors)), None)
 
 
-@torch.no_grad()
-def score(model: Model, batch: Batch) -> Result:
-    first_use.check_score(model, batch)
-    return operations.score(model, batch)
+def _checked(check: Callable[P, None], operation: Callable[P, T]) -> Callable[P, T]:
+    """The operation, which runs only once its variant has passed the first-use check."""
+
+    @torch.no_grad()
+    def run(*arguments: P.args, **named: P.kwargs) -> T:
+        check(*arguments, **named)
+        return operation(*arguments, **named)
+
+    return run
 
 
-@torch.no_grad()
-def loss(model: Model, batch: Batch, objective: Objective, gradients: bool) -> Result:
-    first_use.check_loss(model, batch, objective, gradients)
-    return operations.loss(model, batch, objective, gradients)
-
-
-@torch.no_grad()
-def top_k(
-    model: Model, users: Halves, items: Halves, seen: Seen | None, k: int
-) -> tuple[Tensor, Tensor]:
-    first_use.check_top_k(model, users, items, seen, k)
-    return ranking.top_k(model, users, items, seen, k)
-
-
-def update_rows(
-    table: Tensor, state: RowState, ids: Tensor | None, gradients: Tensor, rule: Rule
-) -> None:
-    first_use.check_update(table, state, ids, gradients, rule)
-    operations.update_rows(table, state, ids, gradients, rule)
-
-
-def sample(pairs: SortedPairs, positions: Tensor, negatives: int, seed: Tensor) -> Batch:
-    first_use.check_sample(pairs, positions, seed)
-    return operations.sample(pairs, positions, negatives, seed)
+score = _checked(first_use.check_score, operations.score)
+loss = _checked(first_use.check_loss, operations.loss)
+top_k = _checked(first_use.check_top_k, ranking.top_k)
+update_rows = _checked(first_use.check_update, operations.update_rows)
+sample = _checked(first_use.check_sample, operations.sample)
 
 
 def _update_from_copy(

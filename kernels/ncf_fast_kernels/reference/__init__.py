@@ -9,18 +9,6 @@ from .sampling import sample
 from .steps import bind_loss, bind_steps, bind_updates, steps_per_call
 from .updates import update_rows
 
-__all__ = [
-    "bind_loss",
-    "bind_steps",
-    "bind_updates",
-    "loss",
-    "sample",
-    "score",
-    "steps_per_call",
-    "top_k",
-    "update_rows",
-]
-
 NAME = "reference"
 CHUNK_FACTOR = 1
 

@@ -137,5 +137,5 @@ def check_step(learner: Learner, examples: Draws | Batch, objective: Objective) 
     check("a step", model.head, trials.step, learner, examples, objective, detail=detail)
 
 
-def check_sample(pairs: SortedPairs, positions: Tensor, seed: Tensor) -> None:
+def check_sample(pairs: SortedPairs, positions: Tensor, negatives: int, seed: Tensor) -> None:
     check("sampling", positions, trials.sample, pairs, positions, seed)
