@@ -79,11 +79,7 @@ def step(
         objective = objective._replace(log_probability=torch.zeros(num_items))
     order = torch.randperm(len(pairs.users), generator=torch.Generator().manual_seed(0))
     draws = Draws(pairs, order[:BATCH_SIZE], negatives, torch.tensor(0), shared)
-
-    def run() -> object:
-        """It binds here, where the offline driver stands in for a GPU."""
-        return CheckedBackend("triton").bind_steps(learner)(draws, objective, BATCH_SIZE)
-
+    run = partial(CheckedBackend("triton").bind_steps(learner), draws, objective, BATCH_SIZE)
     return Work(run, BATCH_SIZE * (1 if shared else negatives))
 
 
