@@ -265,7 +265,7 @@ class BoundStep:
         # Only Triton's kernels check a batch's indices in a replay.
         is_triton = backend.name_for(learner.model) == "triton"
         self.is_graphed = is_triton and self.loss_sum.device.type in GRAPHED_DEVICES
-        self.mode, self.buffers, self.has_dropout = mode, None, bool(mode.dropout)
+        self.mode, self.buffers = mode, None
 
     def _parsed(
         self, objective: Objective, *given: Tensor, weight: Tensor | None = None, **named: Tensor
@@ -287,7 +287,7 @@ class BoundStep:
             objective = objective._replace(
                 scale=positives * terms_per_user(objective.kind, columns)
             )
-        seed = self.next_step if self.has_dropout else None  # only for its form
+        seed = self.next_step if self.mode and self.mode.dropout else None  # only for its form
         return BatchBuffers(batch._replace(seed=seed), objective, self.loss_sum.dtype)
 
     def _filled(
@@ -303,7 +303,8 @@ class BoundStep:
         if may_keep and buffers is not None and buffers.signature == _signature(positional, named):
             self._refresh(buffers.pairs)
             if buffers is self.buffers:
-                torch._foreach_copy_(buffers.places, [*positional, *named.values()])
+                for place, new in zip(buffers.places, (*positional, *named.values()), strict=True):
+                    place.copy_(new)
                 return buffers
         buffers = self._parsed(objective, *positional, **named)
         # A graph is worth more than the buffers of another shape, such as an epoch's last batch.
