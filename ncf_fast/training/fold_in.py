@@ -15,11 +15,11 @@ from ..fitted.record import Fitted
 from ..nn import as_model
 from ..ops.allocation import new_state
 from ..ops.backends import CheckedBackend
-from ..ops.ranking import without_unused_tower
+from ..ops.ranking import gmf_part, without_unused_tower
 from .examples import examples_of
 from .settings import Settings, settings_of
 from .smoothing import smooth_newcomer
-from .tower import was_trained_gmf_first, without_tower
+from .tower import was_trained_gmf_first
 
 STEPS = 30
 POSITIVES = 128  # per step
@@ -85,7 +85,7 @@ def fold_in(fitted: Fitted, history: Lists, weights: np.ndarray | None) -> Model
 
     trained, learned = served, row
     if was_trained_gmf_first(fitted):
-        trained, learned = without_tower(served), cast(Tensor, served.user.gmf)
+        trained, learned = gmf_part(served), cast(Tensor, served.user.gmf)
     is_smoothed = settings.smoothing or settings.popularity_boost
     if is_smoothed and settings.cosine:
         trained = trained._replace(architecture=replace(trained.architecture, cosine=True))

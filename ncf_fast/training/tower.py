@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ncf_fast_kernels.contract import Model
+from ncf_fast_kernels.reference.steps import averaged, drawn_objective
 from ncf_fast_kernels.traits import optimizer_traits
 
 from ..fitted.record import Fitted
 from ..nn import NCF, as_model
 from ..ops.allocation import as_contiguous
 from ..ops.head import unflatten
-from ..ops.ranking import without_unused_tower
 from .examples import Examples
 from .initial import initialize_rows, new_module
 from .settings import TOWER, Settings, seed_for
@@ -40,12 +40,6 @@ def was_trained_gmf_first(fitted: Fitted) -> bool:
     """If so, whatever learns more later leaves the tower as it is."""
     had_turn = any(record["phase"] == "tower" for record in fitted.history)
     return fitted.settings["model"] == "neumf" and (had_turn or not fitted.scorer().has_tower)
-
-
-def without_tower(model: Model) -> Model:
-    shape, head = model.architecture, model.head.clone()
-    head[shape.tower_output : shape.gmf_output] = 0
-    return without_unused_tower(model._replace(head=head))
 
 
 def _view(module: NCF, settings: Settings, columns: slice) -> NCF:
@@ -110,7 +104,8 @@ class TowerTrainer(Trainer):
 
     def step(self, positions: Tensor) -> None:
         batch, shape = self.draw(positions), self.whole.architecture
-        objective = self.objective_of(batch, positions)
+        objective = drawn_objective(self.learner, self.draws(positions), self.objective)
+        objective = averaged(objective, *batch.items.shape)
         loss, _, user, item, head = self.loss(self.joined.head, batch, objective)
         for table, (indices, rows) in ((USER_TABLE, user), (ITEM_TABLE, item)):
             ids = cast(Tensor, indices)[0]

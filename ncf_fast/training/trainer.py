@@ -14,7 +14,7 @@ from ncf_fast_kernels.contract import (
     Objective,
     Rule,
 )
-from ncf_fast_kernels.reference.steps import averaged, drawn_batch, drawn_objective, update_of
+from ncf_fast_kernels.reference.steps import drawn_batch, update_of
 from ncf_fast_kernels.reference.tags import entries_of, finish_rows
 from ncf_fast_kernels.traits import LossKind, optimizer_traits
 
@@ -119,11 +119,6 @@ class Trainer:
         """From a gradient for the finished row of each of `ids`, or for the whole head."""
         entries = None if ids is None else entries_of(self.learner, parameter, ids, self.seed)
         self.backend.update_rows(*update_of(self.learner, parameter, ids, gradients, entries))
-
-    def objective_of(self, batch: Batch, positions: Tensor) -> Objective:
-        """The mean loss of the batch that was drawn for the pairs at `positions`."""
-        objective = drawn_objective(self.learner, self.draws(positions), self.objective)
-        return averaged(objective, len(positions), batch.items.shape[1])
 
     def count_step(self, loss: Tensor, positives: int) -> None:
         self.learner.loss_sum.add_(loss, alpha=positives)
