@@ -11,6 +11,8 @@ from .common import limits
 from .common.limits import check_choice, checked_count, checked_number
 
 SHAPE_OPTIONS = ("model", "factors", "mlp_dim", "hidden", "batch_norm", "dropout", "cosine")
+TERMS = ("recency", "item_to_item", "trend")
+TERM_BELOW = 1e6
 _LOSSES = tuple(name for name, traits in LOSSES.items() if traits.is_trainable)
 
 
@@ -63,6 +65,9 @@ class Options:
     popularity_boost: float | None = _number(
         "scale an item by its number of users to this power", below=limits.BOOST_BELOW
     )
+    recency: float | None = _number("weight of a user's latest items; 0 is off", below=TERM_BELOW)
+    item_to_item: float | None = _number("weight of items' neighbours; 0 is off", below=TERM_BELOW)
+    trend: float | None = _number("weight of recent popularity; 0 is off", below=TERM_BELOW)
     loss: str | None = _choice("training loss", _LOSSES)
     negatives: int | None = _count("negatives for each positive", limits.MAX_NEGATIVES)
     shared_negatives: bool | None = _switch("one set of negatives for a whole batch", None)
@@ -113,7 +118,7 @@ def shape_options_of(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_has_gmf_part(values: Mapping[str, Any]) -> None:
-    asked = [name for name in ("smoothing", "popularity_boost") if values[name]]
+    asked = [name for name in ("smoothing", "popularity_boost", "recency", "trend") if values[name]]
     asked += ["a spectral initialization"] * (values["initialization"] == "spectral")
     if asked and values["model"] == "mlp":
         raise ValueError(f'{asked[0]} works on the GMF part, which model="mlp" lacks')

@@ -41,6 +41,15 @@ def _check_no_target(y: object) -> None:
         raise TypeError("y must be None, since the pairs are the targets; validation= is a keyword")
 
 
+def _delivered(
+    frames: RecommendationFrames, output: PathLike | None, escape_formulas: bool
+) -> pd.DataFrame | None:
+    if output is None:
+        return pd.concat(list(frames), ignore_index=True)
+    write_frames(frames, output, escape_formulas)
+    return None
+
+
 class Recommender(Options, HoldsFitted):
     """MF, GMF, MLP or NeuMF on implicit feedback, under your own user and item ids.
 
@@ -64,6 +73,9 @@ class Recommender(Options, HoldsFitted):
             a user's items, an item's users. 0 leaves it out.
         popularity_boost: After training, each item's GMF part is multiplied by its number of
             users to this power.
+        recency: Weight of a user's latest items in their GMF part, against 1 for the trained row.
+        item_to_item: Weight of a sparse term for the items that follow, or go with, a user's own.
+        trend: Weight of an item's recent popularity. For all three, 0 turns the term off.
         loss: "bpr", "bce" or "softmax".
         negatives: How many items that the user has not seen are drawn for each positive.
         shared_negatives: Under softmax, draw one set for a whole batch. It may hold seen items.
@@ -116,7 +128,7 @@ class Recommender(Options, HoldsFitted):
 
     @property
     def module_(self) -> NCF:
-        """The trained PyTorch module, which takes row numbers.
+        """The trained PyTorch module, which takes row numbers and lacks the three terms.
 
         Its weights may be changed, so from now on requests keep nothing and read them all anew.
         """
@@ -159,9 +171,9 @@ class Recommender(Options, HoldsFitted):
     ) -> Self:
         """Train a new model. If that fails, an earlier model is kept.
 
-        Validation chooses the smoothing, says whether a NeuMF's tower is worth keeping and, unless
-        the number of epochs is given or planned, stops training at its best weights. Given neither
-        `epochs` nor `validation`, the fit holds out up to 3% of `data` until its final epoch.
+        Validation chooses the smoothing and the terms' weights, says whether a tower is worth
+        keeping and, unless the epochs are given or planned, stops at the best weights. With no
+        `epochs` or `validation`, the fit holds out up to 3% of `data` until its final epoch.
 
         Args:
             data: The pairs to learn from, as `Interactions`, a frame or a file's path.
@@ -271,6 +283,7 @@ class Recommender(Options, HoldsFitted):
         exclude: Iterable[Any] | None = None,
         unknown: str = "raise",
         shortlist: int | None = None,
+        recent: Iterable[Any] | None = None,
     ) -> Recommendations:
         """A user's best item ids and their scores, best first.
 
@@ -283,9 +296,11 @@ class Recommender(Options, HoldsFitted):
             unknown: What an id that training never saw does. "raise" is an error. "skip" leaves
                 it out, so such a user gets no items. "popular" gives them the most popular.
             shortlist: Put only this many items through the tower: the best by the GMF part.
+            recent: The user's items since training, oldest first, which count as seen. Unknown
+                ones are left out, and the model does not change.
         """
         options = RequestOptions(k, items, exclude, unknown, exclude_seen, shortlist)
-        return Ranker(fitted_of(self), options).recommend(user)
+        return Ranker(fitted_of(self), options).recommend(user, recent, fold_in)
 
     def recommend_many(
         self,
@@ -315,11 +330,8 @@ class Recommender(Options, HoldsFitted):
             shortlist: Put only this many items through the tower: the best by the GMF part.
         """
         options = RequestOptions(k, items, exclude, unknown, exclude_seen, shortlist)
-        frames = RecommendationFrames(fitted_of(self), users, options)
-        if output is None:
-            return pd.concat(list(frames), ignore_index=True)
-        write_frames(frames, output, escape_formulas)
-        return None
+        frames = RecommendationFrames.of_users(fitted_of(self), users, options)
+        return _delivered(frames, output, escape_formulas)
 
     def recommend_from_history(
         self,
@@ -334,8 +346,8 @@ class Recommender(Options, HoldsFitted):
         """`recommend` for someone who was not in training. The model does not change.
 
         Args:
-            history: The ids of the items that they liked, or a mapping from those to weights.
-                Unknown ones are left out.
+            history: The ids of the items that they liked, oldest first, or a mapping from those to
+                weights. Unknown ones are left out.
             k: The most items to return.
             exclude_seen: Whether to leave out the items of the history.
             items: Recommend only these.
@@ -344,6 +356,34 @@ class Recommender(Options, HoldsFitted):
         """
         options = RequestOptions(k, items, exclude, unknown, exclude_seen)
         return Ranker(fitted_of(self), options).recommend_from_history(history, fold_in)
+
+    def recommend_from_histories(
+        self,
+        histories: Mapping[Any, Any],
+        k: int = 10,
+        *,
+        exclude_seen: bool = True,
+        items: Iterable[Any] | Mapping[Any, Iterable[Any]] | None = None,
+        exclude: Iterable[Any] | Mapping[Any, Iterable[Any]] | None = None,
+        output: PathLike | None = None,
+        escape_formulas: bool = True,
+        unknown: str = "raise",
+    ) -> pd.DataFrame | None:
+        """`recommend_many` for visitors, whose names go into the column of users.
+
+        Args:
+            histories: A history for each name, as `recommend_from_history` takes it.
+            k: The most items for each visitor.
+            exclude_seen: Whether to leave out the items of each history.
+            items: Recommend only these. A mapping gives visitors their own lists.
+            exclude: Never recommend these. A mapping gives visitors their own lists.
+            output: A CSV, JSON-lines or Parquet file to stream the rows to, instead of returning.
+            escape_formulas: Whether to put ' before CSV text that a spreadsheet would run.
+            unknown: As for `recommend`, where a history with no known item is an unknown user.
+        """
+        options = RequestOptions(k, items, exclude, unknown, exclude_seen)
+        frames = RecommendationFrames.of_visitors(fitted_of(self), histories, options, fold_in)
+        return _delivered(frames, output, escape_formulas)
 
     def similar_items(
         self,
@@ -369,8 +409,8 @@ class Recommender(Options, HoldsFitted):
     def user_vectors(self) -> np.ndarray:
         """A float32 row for each of `user_ids_`, to search an index of `item_vectors` with.
 
-        The inner product of the two is the GMF part of the score, less the output bias. It ranks as
-        the model does unless the model has a trained tower.
+        The inner product of the two is the score, recency and trend included, less the output bias,
+        the item-to-item term and any trained tower.
         """
         return serving.vectors(fitted_of(self), of_users=True)
 

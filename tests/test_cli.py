@@ -189,10 +189,9 @@ def test_help_imports_nothing_heavy():
 def test_the_demo_says_that_its_data_is_generated_and_beats_popularity(run):
     output = run("demo").out
     assert "Generated" in output
-    _, model, popularity = next(
-        line for line in output.splitlines() if line.startswith("ndcg")
-    ).split()
-    assert float(model) > 2 * float(popularity)
+    line = next(line for line in output.splitlines() if line.startswith("ndcg"))
+    model, popularity, recent_popularity = map(float, line.split()[1:])
+    assert model > 2 * max(popularity, recent_popularity)
 
 
 def test_the_ncf_authors_files(run, data_dir):

@@ -17,6 +17,8 @@ import torch
 from ncf_fast import Features, Interactions, Recommender, split
 from ncf_fast.cli import main
 from ncf_fast.data import planted_interactions
+from ncf_fast.fitted.record import fitted_of
+from ncf_fast.training.timeline import times_of
 
 FILES = Path(__file__).parent / "fixtures" / "format-2-release"
 EXPECTED = json.loads((FILES / "expected.json").read_text())
@@ -141,3 +143,21 @@ def test_a_fused_step_with_its_module_and_optimizer_takes_the_next_step(optimize
 def test_a_sharded_checkpoint_becomes_the_same_model(tmp_path):
     assert main(["consolidate", str(FILES / "sharded"), "-o", str(tmp_path / "model")]) == 0
     assert_serves_as_it_did(Recommender.load(tmp_path / "model", device="cpu"), "sharded")
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model.pickle"])
+def test_format_3_keeps_its_terms_weights_and_times(name):
+    """It was fitted to this release's events, by the commit that added the terms."""
+    model = opened(f"../format-3/{name}")
+    answers = {
+        "known": model.recommend("u3", 5),
+        "recent": model.recommend("u3", 5, recent=[101, 120]),
+        "visitor": model.recommend_from_history([100, 101], 5),
+        "unknown": model.recommend("guest", 5, unknown="popular"),
+    }
+    for case, expected in json.loads((FILES / "../format-3/expected.json").read_text()).items():
+        assert answers[case][0].tolist() == expected["items"]
+        np.testing.assert_allclose(answers[case][1], expected["scores"], atol=1e-4)
+    values, data = fitted_of(model).values, Interactions.read(FILES / "events.csv")
+    np.testing.assert_array_equal(values.weights, data.weights)
+    np.testing.assert_array_equal(values.times, times_of(data)[0])

@@ -45,7 +45,11 @@ def saved_model(kind: str, items: int, folder: Path) -> Path:
     """Random weights, and ids that are the rows. A "default" model's tower is unused."""
     torch.manual_seed(0)
     rows = np.random.default_rng(0).permutation(items)
-    data = Interactions(np.arange(items) // SEEN_PER_USER, rows)
+    data = Interactions(np.arange(items) // SEEN_PER_USER, rows, ordered=kind == "terms")
+    if kind == "terms":
+        model = Recommender(factors=FACTORS, epochs=0, initialization="random", device="cpu")
+        model.set_params(recency=1, item_to_item=4, trend=1).fit(data).save(folder / kind)
+        return folder / kind
     name = "mf" if kind == "mf" else "neumf"
     module = nn.NCF(data.num_users, items, name, factors=FACTORS, device="cpu")
     for table in (module.user_embedding, module.item_embedding):
@@ -101,7 +105,13 @@ def _cases(paths: dict[str, Path], items: int, users: int) -> dict[RequestCase, 
             cases |= {RequestCase(kind, request, name): way[request] for name, way in ways.items()}
     tower = Recommender.load(paths["tower"], device="cpu")
     shortlisted = partial(tower.recommend, k=K, shortlist=SHORTLIST)
+    terms = Recommender.load(paths["terms"], device="cpu")
+    history = list(range(SEEN_PER_USER))
     return cases | {
+        RequestCase("terms", "recommend", "ncf_fast"): partial(terms.recommend, k=K),
+        RequestCase("terms", "history", "ncf_fast"): lambda _: terms.recommend_from_history(
+            history
+        ),
         RequestCase("tower", "recommend", "ncf_fast"): partial(tower.recommend, k=K),
         RequestCase("tower", "recommend", "as a batch of one"): partial(_as_a_batch, tower),
         RequestCase("tower", f"shortlist={SHORTLIST}", "ncf_fast"): shortlisted,
@@ -132,7 +142,10 @@ def _samples(
 def _baselines(case: RequestCase, cases: dict[RequestCase, Any]) -> list[RequestCase]:
     if case.request.startswith("shortlist"):
         return [RequestCase("mf", "recommend", "ncf_fast")]
-    alike = (other for other in cases if other[:2] == case[:2])
+    if case.request == "history":
+        return [case._replace(request="recommend")]
+    model = "default" if case.model == "terms" else case.model
+    alike = (other for other in cases if other[:2] == (model, case.request))
     return [other for other in alike if not measure.is_ours(other.implementation)]
 
 
@@ -239,7 +252,7 @@ def run(arguments: Namespace) -> list[Row]:
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         if "latency" in parts:
-            kinds = ("mf", "default", "tower")
+            kinds = ("mf", "default", "terms", "tower")
             paths = {kind: saved_model(kind, items, Path(folder)) for kind in kinds}
             rows += latency(paths, items, quick)
         if "workers" in parts:

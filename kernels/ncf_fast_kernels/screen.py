@@ -40,6 +40,7 @@ class Request(NamedTuple):
     denied: np.ndarray  # ascending; may repeat
     candidates: np.ndarray | None = None  # distinct; None is every item
     screen: Screen | None = None  # of the model's items; only without candidates and a tower
+    item_bias: Tensor | None = None  # [items] fp32, added to the scores
 
 
 def shapes_for(items: int, factors: int) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -15,11 +15,14 @@ STANDARD_ERRORS_OF_A_FALL = 2
 
 
 def print_metrics(metrics: dict[str, float]) -> None:
-    names = [name for name in metrics if not name.startswith("popularity_")]
+    names = [name for name in metrics if "popularity_" not in name]
+    columns = {"": "model", "popularity_": "popularity", "recent_popularity_": "recent popularity"}
+    columns = {prefix: title for prefix, title in columns.items() if prefix + names[0] in metrics}
     width = max(map(len, names))
-    print(f"{'':{width}}   model  popularity")
+    print(" " * width, *(f"{title:>6}" for title in columns.values()), sep="  ")
     for name in names:
-        print(f"{name:{width}}  {metrics[name]:.4f}  {metrics[f'popularity_{name}']:10.4f}")
+        values = (f"{metrics[prefix + name]:{len(title)}.4f}" for prefix, title in columns.items())
+        print(f"{name:{width}}", *values, sep="  ")
 
 
 def _gate(changes: pd.DataFrame, as_json: bool) -> int:

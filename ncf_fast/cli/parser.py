@@ -142,10 +142,12 @@ def _add_recommend(parser: ArgumentParser) -> None:
     whom("--user", help="these users", **ids)
     whom("--users-file", metavar="FILE", help="the users in this file, one on each line")
     whom("--all", action="store_true", help="every user")
-    whom("--from-history", help="someone new, who liked these items", **ids)
+    whom("--from-history", help="someone new, who liked these items, oldest first", **ids)
+    whom("--from-histories", metavar="FILE", help="the visitors in this table of user and item")
     whom("--similar-items", metavar="ID", help="the items most like this one")
     add("-k", "--k", type=int, default=10, metavar="N", help="default: 10")
     add("-o", "--output", metavar="FILE", help="CSV, .jsonl or .parquet; default: CSV on stdout")
+    add("--recent", help="the --user's items since training, oldest first", **ids)
     add("--items", help="recommend only these", **ids)
     add("--exclude", help="never recommend these", **ids)
     for name in ("--items", "--exclude"):

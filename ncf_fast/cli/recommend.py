@@ -15,8 +15,10 @@ from ..data.lists import seen_in
 from ..data.write import check_output, write_csv, write_frames
 from ..fitted.record import fitted_of
 from ..fitted.requests import RequestOptions
-from ..fitted.serving import RecommendationFrames
+from ..fitted.serving import Ranker, RecommendationFrames
 from ..recommender import Recommender
+from ..training.fold_in import fold_in
+from ..training.timeline import times_of
 from .files import MOVIELENS, check_outputs
 
 
@@ -36,6 +38,13 @@ def _lists_in(path: str) -> dict[Any, np.ndarray]:
     return dict(zip(pairs.user_ids.values.tolist(), items, strict=True))
 
 
+def _histories_in(path: str) -> dict[Any, list[Any]]:
+    """By the table's times, or else in the order of its rows."""
+    pairs = Interactions.read(path, ordered=True, weight=False)
+    frame = pairs.to_frame().iloc[np.lexsort((times_of(pairs) or ())[::-1])]
+    return frame.groupby("user")["item"].agg(list).to_dict()
+
+
 def _limit(arguments: Namespace, name: str) -> Any:
     """The value of `items` or `exclude`, from the three flags that each has."""
     ids, file, by_user = (getattr(arguments, name + end) for end in ("", "_file", "_by_user"))
@@ -50,25 +59,32 @@ def _frames(recommender: Recommender, arguments: Namespace) -> Iterable[pd.DataF
     k, exclude_seen = arguments.k, arguments.exclude_seen
     shared = {name: _limit(arguments, name) for name in ("items", "exclude")}
     shared["unknown"] = arguments.unknown
-    if arguments.similar_items is None and arguments.from_history is None:
+    options = RequestOptions(k, **shared, exclude_seen=exclude_seen, shortlist=arguments.shortlist)
+    if arguments.recent is not None and len(arguments.user or ()) != 1:
+        raise ValueError("--recent needs --user with one id")
+    if arguments.from_histories is not None:
+        histories = _histories_in(arguments.from_histories)
+        return RecommendationFrames.of_visitors(fitted_of(recommender), histories, options, fold_in)
+    if arguments.similar_items is arguments.from_history is arguments.recent is None:
         users = arguments.user if arguments.users_file is None else _ids_in(arguments.users_file)
-        options = RequestOptions(
-            k, **shared, exclude_seen=exclude_seen, shortlist=arguments.shortlist
-        )
-        return RecommendationFrames(fitted_of(recommender), users, options)
-    if arguments.items_by_user or arguments.exclude_by_user or arguments.shortlist is not None:
+        return RecommendationFrames.of_users(fitted_of(recommender), users, options)
+    has_lists = arguments.items_by_user or arguments.exclude_by_user
+    if has_lists or (arguments.shortlist is not None and arguments.recent is None):
         raise ValueError("lists by user and --shortlist need --user, --users-file or --all")
+    ranker, columns = Ranker(fitted_of(recommender), options), {}
     if arguments.similar_items is not None:
-        items, scores = recommender.similar_items(arguments.similar_items, k, **shared)
+        items, scores = ranker.similar_items(arguments.similar_items)
+    elif arguments.from_history is not None:
+        items, scores = ranker.recommend_from_history(arguments.from_history, fold_in)
     else:
-        items, scores = recommender.recommend_from_history(
-            arguments.from_history, k, exclude_seen=exclude_seen, **shared
-        )
-    return [pd.DataFrame({"item": items, "rank": np.arange(len(items)) + 1, "score": scores})]
+        items, scores = ranker.recommend(arguments.user[0], arguments.recent, fold_in)
+        columns["user"] = arguments.user[0]
+    columns |= {"item": items, "rank": np.arange(len(items)) + 1, "score": scores}
+    return [pd.DataFrame(columns)]
 
 
 def run(arguments: Namespace) -> None:
-    inputs = [arguments.model, arguments.titles, arguments.users_file]
+    inputs = [arguments.model, arguments.titles, arguments.users_file, arguments.from_histories]
     inputs += [arguments.items_file, arguments.items_by_user]
     inputs += [arguments.exclude_file, arguments.exclude_by_user]
     check_outputs([arguments.output], inputs)

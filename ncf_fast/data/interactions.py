@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -325,6 +326,11 @@ def pairs_of(data: Interactions) -> Pairs:
 
 def select_events(data: Interactions, keep: np.ndarray) -> Interactions:
     return Interactions._of(data._pairs.select_events(keep))
+
+
+def as_training_side(data: Interactions, split_method: str) -> Interactions:
+    """A fit cuts its own hold-out in the same way, since that is what it will be judged by."""
+    return Interactions._of(replace(data._pairs, split_method=split_method))
 
 
 def as_interactions(data: Any) -> Interactions:

@@ -36,12 +36,16 @@ class Lists(NamedTuple):
         """The user row of each entry."""
         return np.repeat(np.arange(len(self.offsets) - 1, dtype=np.int32), self.counts)
 
-    def of_users(self, users: np.ndarray) -> "Lists":
-        """The lists of these users, numbered as they come."""
+    def entries_of(self, users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The offsets of these users' lists if laid end to end, and the places of their entries."""
         starts = self.offsets[users]
         counts = self.offsets[users + 1] - starts
         offsets = np.concatenate([[0], np.cumsum(counts)])
-        entries = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts)
+        return offsets, np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts)
+
+    def of_users(self, users: np.ndarray) -> "Lists":
+        """The lists of these users, numbered as they come."""
+        offsets, entries = self.entries_of(users)
         return Lists(offsets, self.items[entries])
 
     def find(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:

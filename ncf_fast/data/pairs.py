@@ -65,6 +65,7 @@ class Pairs:
     # Each pair's place in the input, kept with timestamps to break their ties.
     input_order: np.ndarray | None = None
     repeats: Events | None = None  # Kept only with timestamps, and only if some pair recurs.
+    split_method: str | None = None  # Of the split whose training side this is.
 
     def __len__(self) -> int:
         return len(self.user_rows)

@@ -6,7 +6,13 @@ from numbers import Integral, Real
 import numpy as np
 
 from ..common.messages import option
-from .interactions import Interactions, check_is_interactions, pairs_of, select_events
+from .interactions import (
+    Interactions,
+    as_training_side,
+    check_is_interactions,
+    pairs_of,
+    select_events,
+)
 
 SPLIT_METHODS = ("random", "last", "time")
 
@@ -47,7 +53,7 @@ def split(
             "or no user has two interactions"
         )
     select = data.select if method == "random" else partial(select_events, data)
-    return select(~held), select(held)
+    return as_training_side(select(~held), method), select(held)
 
 
 def hold_out(user_rows: np.ndarray, test_size: float, rng: np.random.Generator) -> np.ndarray:

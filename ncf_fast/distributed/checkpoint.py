@@ -103,7 +103,7 @@ def _from_index(index: dict[str, Any], folder: Path) -> Checkpoint:
     else:
         tensors = {name: StoredTensor.checked(*row) for name, row in index.pop("tensors").items()}
     settings = checked_settings(index["settings"], index["options"])
-    description = index | {"version": storage.WITHOUT_TAGS_VERSION, "settings": settings}
+    description = index | {"version": storage.FORMAT_VERSION, "settings": settings}
     return Checkpoint(description, current_set, tensors)
 
 

@@ -40,6 +40,9 @@ SUPPORTED: dict[str, tuple[Any, ...]] = {
     "initialization": ("random",),
     "smoothing": (0.0,),
     "popularity_boost": (0.0,),
+    "recency": (0.0,),
+    "item_to_item": (0.0,),
+    "trend": (0.0,),
 }
 WIDEST_ON_A_GPU = 2048
 

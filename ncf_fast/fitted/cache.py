@@ -68,7 +68,9 @@ class ModelCache:
 
 
 class Popularity(NamedTuple):
-    users: np.ndarray  # float32: each item's number of users
+    users: (
+        np.ndarray
+    )  # float32: each item's number of users, of whom with times the recent count most
     order: np.ndarray  # item rows, the most popular first
 
 
@@ -106,6 +108,8 @@ def cache_of(module: NCF) -> ModelCache:
 def popularity_of(fitted: Fitted) -> Popularity:
     if fitted.module not in _POPULARITY:
         users = np.bincount(fitted.seen.items, minlength=len(fitted.item_ids))
+        if fitted.terms.popularity is not None:
+            users = fitted.terms.popularity.cpu().numpy()
         order = np.argsort(-users, kind="stable").astype(np.int32)
         _POPULARITY[fitted.module] = Popularity(users.astype(np.float32), order)
     return _POPULARITY[fitted.module]

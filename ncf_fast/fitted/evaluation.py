@@ -131,10 +131,10 @@ def _listed_negatives(fitted: Fitted, test: HeldOut, listed: Interactions) -> tu
     return test, Lists.of(places[usable], items[usable], len(test.users))
 
 
-def popularity_scorer(fitted: Fitted) -> Scorer:
-    """MF with one factor: 1 for every user, and each item's number of users."""
-    counts = torch.from_numpy(np.bincount(fitted.seen.items, minlength=len(fitted.item_ids)))
-    items = counts.to(fitted.module.item_embedding.weight.device, torch.float32)[:, None]
+def popularity_scorer(fitted: Fitted, counts: np.ndarray) -> Scorer:
+    """MF with one factor: 1 for every user, and each item's count."""
+    device = fitted.module.item_embedding.weight.device
+    items = torch.as_tensor(counts, dtype=torch.float32, device=device)[:, None]
     users = items.new_ones(len(fitted.user_ids), 1)
     shape = Architecture(1, 0, (), has_output=False)
     return Scorer(Model(shape, Table(None, users), Table(None, items), items.new_empty(0)), "auto")
@@ -284,7 +284,7 @@ def evaluate(
         negatives: Rank a held-out item only among this many unseen items, or among those that
             these `Interactions` list for its user. The keys then start with "sampled_".
         baseline: Whether to add the same metrics for ranking by popularity, under keys that start
-            with "popularity_".
+            with "popularity_" and, if training had timestamps, "recent_popularity_".
         random_state: Seed of the drawn negatives.
         exclude_seen: Whether a user's training items are left out. Pass False where people take
             the same item again, as with groceries.
@@ -305,7 +305,10 @@ def evaluate(
     fitted = fitted_of(recommender)
     scorers = {"": fitted.scorer()}
     if baseline:
-        scorers["popularity_"] = popularity_scorer(fitted)
+        counts = np.bincount(fitted.seen.items, minlength=len(fitted.item_ids))
+        scorers["popularity_"] = popularity_scorer(fitted, counts)
+        if fitted.values.times is not None:
+            scorers["recent_popularity_"] = popularity_scorer(fitted, popularity_of(fitted).users)
     if negatives is not None:
         return _among_negatives(task, fitted, scorers, negatives, random_state)
     results: dict[str, float] = {}

@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
+
+from ncf_fast_kernels.contract import Model
 
 from ..data import Ids
 from ..data.lists import Lists
@@ -13,6 +16,7 @@ from ..ops.ranking import without_unused_tower
 from .saved_settings import checked_settings
 from .scorer import Scorer
 from .tags import Tags
+from .terms import NO_TERMS, Histories, Terms
 
 KINDS = ("user", "item")
 
@@ -23,6 +27,26 @@ class Population(NamedTuple):
     ids: Ids
     table: Tensor
     tags: Tags | None
+
+
+class PairValues(NamedTuple):
+    """What the data said of each entry of a model's `seen`, if it said anything."""
+
+    weights: np.ndarray | None = None  # float32
+    times: np.ndarray | None = None  # float64: the latest, a date as Unix seconds
+    ages: np.ndarray | None = None  # int32: the number of the user's later pairs
+
+    def at(self, entries: np.ndarray) -> "PairValues":
+        return PairValues(*(None if values is None else values[entries] for values in self))
+
+    def fits(self, pairs: int) -> bool:
+        if (self.times is None) != (self.ages is None):
+            return False
+        forms = zip(self, (np.float32, np.float64, np.int32), strict=True)
+        return all(x is None or (x.shape, x.dtype) == ((pairs,), dtype) for x, dtype in forms)
+
+
+NO_VALUES = PairValues()
 
 
 @dataclass
@@ -36,6 +60,8 @@ class Fitted:
     whitening: Tensor | None = None  # what smoothing a newcomer needs, kept from the first one
     user_tags: Tags | None = None
     item_tags: Tags | None = None
+    values: PairValues = NO_VALUES
+    terms: Terms = NO_TERMS
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle may be older than some of the options."""
@@ -65,8 +91,11 @@ class Fitted:
         of_tags = {f"{kind}_tags.weights": tags.weights for kind, tags in self.tags.items()}
         return self.module.state_dict() | of_tags
 
-    def scorer(self) -> Scorer:
-        return Scorer(without_unused_tower(as_model(self.module)), self.module.backend)
+    def scorer(self, model: Model | None = None) -> Scorer:
+        """With the terms, for a form of the module that has all its users and items."""
+        model = model or without_unused_tower(as_model(self.module))
+        histories = Histories(self.seen, self.values.ages)
+        return Scorer(model, self.module.backend, self.terms.to(model.head.device), histories)
 
 
 class HoldsFitted:

@@ -1,6 +1,6 @@
 """From what a request names, in ids, to rows; and what becomes of the ids that are unknown."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence, Set
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -13,8 +13,9 @@ from ..common.messages import counted, logger, option, shown
 from ..data import Ids, UnknownIdError
 from ..data.arrays import to_arrow
 from ..data.ids import number_ids
-from ..data.lists import Lists
+from ..data.lists import Lists, pair_keys
 from ..data.readers.columns import USUAL_NAMES, plain_name
+from .terms import Histories
 
 UNKNOWN = ("raise", "skip", "popular")
 NO_ROWS = np.empty(0, np.int64)
@@ -121,11 +122,6 @@ def items_of(lists: Lists, user: int) -> np.ndarray:
     return lists.items[lists.offsets[user] : lists.offsets[user + 1]].astype(np.int64)
 
 
-class History(NamedTuple):
-    items: Lists  # of one user
-    weights: np.ndarray | None  # of each of the items
-
-
 def _weights_of(history: Mapping[Any, Any]) -> np.ndarray:
     try:
         weights = np.fromiter(history.values(), np.float64)
@@ -136,25 +132,42 @@ def _weights_of(history: Mapping[Any, Any]) -> np.ndarray:
     return weights
 
 
-def history_of(ids: Ids, history: Any, unknown: str) -> History | None:
-    """Its known items, less any of weight 0. None if there are none, and that is allowed."""
+def _entries_of(ids: Ids, history: Any) -> tuple[Any, np.ndarray, bool]:
+    """A history's items, their weights, and whether they are in order."""
     if isinstance(history, pd.Series) and history.name in _COUNTS:
         history = history.to_dict()
     _check_values_are_ids(ids, history)
     items = as_list(history)
-    weights = _weights_of(history) if isinstance(history, Mapping) else None
-    rows = ids.find(items)
-    missing = int(np.count_nonzero(rows < 0))
-    usable = rows >= 0 if weights is None else (rows >= 0) & (weights > 0)
-    if unknown == "raise" and not usable.any():
-        if missing and missing == len(rows):
-            first = shown(next(iter(items)))
+    weights = _weights_of(history) if isinstance(history, Mapping) else np.ones(len(items))
+    return items, weights, not isinstance(history, Mapping | Set)
+
+
+def histories_of(ids: Ids, given: Sequence[Any], unknown: str) -> Histories:
+    """Their known items, less any of weight 0. Only "raise" refuses one that is left empty."""
+    lists, weights, in_order = zip(*(_entries_of(ids, history) for history in given), strict=True)
+    items = lists[0] if len(lists) == 1 else list(chain.from_iterable(lists))
+    rows, all_weights = ids.find(items), np.concatenate(weights)
+    owners = np.repeat(np.arange(len(lists)), [len(each) for each in weights])
+    usable = np.flatnonzero((rows >= 0) & (all_weights > 0))
+    if (
+        unknown == "raise"
+        and not (counts := np.bincount(owners[usable], minlength=len(lists))).all()
+    ):
+        empty = counts.argmin()
+        if len(weights[empty]) and (rows[owners == empty] < 0).all():
+            first = shown(next(iter(lists[empty])))
             raise UnknownIdError(f"unknown item {first}, like all in this history; {_REMEDY}")
         raise ValueError(f"the history is empty; {_REMEDY}")
-    if missing:
+    if missing := int(np.count_nonzero(rows < 0)):
         logger.warning("left out %s that training never saw", counted(missing, "history item"))
-    if not usable.any():
-        return None
-    distinct, places = np.unique(rows[usable], return_inverse=True)
-    lists = Lists.of(np.zeros_like(distinct), distinct, 1)
-    return History(lists, None if weights is None else np.bincount(places, weights[usable]))
+
+    usable = usable[::-1]  # so that a repeated item counts once, at its latest place
+    keys, firsts = np.unique(pair_keys(owners[usable], rows[usable]), return_index=True)
+    known = Lists.of_sorted(keys >> 32, keys.astype(np.int32), len(lists))
+    owners, chosen = keys >> 32, usable[firsts]
+    ages = np.empty(len(keys), np.int32)
+    ages[np.argsort(chosen)] = known.offsets[1:][owners] - 1 - np.arange(len(keys))
+    largest = np.array([each.max(initial=0) for each in weights])
+    shares = all_weights[chosen] / largest[owners]  # whose sum cannot overflow
+    shares *= known.counts[owners] / np.bincount(owners, shares)[owners]
+    return Histories(known, np.where(np.array(in_order)[owners], ages, -1), shares)

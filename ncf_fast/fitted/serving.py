@@ -1,17 +1,19 @@
 """Answer requests under the user's own ids: for one user, or for many as frames."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import torch
 
-from ncf_fast_kernels.contract import Model
+from ncf_fast_kernels.contract import Table
 
 from ..common.limits import check_choice
 from ..data import Ids
 from ..data.arrays import TEXT, id_column
+from ..data.ids import number_ids
 from ..data.lists import Lists
 from ..ops import ranking
 from .cache import cache_of, popularity_of
@@ -22,16 +24,16 @@ from .requests import (
     ListsByUser,
     RequestOptions,
     as_list,
-    history_of,
+    histories_of,
     item_list,
     items_of,
     requested_rows,
 )
 from .scorer import Scorer
+from .visitors import FoldIn, for_visitors, with_recent
 
 Recommendations = tuple[np.ndarray, np.ndarray]  # item ids and their scores, best first
 TopK = tuple[np.ndarray, np.ndarray]  # scores and item rows, best first
-FoldIn = Callable[[Fitted, Lists, np.ndarray | None], Model]  # `training.fold_in`, a layer above
 
 BLOCK_ROWS = 1 << 18  # of recommendations at a time
 GPU_BLOCK_ROWS = 1 << 22  # thousands of users even for lists of a thousand items
@@ -58,23 +60,37 @@ class Ranker:
         self.fitted = fitted
         self.options = options
         self.cache = cache_of(fitted.module)
-        self.gmf_part = None
-        if options.shortlist is not None and self.cache.model.architecture.hidden:
-            self.gmf_part = self.cache.gmf_part
+        self.scorer = fitted.scorer(self.cache.model)
+        self.shortlister = None
+        if options.shortlist is not None and self.scorer.has_tower:
+            self.shortlister = self.cache.gmf_part
 
-    def recommend(self, user: Any) -> Recommendations:
-        (row,) = requested_rows(self.fitted.user_ids, [user], "user", self.options.unknown)
+    @property
+    def seen(self) -> Lists:
+        """The items of the scorer's users."""
+        assert self.scorer.histories is not None
+        return self.scorer.histories.lists
+
+    def recommend(self, user: Any, recent: Any, fold_in: FoldIn) -> Recommendations:
+        fitted = self.fitted
+        (row,) = requested_rows(fitted.user_ids, [user], "user", self.options.unknown)
+        if recent is not None and row < 0:
+            return self.recommend_from_history(recent, fold_in)
+        if recent is not None:
+            events = histories_of(fitted.item_ids, [recent], "skip")
+            if len(events.lists.items):
+                self.scorer, row = with_recent(fitted, self.scorer, row, events, fold_in), 0
         return self._with_ids(self.for_user(row, self._item_filter()))
 
+    def take_visitors(self, given: Sequence[Any], fold_in: FoldIn) -> np.ndarray:
+        """Rank for these histories from now on. Return each one's row, or -1 if it has no items."""
+        histories = histories_of(self.fitted.item_ids, given, self.options.unknown)
+        self.scorer = for_visitors(self.fitted, self.scorer, histories, fold_in)
+        return np.where(histories.lists.counts > 0, np.arange(len(given)), -1)
+
     def recommend_from_history(self, history: Any, fold_in: FoldIn) -> Recommendations:
-        liked = history_of(self.fitted.item_ids, history, self.options.unknown)
-        item_filter = self._item_filter()
-        if liked is None:
-            return self._with_ids(self.for_unknown_user(item_filter))
-        if self.options.exclude_seen:
-            item_filter = item_filter.denying(items_of(liked.items, 0))
-        model = fold_in(self.fitted, liked.items, liked.weights)
-        return self._with_ids(self.search(model, 0, self.options.k, item_filter))
+        (row,) = self.take_visitors([history], fold_in)
+        return self._with_ids(self.for_user(row, self._item_filter()))
 
     def similar_items(self, item: Any) -> Recommendations:
         (row,) = requested_rows(self.fitted.item_ids, [item], "item", self.options.unknown)
@@ -82,7 +98,8 @@ class Ranker:
         if row < 0:
             return self._with_ids(self.for_unknown_user(item_filter))
         others = item_filter.denying(np.array([row], np.int64))
-        return self._with_ids(self.search(self.cache.similarity, row, self.options.k, others))
+        scorer = Scorer(self.cache.similarity, self.scorer.backend)
+        return self._with_ids(self.search(scorer, row, self.options.k, others))
 
     def _item_filter(self) -> ItemFilter:
         ids, options = self.fitted.item_ids, self.options
@@ -93,12 +110,11 @@ class Ranker:
         scores, rows = best
         return self.fitted.item_ids.take(rows), scores
 
-    def search(self, model: Model, row: int, k: int, item_filter: ItemFilter) -> TopK:
+    def search(self, scorer: Scorer, row: int, k: int, item_filter: ItemFilter) -> TopK:
         """By any model that has the catalog's items."""
         allowed, denied = item_filter
-        is_screened = allowed is None and not model.architecture.hidden
+        is_screened = allowed is None and not scorer.has_tower
         screen = self.cache.screen if is_screened else None
-        scorer = Scorer(model, self.fitted.module.backend)
         return scorer.search(
             int(row), int(k), NO_ROWS if denied is None else denied, allowed, screen
         )
@@ -107,14 +123,16 @@ class Ranker:
         if row < 0:
             return self.for_unknown_user(item_filter)
         if self.options.exclude_seen:
-            item_filter = item_filter.denying(items_of(self.fitted.seen, row))
-        if self.gmf_part is not None and self.options.shortlist is not None:
-            _, shortlist = self.search(self.gmf_part, row, self.options.shortlist, item_filter)
+            item_filter = item_filter.denying(items_of(self.seen, row))
+        if self.shortlister is not None and self.options.shortlist is not None:
+            model = self.shortlister._replace(user=Table(None, self.scorer.model.user.gmf))
+            scorer = self.scorer._replace(model=model)
+            _, shortlist = self.search(scorer, row, self.options.shortlist, item_filter)
             item_filter = ItemFilter(np.sort(shortlist), None)
-        return self.search(self.cache.model, row, self.options.k, item_filter)
+        return self.search(self.scorer, row, self.options.k, item_filter)
 
     def for_unknown_user(self, item_filter: ItemFilter) -> TopK:
-        """Nothing, or under "popular" the items with the most users, which are their scores."""
+        """Nothing, or under "popular" the most popular items of late, scored by their users."""
         if self.options.unknown != "popular":
             return np.empty(0, np.float32), NO_ROWS
         users, order = popularity_of(self.fitted)
@@ -136,7 +154,7 @@ def pair_scores(fitted: Fitted, users: Any, items: Any, unknown: str) -> np.ndar
         raise ValueError(f"users and items differ in length: {lengths[0]} and {lengths[1]}")
     user_rows, item_rows = np.broadcast_arrays(user_rows, item_rows)
     known = (user_rows >= 0) & (item_rows >= 0)
-    scorer = Scorer(cache_of(fitted.module).model, fitted.module.backend)
+    scorer = fitted.scorer(cache_of(fitted.module).model)
     values = scorer.scores(user_rows[known], item_rows[known])
     scores = np.full(len(known), np.nan, values.dtype)
     scores[known] = values
@@ -144,9 +162,17 @@ def pair_scores(fitted: Fitted, users: Any, items: Any, unknown: str) -> np.ndar
 
 
 def vectors(fitted: Fitted, *, of_users: bool) -> np.ndarray:
-    """In memory of their own, which the caller may write to."""
-    model = cache_of(fitted.module).gmf_part
-    return np.array(ranking.gmf_halves(model, of_users=of_users).cpu().numpy(), np.float32)
+    """In memory of their own, which the caller may write to. A trend is one more column."""
+    scorer = fitted.scorer(cache_of(fitted.module).gmf_part)
+    scorer = scorer._replace(terms=scorer.terms._replace(neighbours=None))
+    models, trend = [scorer.model], scorer.terms.trend
+    if of_users and scorer.terms.recency:
+        users = np.arange(len(fitted.user_ids))
+        models = [scorer.query(users[block]).model for block in scorer.blocks(len(users))]
+    rows = torch.cat([ranking.gmf_halves(model, of_users=of_users) for model in models]).float()
+    if trend is not None:
+        rows = torch.column_stack([rows, rows.new_ones(len(rows)) if of_users else trend])
+    return rows.cpu().numpy()
 
 
 def _users(ids: Ids, users: Any, unknown: str) -> tuple[np.ndarray, pa.Array]:
@@ -168,20 +194,42 @@ class RecommendationFrames:
     A position is a user's place in the request.
     """
 
-    def __init__(self, fitted: Fitted, users: Any, options: RequestOptions) -> None:
-        self.ranker = Ranker(fitted, options)
+    def __init__(self, ranker: Ranker, rows: np.ndarray, labels: pa.Array, names: Ids) -> None:
+        """`labels` go into the frames, and `names` are all that a mapping by user may have."""
+        fitted, options = ranker.fitted, ranker.options
+        self.ranker = ranker
         self.fitted = fitted
-        self.model = self.ranker.cache.model
-        self.rows, self.labels = _users(fitted.user_ids, users, options.unknown)
+        self.model = ranker.scorer.model
+        self.rows, self.labels, self.names = rows, labels, names
         allowed, self.allowed_by_user = self._shared_or_by_user(options.items)
         denied, self.denied_by_user = self._shared_or_by_user(options.exclude)
         self.shared = ItemFilter(allowed, denied)
         self.length = min(int(options.k), len(fitted.item_ids))
 
+    @classmethod
+    def of_users(cls, fitted: Fitted, users: Any, options: RequestOptions) -> Self:
+        ranker = Ranker(fitted, options)
+        return cls(ranker, *_users(fitted.user_ids, users, options.unknown), fitted.user_ids)
+
+    @classmethod
+    def of_visitors(
+        cls, fitted: Fitted, histories: Any, options: RequestOptions, fold_in: FoldIn
+    ) -> Self:
+        if not isinstance(histories, Mapping | pd.Series):
+            raise TypeError("histories must be a mapping from each visitor's name to their items")
+        ranker, given = Ranker(fitted, options), dict(histories)
+        if not given:
+            return cls.of_users(fitted, [], options)
+        names, places = number_ids(list(given), "the visitors' names")
+        if len(names) < len(given):
+            raise ValueError("each visitor needs a name, and no two may be the same id")
+        rows = ranker.take_visitors(list(given.values()), fold_in)
+        return cls(ranker, rows, names.to_arrow().take(places), names)
+
     def _shared_or_by_user(self, given: Any) -> tuple[np.ndarray | None, ListsByUser | None]:
         fitted, unknown = self.fitted, self.ranker.options.unknown
         if isinstance(given, Mapping):
-            return None, ListsByUser(given, self.labels, fitted.user_ids, fitted.item_ids, unknown)
+            return None, ListsByUser(given, self.labels, self.names, fitted.item_ids, unknown)
         return item_list(fitted.item_ids, given, unknown), None
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
@@ -200,7 +248,7 @@ class RecommendationFrames:
 
     def _is_batched(self, positions: np.ndarray) -> np.ndarray:
         """Which of these users are ranked as a batch, all among the same items."""
-        batched = (self.rows[positions] >= 0) & (self.ranker.gmf_part is None)
+        batched = (self.rows[positions] >= 0) & (self.ranker.shortlister is None)
         if self.allowed_by_user is not None:
             batched &= ~self.allowed_by_user.has_list[positions]
         is_worth_it = batched.sum() >= MIN_BATCH_USERS or not self.model.head.is_cpu
@@ -210,12 +258,11 @@ class RecommendationFrames:
         rows = self.rows[positions]
         masked: Lists | None = None
         if self.ranker.options.exclude_seen:
-            masked = self.fitted.seen.of_users(rows)
+            masked = self.ranker.seen.of_users(rows)
         if self.denied_by_user is not None:
             denied = self.denied_by_user.of_many(positions)
             masked = denied if masked is None else masked.union(denied)
-        scorer = Scorer(self.model, self.fitted.module.backend)
-        return scorer.top_k_within(rows, self.length, masked, *self.shared)
+        return self.ranker.scorer.top_k_within(rows, self.length, masked, *self.shared)
 
     def _frame(self, positions: np.ndarray) -> pd.DataFrame:
         dtype = np.dtype(f"f{self.model.head.itemsize}")

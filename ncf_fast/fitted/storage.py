@@ -23,14 +23,14 @@ from ..data.lists import Lists
 from ..nn import NCF, module_holding
 from ..options import shape_options_of
 from . import cache
-from .record import KINDS, Fitted
+from .record import KINDS, Fitted, PairValues
 from .saved_settings import checked_options, checked_settings
 from .tags import Tags
+from .terms import Terms
 
 Place = str | os.PathLike[str] | IO[bytes]
 
-FORMAT_VERSION = 2
-WITHOUT_TAGS_VERSION = 1  # all that a model without features needs, so older releases open it
+FORMAT_VERSION = 3
 MOST_WRITTEN_AT_ONCE = 1 << 24
 _KEY = "ncf_fast"
 
@@ -140,6 +140,7 @@ def _prefixed(prefix: str, values: Mapping[str, Any]) -> dict[str, Tensor]:
     return {
         f"{prefix}.{name}": value if isinstance(value, Tensor) else torch.from_numpy(value)
         for name, value in values.items()
+        if value is not None
     }
 
 
@@ -161,10 +162,11 @@ def contents(saved: Saved) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """A description that JSON can hold, and the live tensors."""
     fitted, options, snapshot = saved
     description = {
-        "version": FORMAT_VERSION if fitted.tags else WITHOUT_TAGS_VERSION,
+        "version": FORMAT_VERSION,
         "options": options,
         "settings": fitted.settings,
         "history": fitted.history,
+        "terms": fitted.terms.numbers,
         "progress": None if snapshot is None else snapshot.progress,
     }
     weights = fitted.module.state_dict()
@@ -178,6 +180,8 @@ def contents(saved: Saved) -> tuple[dict[str, Any], dict[str, Tensor]]:
         | _prefixed("user_ids", fitted.user_ids.to_arrays())
         | _prefixed("item_ids", fitted.item_ids.to_arrays())
         | _prefixed("seen", fitted.seen._asdict())
+        | _prefixed("values", fitted.values._asdict())
+        | _prefixed("terms", fitted.terms.tensors)
         | _prefixed("training", {} if snapshot is None else snapshot.tensors)
     )
 
@@ -255,6 +259,13 @@ def _rebuild(
     snapshot = None if progress is None else Snapshot(progress, under("training", tensors))
     fitted = Fitted(module, user_ids, item_ids, seen, settings, history)
     fitted.user_tags, fitted.item_tags = (_tags(kind, tensors, module) for kind in KINDS)
+    fitted.values = PairValues(**{name: x.numpy() for name, x in under("values", tensors).items()})
+    terms = Terms(**description.get("terms", {}) | under("terms", tensors))
+    if not fitted.values.fits(len(seen.items)) or not terms.fits(
+        len(item_ids), settings["factors"]
+    ):
+        raise ValueError("its weights, times or terms do not fit its tables")
+    fitted.terms = terms.to(device)
     return Saved(fitted, options, snapshot)
 
 

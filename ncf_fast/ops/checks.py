@@ -188,6 +188,8 @@ def check_request(model: Model, request: Request) -> None:
             rows.dtype == np.int64 and rows.ndim == 1 and rows.flags.carray
         ):
             raise ValueError("a request's lists must be plain int64 vectors")
+    if request.item_bias is not None:
+        check_contiguous("the bias", request.item_bias, (model.item.rows,), torch.float32, _CPU)
     if request.screen is not None:
         if model.architecture.hidden or request.candidates is not None:
             raise ValueError("a screen is for a whole catalog, and a model without a tower")

@@ -4,6 +4,8 @@ What a user or an item adds to a score by itself, its `Halves`, comes from one m
 then scores and ranks the pairs.
 """
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,6 +18,7 @@ from . import checks
 from .backends import CheckedBackend
 
 CHUNK_FLOATS = 1 << 22  # of item rows and halves at a time
+BIAS_FACTORS = 8  # the first carries an item's bias, and the others keep rows aligned
 
 
 def _halves(model: Model, table: Table, rows: Tensor | slice, *, of_users: bool) -> Halves:
@@ -83,6 +86,23 @@ def candidates_of(model: Model, allowed: Tensor | None, denied: Tensor | None) -
     return keep.nonzero()[:, 0]
 
 
+def _with_bias(halves: Halves, bias: Tensor | float) -> Halves:
+    assert halves.gmf is not None
+    gmf = F.pad(halves.gmf, (0, BIAS_FACTORS))
+    gmf[:, -BIAS_FACTORS] = bias
+    return Halves(halves.mlp, gmf)
+
+
+def _for_halves_with_bias(model: Model) -> Model:
+    """Ranking reads no table, so one row of each will do."""
+    shape, head = model.architecture, model.head
+    wider = replace(shape, factors=shape.factors + BIAS_FACTORS)
+    table = Table.from_packed(head.new_zeros(1, wider.width), wider)
+    if shape.has_output:
+        head = torch.cat([head[:-1], head.new_ones(BIAS_FACTORS), head[-1:]])
+    return model._replace(architecture=wider, user=table, item=table, head=head)
+
+
 @torch.no_grad()
 def top_k(
     model: Model,
@@ -91,8 +111,12 @@ def top_k(
     backend: str,
     seen: Seen | None = None,
     candidates: Tensor | None = None,
+    item_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Scores and item rows, [users, min(k, candidates)], padded with -inf and -1."""
+    """Scores and item rows, [users, min(k, candidates)], padded with -inf and -1.
+
+    `item_bias` is added to each item's scores, as one more factor of the GMF part.
+    """
     checks.check_model(model)  # before torch reads the tables, which it too does on trust
     count = model.item.rows if candidates is None else len(candidates)
     if not count or not len(users):
@@ -104,20 +128,23 @@ def top_k(
     chunk = max(1, floats // (shape.width + sum(shape.hidden[:1])))
 
     def rank(first: int) -> tuple[Tensor, Tensor]:
-        rows = slice(first, first + chunk)
-        items = _halves(
-            model, model.item, rows if candidates is None else candidates[rows], of_users=False
-        )
+        span = slice(first, first + chunk)
+        rows = span if candidates is None else candidates[span]
+        items = _halves(model, model.item, rows, of_users=False)
+        if item_bias is not None:
+            items = _with_bias(items, item_bias[rows])
         masked = None if seen is None else seen._replace(first=first)
         values, positions = CheckedBackend(backend).top_k(
-            model, user_halves, items, masked, min(k, items.rows)
+            ranked, user_halves, items, masked, min(k, items.rows)
         )
         if first:
             positions = torch.where(positions < 0, -1, positions + first)
         return values, positions
 
     with torch.autocast("cuda" if users.is_cuda else "cpu", enabled=False):
-        user_halves = _halves(model, model.user, users, of_users=True)
+        ranked, user_halves = model, _halves(model, model.user, users, of_users=True)
+        if item_bias is not None:
+            ranked, user_halves = _for_halves_with_bias(model), _with_bias(user_halves, 1.0)
         scores, best = rank(0)
         for first in range(chunk, count, chunk):
             values, positions = rank(first)

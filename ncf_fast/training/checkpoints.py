@@ -16,14 +16,15 @@ from torch import Tensor
 
 from ..common.messages import counted, logger
 from ..data import Interactions
-from ..data.interactions import rows_of
+from ..data.interactions import pairs_of, rows_of
 from ..fitted import storage
 from ..fitted.storage import Saved
-from ..options import Options, checked_values
+from ..options import TERMS, Options, checked_values
 from .schedule import FitArguments, PathLike
 from .settings import Settings
 
-MAY_CHANGE_ON_RESUME = ("epochs", "device", "backend", "precision", "smoothing", "popularity_boost")
+AFTER_TRAINING = ("smoothing", "popularity_boost", *TERMS)
+MAY_CHANGE_ON_RESUME = ("epochs", "device", "backend", "precision", *AFTER_TRAINING)
 
 IN_MEMORY_BYTES = 1 << 28
 PIECE_BYTES = 1 << 24
@@ -56,7 +57,12 @@ def checked_inputs(arguments: FitArguments, progress: Mapping[str, Any]) -> dict
             "cannot resume with another validation set: "
             "the checkpoint's best score was measured on the one that the run had"
         )
-    return {"features": features, "validation": validation}
+    times = arguments.data.timestamps
+    checksum = None if times is None else zlib.crc32(times.view("i8").data)
+    timing = [checksum, pairs_of(arguments.data).split_method]
+    if progress.get("holds_out") and progress.get("timing", timing) != timing:
+        raise ValueError("cannot resume: the checkpoint's hold-out was cut by other timestamps")
+    return {"features": features, "validation": validation, "timing": timing}
 
 
 def check_is_finished(path: PathLike, progress: Mapping[str, Any] | None) -> None:

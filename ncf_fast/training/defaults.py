@@ -132,7 +132,7 @@ def resolve(options: Options, sizes: Sizes) -> Settings:
             _default(values, name, value)
     _default(values, "cosine", False)
     _default(values, "initialization", "random")
-    values.update(smoothing=0.0, popularity_boost=0.0)
+    values.update(smoothing=0.0, popularity_boost=0.0, recency=0.0, item_to_item=0.0, trend=0.0)
     shape = architecture_of(**{name: values[name] for name in SHAPE_OPTIONS})
     values.update(factors=shape.factors, mlp_dim=shape.mlp_dim, hidden=shape.hidden)
     values.update(device=str(device))

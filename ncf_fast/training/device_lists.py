@@ -36,11 +36,14 @@ class DeviceLists(NamedTuple):
         offsets = self.offsets - torch.searchsorted(entries, self.offsets)
         return DeviceLists(offsets, deleted(self.items, entries))
 
-    def transposed(self, num_items: int) -> "DeviceLists":
-        """Each item's users. A counting sort by pieces needs little memory beside its result."""
+    def transposed(self, num_items: int, values: Tensor | None = None) -> "DeviceLists":
+        """Each item's users, or these values of its entries.
+
+        A counting sort by pieces needs little memory beside its result.
+        """
         offsets = F.pad(self.item_counts(num_items).cumsum(0), (1, 0))
         next_places = offsets[:-1].clone()
-        users, by_item = self.users, torch.empty_like(self.items)
+        users, by_item = self.users if values is None else values, torch.empty_like(self.items)
         size = CPU_SORTED_ENTRIES if users.is_cpu else GPU_SORTED_ENTRIES
         for their_users, piece in zip(users.split(size), self.items.split(size), strict=True):
             items, order = piece.sort(stable=True)

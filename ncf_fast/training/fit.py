@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.interactions import pairs_of
 from ..data.lists import seen_in
-from ..fitted.record import Fitted
+from ..fitted.record import Fitted, PairValues
 from ..fitted.storage import Saved, Snapshot
-from ..options import Options, checked_values
-from . import tag_rows, tower, validation
+from ..options import TERMS, Options, checked_values
+from . import memory, tag_rows, tower, validation
 from .checkpoints import check_can_replace, checked_inputs, fingerprint, resumed_settings
 from .defaults import continuing_rate_share
 from .device_lists import DeviceLists, deleted, on_device
@@ -28,6 +29,8 @@ from .selection import Trials
 from .settings import HOLD_OUT, Settings, seed_for
 from .smoothing import Smoother, gmf_sides
 from .tags import report_unused, with_cold_ids, with_features
+from .terms import TermMaker, TermWeights
+from .timeline import check_has_times, timed, times_of
 from .trainer import Trainer
 from .validation import Carved, Validation
 
@@ -38,9 +41,9 @@ ANNEALED_SHARE = 0.25  # of the rate, for the final epoch of a run that validati
 class Fit:
     """Making one checks everything that can be checked before training; `run` then trains.
 
-    The stages are the start, the "train" epochs, the trials of the smoothing and of the tower, a
-    "final" epoch that includes the fit's own hold-out, and the smoothing. Only "train" writes
-    checkpoints. What follows it is short and depends on nothing else, so resuming repeats it.
+    The stages are the start, the "train" epochs, the trials, a "final" epoch that includes the
+    fit's own hold-out, the smoothing and the terms. Only "train" writes checkpoints. What follows
+    it is short and depends on nothing else, so resuming repeats it.
     """
 
     def __init__(
@@ -83,23 +86,56 @@ class Fit:
         self.weights = None
         if data.weights is not None:
             self.weights = torch.as_tensor(data.weights, device=settings.device)
+        weights = None if data.weights is None else data.weights.copy()
+        self.timeline, self.values = timed(self.pairs, weights, times_of(data))
+        self.given_terms = self._given_terms()
         self.resumed = resumed  # until training has taken it up
         self.history = [] if resumed is None else resumed.fitted.history
         self.display = Display(arguments.show_progress)
 
+    def _follows_time(self) -> bool:
+        """Whether the future is wanted, which a random split's test side is not."""
+        if self.timeline is None or not self.schedule.follows_time:
+            return False
+        if self.options.recency or self.options.trend:
+            return True
+        is_random = pairs_of(self.data).split_method == "random"
+        return not (is_random or self.timeline.follows_ids(self.pairs, self.data.num_items))
+
+    def _given_terms(self) -> dict[str, float | None]:
+        """Each term's weight, or None where validation may set it."""
+        given = {name: checked_values(self.options)[name] for name in TERMS}
+        check_has_times(given, self.timeline)
+        is_open = dict.fromkeys(TERMS, self.schedule.adds_terms and self._follows_time())
+        has_room = memory.has_room_for_neighbours(self.settings, sizes_of(self.data))
+        is_open["item_to_item"] = self.schedule.adds_terms and has_room
+        return {name: w if is_open[name] else w or 0.0 for name, w in given.items()}
+
+    def _carve(self, rng: np.random.Generator) -> Carved | None:
+        pairs, timeline, num_items = self.pairs, self.timeline, self.data.num_items
+        if timeline is None or not self._follows_time():
+            return validation.carved(pairs, num_items, self.schedule.fewest_validation_users, rng)
+        # A period may have too few users to say when training should stop.
+        by_period = timeline.is_clock and self.length.patience is None
+        by_period &= pairs_of(self.data).split_method != "last"
+        return validation.carved_in_time(pairs, num_items, timeline, by_period, rng)
+
     def run(self) -> Fitted:
         with self.display:
             rng = np.random.default_rng(seed_for(self.settings.random_state, HOLD_OUT))
-            carved, fewest_users = None, self.schedule.fewest_validation_users
-            if self.length.holds_out:
-                carved = validation.carved(self.pairs, self.data.num_items, fewest_users, rng)
-            fitted = self._fit_to_all_pairs(rng) if carved is None else self._fit_around(carved)
+            carved = self._carve(rng) if self.length.holds_out else None
+            fitted, weights = (
+                self._fit_to_all_pairs(rng) if carved is None else self._fit_around(carved)
+            )
+            fitted.values = self.values
+            self.display.stage("terms")
+            TermMaker(fitted, self.pairs, self.timeline).add_terms(weights)
             self.display.conclude()
         fitted = with_cold_ids(fitted)
         report_unused(fitted, self.arguments.features, of_all_ids=True)
         return fitted
 
-    def _fit_to_all_pairs(self, rng: np.random.Generator) -> Fitted:
+    def _fit_to_all_pairs(self, rng: np.random.Generator) -> tuple[Fitted, TermWeights]:
         length, given = self.length, None
         if length.holds_out:
             length = Length(length.epochs_if_blind)
@@ -109,14 +145,14 @@ class Fit:
             given = validation.given(self.arguments.validation, self.data, self.pairs, rng, fewest)
         fitted, _ = self._train(length, self.pairs, self.weights, given)
         if given is not None:
-            self._run_trials(fitted, given, self.weights)
-            return fitted
+            whole = Carved(given, given.users[:0], self.timeline)
+            return fitted, self._run_trials(fitted, whole, self.weights)[1]
         if self.schedule.trains_gmf_first:
             self.display.say("left the tower out, since there is no validation set to judge it")
         self._smooth(fitted, *self._wanted_smoothing())
-        return fitted
+        return fitted, self._unjudged_terms()
 
-    def _fit_around(self, carved: Carved) -> Fitted:
+    def _fit_around(self, carved: Carved) -> tuple[Fitted, TermWeights]:
         """Train and choose without the hold-out, and give it to the last epoch."""
         own = carved.validation
         weights = None if self.weights is None else deleted(self.weights, carved.entries)
@@ -124,7 +160,7 @@ class Fit:
         length = self.length._replace(epochs=max(1, self.length.epochs - 1))
         stops_early = length.patience is not None
         fitted, end = self._train(length, own.seen, weights, own if stops_early else None)
-        smoother = self._run_trials(fitted, own, weights)
+        smoother, term_weights = self._run_trials(fitted, carved, weights)
         chosen = fitted.settings["smoothing"], fitted.settings["popularity_boost"]
         if smoother is not None:
             smoother.undo()
@@ -142,7 +178,7 @@ class Fit:
         Run(fitted, trainer, position, self.display, callback=self.arguments.callback).run()
         del trainer  # and its optimizer's state, before the smoothing needs room
         self._smooth(fitted, *chosen)
-        return fitted
+        return fitted, term_weights
 
     def _first_model(self, pairs: DeviceLists) -> Fitted:
         data, settings = self.data, self.settings
@@ -215,11 +251,16 @@ class Fit:
             Smoother(fitted, self.pairs).apply(smoothing, boost)
             self.display.say(f"smoothed by {smoothing:g}, with a popularity boost of {boost:g}")
 
+    def _unjudged_terms(self) -> TermWeights:
+        recency, item_to_item, trend = (self.given_terms[name] or 0.0 for name in TERMS)
+        return TermWeights(recency, item_to_item, trend, is_sequential=self._follows_time())
+
     def _run_trials(
-        self, fitted: Fitted, held_out: Validation, weights: Tensor | None
-    ) -> Smoother | None:
-        """Leave the model as it would be served. Return what smoothed it, if anything did."""
-        trials = Trials(fitted, held_out, self.processes, self.display)
+        self, fitted: Fitted, carved: Carved, weights: Tensor | None
+    ) -> tuple[Smoother | None, TermWeights]:
+        """Leave the tables as they would be served. Return any smoother, and the terms' weights."""
+        held_out = carved.validation
+        trials = Trials(fitted, held_out, self.processes, self.display, carved.is_period)
         smoothing, boost = self._wanted_smoothing()
         smoother = None
         if smoothing or boost:
@@ -229,7 +270,13 @@ class Fit:
             record = trials.try_tower(weights)
             if self.arguments.callback is not None:
                 self.arguments.callback(dict(record))
-        return smoother
+        if None not in self.given_terms.values():
+            return smoother, self._unjudged_terms()
+        ages = None if carved.timeline is None else carved.timeline.ages.cpu().numpy()
+        seen = self.seen.without(carved.entries.cpu().numpy())
+        earlier = replace(fitted, seen=seen, values=PairValues(ages=ages))
+        maker = TermMaker(earlier, held_out.seen, carved.timeline)
+        return smoother, trials.choose_terms(maker, self.given_terms)
 
     def _saver(self, fitted: Fitted, holds_out: bool) -> Callable[[Snapshot], None] | None:
         checkpoint = self.arguments.checkpoint

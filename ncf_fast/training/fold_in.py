@@ -37,10 +37,10 @@ def _objective(settings: Settings, row: Tensor, negatives: int) -> Objective:
     return Objective(kind, target=labels, l2=settings.l2, temperature=settings.temperature)
 
 
-def _positions(count: int, weights: np.ndarray | None) -> np.ndarray:
+def _positions(count: int, weights: np.ndarray) -> np.ndarray:
     """The history's entry for each positive of each step. An entry comes up as its weight says."""
     rng = np.random.default_rng(0)
-    if weights is None or (weights == weights[0]).all():
+    if (weights == weights[0]).all():
         return np.resize(rng.permutation(count), (STEPS, POSITIVES))
     marks = (np.arange(STEPS * POSITIVES) + 0.5) / (STEPS * POSITIVES)
     ends = (weights / weights.max()).cumsum()
@@ -69,8 +69,8 @@ def _learn(
         CheckedBackend("reference").update_rows(row, state, None, gradient, rule)
 
 
-def fold_in(fitted: Fitted, history: Lists, weights: np.ndarray | None) -> Model:
-    """The model with this one user in place of all its own.
+def fold_in(fitted: Fitted, history: Lists, weights: np.ndarray) -> Table:
+    """The user's row, as a table of the parts that the model ranks by.
 
     The user goes the way that the others went: they are trained as those were, and then smoothed.
     """
@@ -80,8 +80,8 @@ def fold_in(fitted: Fitted, history: Lists, weights: np.ndarray | None) -> Model
     known_rows = table[:: max(1, len(table) // USERS_AVERAGED)].to(served.head.dtype)
     row = known_rows.mean(0, keepdim=True).contiguous()
     served = served._replace(user=Table.from_packed(row, served.architecture))
-    if len(history.items) == served.item.rows:
-        return without_unused_tower(served)  # no negatives to learn from
+    if len(history.items) in (0, served.item.rows):
+        return without_unused_tower(served).user  # no positives or no negatives to learn from
 
     trained, learned = served, row
     if was_trained_gmf_first(fitted):
@@ -93,4 +93,4 @@ def fold_in(fitted: Fitted, history: Lists, weights: np.ndarray | None) -> Model
     _learn(trained, learned, known_rows.square().mean().sqrt(), settings, history, order)
     if is_smoothed:
         smooth_newcomer(fitted, cast(Tensor, served.user.gmf), history)
-    return without_unused_tower(served)
+    return without_unused_tower(served).user

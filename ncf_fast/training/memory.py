@@ -11,6 +11,7 @@ import torch
 from ncf_fast_kernels.traits import optimizer_traits
 
 from .examples import shuffle_bytes
+from .recipe import Sizes
 from .settings import Settings
 
 PROCESS = Path("/proc/self")
@@ -18,6 +19,7 @@ CGROUPS = Path("/sys/fs/cgroup")
 
 PAIR_BYTES = 16  # user, item, and a place in the epoch's order
 OLD_PAIR_BYTES = 4
+NEIGHBOUR_BYTES = 64 * 6 + 64  # an item's row of the item-to-item term, and what makes it
 ENTRY_BYTES = 16  # the copies of one tag of one id
 
 
@@ -111,6 +113,13 @@ def available(device: torch.device) -> int | None:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     return host_memory()
+
+
+def has_room_for_neighbours(settings: Settings, sizes: Sizes) -> bool:
+    """The item-to-item term is made beside the tables, once the optimizer's state is gone."""
+    needs = estimate(settings, *sizes)["tables"] + NEIGHBOUR_BYTES * sizes.items
+    limit = available(torch.device(settings.device))
+    return limit is None or needs + 4 * PAIR_BYTES * sizes.pairs < limit
 
 
 def check_fits(

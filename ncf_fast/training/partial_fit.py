@@ -17,12 +17,14 @@ from ncf_fast_kernels.traits import optimizer_traits
 from ..data import Interactions
 from ..data.interactions import rows_of
 from ..data.lists import Lists
-from ..fitted.record import Fitted
+from ..data.values import check_weights
+from ..fitted.record import Fitted, PairValues
 from ..nn import INITIAL_STD, NCF, module_holding
 from ..ops import allocation
 from ..options import SHAPE_OPTIONS, Options, check_has_gmf_part, checked_values
 from . import memory, tag_rows, tower
 from .defaults import continuing_rate_share
+from .device_lists import on_device
 from .examples import Examples, examples_of
 from .loop import Position, Run
 from .progress import Display
@@ -30,6 +32,8 @@ from .schedule import usual_boost
 from .settings import Settings, seed_for, settings_of
 from .smoothing import Smoother
 from .tags import GivenFeatures, report_unused, with_cold_ids, with_features, without_cold_ids
+from .terms import TermMaker, term_weights_of
+from .timeline import Times, check_has_times, restart_for_each_user, timed, times_of
 from .trainer import Trainer
 
 EPOCHS = 10
@@ -99,15 +103,41 @@ def _grown(fitted: Fitted, settings: Settings, num_users: int, num_items: int) -
     return module
 
 
+def _merged_weights(
+    old: np.ndarray | None, new: np.ndarray | None, places: tuple[np.ndarray, np.ndarray], size: int
+) -> np.ndarray | None:
+    """A pair's weights add up. A side that has none counts with the other's mean."""
+    given = [weights for weights in (old, new) if weights is not None]
+    if not given:
+        return None
+    merged = np.zeros(size)
+    for weights, entries in zip((old, new), places, strict=True):
+        merged[entries] += given[0].mean() if weights is None else weights
+    check_weights(merged)
+    return merged.astype(np.float32)
+
+
+def _merged_times(
+    old: PairValues, data: Interactions, places: tuple[np.ndarray, np.ndarray], size: int
+) -> Times | None:
+    """New pairs come last unless their times compare with the old ones'."""
+    if old.times is None or old.ages is None:
+        return None
+    new, ties = times_of(data) or (np.full(len(data), old.times.max()), np.arange(len(data)))
+    if new.min() == old.times.min() and restart_for_each_user(new, data.num_users):
+        new, ties = np.full(len(data), old.times.max()), np.lexsort((ties, new)).argsort()
+    times, all_ties = np.full(size, -np.inf), np.empty(size, np.int64)
+    times[places[0]], all_ties[places[0]] = old.times, -1 - old.ages
+    is_later = new >= times[places[1]]
+    times[places[1][is_later]], all_ties[places[1][is_later]] = new[is_later], ties[is_later]
+    return times, all_ties
+
+
 def _examples(
     seen: Lists, entries: np.ndarray, weights: np.ndarray | None, num_items: int, settings: Settings
 ) -> WithReplay:
-    """The new pairs are at `entries` of `seen`, and have `weights`."""
-    all_weights = None
-    if weights is not None:  # old pairs' weights are not saved
-        all_weights = np.full(len(seen.items), weights.mean(), np.float32)
-        all_weights[entries] = weights
-    everything = examples_of(seen, num_items, settings, all_weights)
+    """The new pairs are at `entries` of `seen`."""
+    everything = examples_of(seen, num_items, settings, weights)
     users = np.searchsorted(seen.offsets, entries, "right") - 1
     has_negatives = seen.counts[users] < num_items
     new = torch.from_numpy(entries[has_negatives]).to(settings.device)
@@ -145,7 +175,14 @@ def continued(
     sizes = features.sizes(rows, fitted.tags)
     memory.check_fits(settings, *rows, len(seen.items), keeps_old_model=True, tags=sizes)
 
-    examples = _examples(seen, seen.find(users, items), data.weights, len(item_ids), settings)
+    places = seen.find(fitted.seen.users, fitted.seen.items), seen.find(users, items)
+    weights = _merged_weights(fitted.values.weights, data.weights, places, len(seen.items))
+    pairs = on_device(seen, settings.device)
+    times = _merged_times(fitted.values, data, places, len(seen.items))
+    timeline, values = timed(pairs, weights, times)
+    check_has_times(vars(settings), timeline)
+
+    examples = _examples(seen, places[1], weights, len(item_ids), settings)
     batch_size = min(settings.batch_size, examples.count // FEWEST_STEPS)
     share = _rate_share(fitted, settings, batch_size)
     epochs = EPOCHS if epochs is None else epochs
@@ -165,7 +202,7 @@ def continued(
 
     module = _grown(fitted, settings, *rows)
     result = Fitted(module, user_ids, item_ids, seen, asdict(unsmoothed), list(fitted.history))
-    result = replace(result, user_tags=fitted.user_tags, item_tags=fitted.item_tags)
+    result = replace(result, user_tags=fitted.user_tags, item_tags=fitted.item_tags, values=values)
     result = with_features(result, features)
     tag_rows.start_new_rows(result, fitted)
     tag_rows.start_tags(result)
@@ -177,7 +214,8 @@ def continued(
     with Display(show_progress) as display:
         Run(result, trainer, position, display).run()
     if settings.smoothing or settings.popularity_boost:
-        Smoother(result, seen).apply(settings.smoothing, settings.popularity_boost)
+        Smoother(result, pairs).apply(settings.smoothing, settings.popularity_boost)
+    TermMaker(result, pairs, timeline).add_terms(term_weights_of(fitted, settings))
     result = with_cold_ids(result, earlier)
     report_unused(result, features)
     return result

@@ -52,6 +52,8 @@ class Schedule(NamedTuple):
     trains_gmf_first: bool = False
     smoothing: float = 0.0  # if the options leave it to the library
     fewest_validation_users: int = 100  # a run must be resumed on the sample that it began with
+    follows_time: bool = False  # whether its hold-out is cut by time, if the data has times
+    adds_terms: bool = False  # those that the options leave to the library
 
 
 def schedule_for(options: Options, settings: Settings, sizes: Sizes) -> Schedule:
@@ -64,6 +66,8 @@ def schedule_for(options: Options, settings: Settings, sizes: Sizes) -> Schedule
         trains_gmf_first=recipe.trains_gmf_first(values),
         smoothing=recipe.regime_of(settings.factors, sizes).smoothing if smooths else 0.0,
         fewest_validation_users=FEWEST_USERS,
+        follows_time=True,
+        adds_terms=smooths,
     )
 
 

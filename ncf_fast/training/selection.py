@@ -1,17 +1,20 @@
-"""The choices that validation makes once the GMF part is trained: the smoothing, and the tower.
+"""What validation chooses once the GMF part is trained: the smoothing, the tower and the terms.
 
-The catalog is ranked for a shortlist of each validation user's best items. A boost or a tower then
-only has to order that shortlist.
+The catalog is ranked for a shortlist of each validation user's best items. A boost, a tower or a
+term's weight then only has to order that shortlist.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from ncf_fast_kernels.compiling import working_time
 
 from ..fitted.record import Fitted
 from ..fitted.scorer import Scorer
+from ..fitted.terms import MOST_ITEMS
 from ..options import Options
 from . import tower
 from .defaults import tower_settings
@@ -22,18 +25,29 @@ from .progress import Display
 from .schedule import usual_boost
 from .settings import settings_of
 from .smoothing import Smoother
+from .terms import NEIGHBOURS, TermMaker, TermWeights, drifts
 from .validation import SCORE, Scores, Shortlist, Validation, affordable_users
 
 BOOSTS = (0.0, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.6, 0.8, 1.1)
+RECENCIES = (0.0, 0.3, 1.0, 3.0)
+ITEM_TO_ITEMS = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0)
+JUDGED_SHARE = 0.4  # of the pairs, at most, whose neighbours are summed to choose that weight
+TRENDS = (0.0, 0.5, 1.0, 2.0, 4.0)
+SHORT_HALF_LIFE = 0.025
+USUAL_TREND = 2.5  # for the next period, if the items drift
 # A boost this far from the shortlist's own would lift items that it lacks, and needs a new one.
 FAR_BOOST = 0.25
 MOST_SHORTLISTS = 3
 FEWEST_IN_A_FIRST_LOOK = 500  # users
 # A small validation set is noisy, so it overrules the usual choice only by a clear margin.
 STANDARD_ERRORS = 1
+# A few users' next weeks say little about the weeks after those.
+SMALL_PERIOD_ERRORS, SMALL_PERIOD_USERS = 3, 500
 TOWER_ERRORS = 2  # a tower also makes ranking several times slower
 KEPT = "kept the tower, which raised the validation score"
 DROPPED = "left the tower out, since it gave no clear rise in the validation score"
+
+T = TypeVar("T")
 
 
 class Candidate(NamedTuple):
@@ -48,14 +62,36 @@ class TowerTurn(NamedTuple):
     weights: list[Tensor] | None  # if it is kept
 
 
+def _best_of(
+    shortlist: Shortlist,
+    scores_at: Callable[[T], Tensor],
+    usual: T,
+    others: Iterable[T],
+    standard_errors: float,
+) -> tuple[T, Scores]:
+    """The usual choice, unless one of the others does better by this margin."""
+    scores = {each: shortlist.judge(scores_at(each)) for each in dict.fromkeys((usual, *others))}
+    best = max(scores, key=lambda each: scores[each].merit.mean())
+    best = best if scores[best].beat(scores[usual], standard_errors) else usual
+    return best, scores[best]
+
+
 class Trials:
     """Works on a model that was trained on `validation.seen`, and leaves it as it is served."""
 
     def __init__(
-        self, fitted: Fitted, validation: Validation, processes: OneProcess, display: Display
+        self,
+        fitted: Fitted,
+        validation: Validation,
+        processes: OneProcess,
+        display: Display,
+        is_period: bool = False,
     ) -> None:
         self.fitted = fitted
         self.validation = validation
+        self.is_period = is_period
+        is_small = is_period and len(validation.users) < SMALL_PERIOD_USERS
+        self.margin = SMALL_PERIOD_ERRORS if is_small else STANDARD_ERRORS
         self.processes = processes
         self.display = display
         self._shortlist: Shortlist | None = None
@@ -67,13 +103,12 @@ class Trials:
         held = settings["popularity_boost"]
         counts = validation.seen.item_counts(len(self.fitted.item_ids))
         log_degrees = counts[shortlist.items].clamp(min=1).log()
-        scores = {
-            boost: shortlist.judge(shortlist.scores * (log_degrees * (boost - held)).exp())
-            for boost in dict.fromkeys((held, *boosts))
-        }
-        best = max(scores, key=lambda boost: scores[boost].merit.mean())
-        best = best if scores[best].beat(scores[held], STANDARD_ERRORS) else held
-        return Candidate(settings["smoothing"], best, scores[best])
+
+        def scores_at(boost: float) -> Tensor:
+            return shortlist.scores * (log_degrees * (boost - held)).exp()
+
+        best = _best_of(shortlist, scores_at, held, boosts, self.margin)
+        return Candidate(settings["smoothing"], *best)
 
     def _try(
         self, smoother: Smoother, smoothing: float, given_boost: float | None, step: int = 1
@@ -108,13 +143,13 @@ class Trials:
         without = self._try(smoother, 0.0, boost, step)
         smoother.undo()
         best = self._try(smoother, smoothing, boost)
-        margin = STANDARD_ERRORS if step == 1 else 0
+        margin = self.margin if step == 1 else 0
         if not without.scores.beat(best.scores.of_every(step), margin):
             return best
         if step > 1:
             smoother.undo()
             without = self._try(smoother, 0.0, boost)
-        best = without if without.scores.beat(best.scores, STANDARD_ERRORS) else best
+        best = without if without.scores.beat(best.scores, self.margin) else best
         smoother.undo()
         smoother.apply(best.smoothing, best.boost)
         self._shortlist = None  # which may be the loser's
@@ -158,7 +193,96 @@ class Trials:
             tower.discard_tower(self.fitted.module, settings_of(self.fitted))
         else:
             tower.adopt_tower(self.fitted, turn.weights)
+            self._shortlist = None
         self.fitted.history.append(turn.record)
         self.display.finish(turn.record, turn.backend)
         self.display.say(KEPT if turn.record["kept"] else DROPPED)
         return turn.record
+
+    def _trend(
+        self, maker: TermMaker, lists: Shortlist, usual: TermWeights, weights: Iterable[float]
+    ) -> tuple[TermWeights, Shortlist]:
+        half_lives = usual.half_life, SHORT_HALF_LIFE
+        lifts = {h: maker.spread * maker.trend(h).log_ratios[lists.items] for h in half_lives}
+
+        def scores_at(each: TermWeights) -> Tensor:
+            return lists.scores + each.trend * lifts[each.half_life]
+
+        others = (TermWeights(trend=w, half_life=h) for h in half_lives for w in weights)
+        best, _ = _best_of(lists, scores_at, usual, others, self.margin)
+        return best, lists._replace(scores=scores_at(best))
+
+    def _time_weights(
+        self, maker: TermMaker, given: Mapping[str, float | None]
+    ) -> tuple[TermWeights, Shortlist]:
+        """The recency and the trend, and a shortlist that holds the best items with and without."""
+        validation, plain = self.validation, maker.scorer
+        recency, trend = given["recency"], given["trend"]
+        if trend is None:
+            trend = USUAL_TREND * (self.is_period and drifts(maker.items_in_time))
+        weights = TermWeights(trend=trend)
+        both = plain._replace(terms=maker.terms(weights._replace(recency=float(recency != 0))))
+        shortlists = self._shortlist or validation.shortlist(plain), validation.shortlist(both)
+        without = validation.shortlist_of(torch.cat([each.items for each in shortlists], 1), plain)
+        tried = TRENDS if given["trend"] is None else ()
+        weights, lists = self._trend(maker, without, weights, tried)
+        if recency is None:
+            halfway = lists.scored_by(plain._replace(terms=maker.terms(TermWeights(1.0))))
+            moves = 2 * (halfway - without.scores).nan_to_num(0)
+            # Last items gain from some recency unless the order is noise, so they need no margin.
+            margin = self.margin * self.is_period
+            recency, _ = _best_of(
+                lists, lambda w: lists.scores + w / (1 + w) * moves, 0.0, RECENCIES, margin
+            )
+        return weights._replace(recency=recency, is_sequential=recency > 0), lists
+
+    def _item_to_item(
+        self, maker: TermMaker, weights: TermWeights, shortlist: Shortlist, given: float | None
+    ) -> tuple[TermWeights, Scores]:
+        """The term's own best items join the shortlist, since it may lift them into the lists."""
+        unit, pairs = maker.terms(weights._replace(item_to_item=1.0)), self.validation.seen
+        # Where long histories of a few users would cost more than the term, a part of them judge.
+        read = pairs.counts[shortlist.users].clamp(max=MOST_ITEMS).sum() * (unit.decay == 1)
+        step = 1 + int(read / (JUDGED_SHARE * len(pairs.items)))
+        validation = self.validation.of_every(step)
+        scorer = maker.scorer._replace(terms=unit._replace(recency=0.0))
+        users, rows, values = validation.users.cpu().numpy(), [], []
+        for block in scorer.blocks(len(users)):
+            items, sparse = shortlist.items[::step][block], scorer.query(users[block]).sparse
+            assert sparse is not None
+            rows.append(torch.cat([items, sparse.largest(len(items), NEIGHBOURS)[0]], 1))
+            owners = torch.arange(len(items), device=items.device)
+            values.append(sparse.at(owners[:, None], rows[-1]))
+        dense = scorer._replace(terms=unit._replace(neighbours=None))
+        lists, lifts = validation.shortlist_of(torch.cat(rows), dense), torch.cat(values)
+        others = ITEM_TO_ITEMS if given is None else ()
+        best, scores = _best_of(
+            lists, lambda w: lists.scores + w * lifts, given or 0.0, others, self.margin
+        )
+        return weights._replace(item_to_item=best), scores
+
+    def _term_weights(
+        self, maker: TermMaker, given: Mapping[str, float | None]
+    ) -> tuple[TermWeights, Scores]:
+        weights = TermWeights()
+        if given["recency"] == given["trend"] == 0:
+            shortlist = self._shortlist or self.validation.shortlist(maker.scorer)
+        else:
+            weights, shortlist = self._time_weights(maker, given)
+        if given["item_to_item"] == 0:
+            scorer = maker.scorer._replace(terms=maker.terms(weights))
+            return weights, shortlist.judge(shortlist.scored_by(scorer))
+        kinds = [weights]
+        if maker.timeline is not None and given["recency"] == 0:  # so nothing has tried the order
+            kinds.append(weights._replace(is_sequential=True))
+        tried = (self._item_to_item(maker, w, shortlist, given["item_to_item"]) for w in kinds)
+        return max(tried, key=lambda result: result[1].merit.mean())
+
+    def choose_terms(self, maker: TermMaker, given: Mapping[str, float | None]) -> TermWeights:
+        """The weights that are not `given`."""
+        started = working_time()
+        self.display.stage("terms")
+        weights, scores = self.processes.once(lambda: self._term_weights(maker, given))
+        outcome = "chose recency {:g}, item-to-item {:g} and trend {:g}".format(*weights)
+        self.display.trial(outcome, scores.means[SCORE], working_time() - started)
+        return weights

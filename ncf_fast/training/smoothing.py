@@ -47,11 +47,11 @@ def gmf_sides(
     return sides_of(model.user.gmf[: len(seen.offsets) - 1], model.item.gmf[:num_items], seen)
 
 
-def _mean_length(table: Tensor) -> float:
+def mean_length(table: Tensor) -> float:
     return sum(float(table[r].float().norm(dim=1).sum()) for r in blocks_of(table)) / len(table)
 
 
-def _whitening(table: Tensor, ridge: float, *, of_unit_rows: bool = False) -> Tensor:
+def whitening(table: Tensor, ridge: float, *, of_unit_rows: bool = False) -> Tensor:
     """A multiple of (Q'Q + ridge)^-1, for the table Q."""
     products = gram(table, of_unit_rows=of_unit_rows)
     products /= products.diagonal().mean().clamp(min=1e-30)
@@ -60,8 +60,8 @@ def _whitening(table: Tensor, ridge: float, *, of_unit_rows: bool = False) -> Te
 
 
 def _move(side: Side, neighbours: Side, move: Move, smoothing: float) -> None:
-    step = move.share * smoothing * _mean_length(neighbours.table)
-    inverse = _whitening(neighbours.table, move.ridge)
+    step = move.share * smoothing * mean_length(neighbours.table)
+    inverse = whitening(neighbours.table, move.ridge)
     for rows, sums in side.sums(neighbours.table, neighbours.degree_to(move.power)):
         side.table[rows] += step * F.normalize(sums @ inverse)
 
@@ -81,7 +81,7 @@ def smooth_newcomer(fitted: Fitted, row: Tensor, history: Lists) -> None:
         return
     with torch.autocast(row.device.type, enabled=False):
         if fitted.whitening is None:
-            fitted.whitening = _whitening(items, USER_MOVE.ridge, of_unit_rows=True).cpu()
+            fitted.whitening = whitening(items, USER_MOVE.ridge, of_unit_rows=True).cpu()
         liked = items[torch.from_numpy(history.items).to(row.device)].float()
         direction = F.normalize(liked).sum(0, keepdim=True) @ fitted.whitening.to(row.device)
     length = 1 if fitted.settings["cosine"] else liked.norm(dim=1).mean()

@@ -19,7 +19,7 @@ from ncf_fast_kernels.counter import random_bits
 
 from ..common.messages import counted, logger, shown
 from ..data import Features, Ids
-from ..data.lists import Lists
+from ..data.lists import Lists, pair_keys
 from ..fitted.record import KINDS, Fitted, Population
 from ..fitted.tags import Tags
 from ..nn import module_holding
@@ -203,13 +203,17 @@ def _renumbered(fitted: Fitted, user_ids: Ids, item_ids: Ids) -> Fitted:
     shape = shape_options_of(fitted.settings)
     module = module_holding(state, **shape, copy_tables=False, backend=fitted.module.backend)
     users = user_ids.find(fitted.user_ids)[fitted.seen.users]
-    items = item_ids.find(fitted.item_ids)[fitted.seen.items]
+    item_rows = item_ids.find(fitted.item_ids)
+    items = item_rows[fitted.seen.items]
+    seen = Lists.of(users, items, len(user_ids))
     return replace(
         fitted,
         module=module.eval(),
         user_ids=user_ids,
         item_ids=item_ids,
-        seen=Lists.of(users, items, len(user_ids)),
+        seen=seen,
+        values=fitted.values.at(np.argsort(pair_keys(users, items), kind="stable")),
+        terms=fitted.terms.renumbered(item_rows, len(item_ids)),
         whitening=None,
     )
 

@@ -7,6 +7,7 @@ runs as a process of its own.
 
 import json
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -106,6 +107,7 @@ def register_stand_in():
     registration._setup_privateuseone_for_python_backend(backend_module=DeviceModule())
     tensor = torch.tensor  # which copies to a device out of a mode's sight
     torch.tensor = lambda *args, device=None, **kwargs: tensor(*args, **kwargs).to(device)
+    cpu.steps.reference = SimpleNamespace(**vars(reference))  # which the CPU builds on
     for name in vars(Backend):  # the back end that a device of an unknown kind gets
         if not name.startswith(("_", "unsupported")):
             setattr(reference, name, as_kernel(getattr(cpu, name)))
@@ -149,6 +151,9 @@ def measure(device):
     on_cpu = Recommender(**options, device="cpu").fit(train)
     report["recalls"] = [evaluate(each, test, k=20)["recall@20"] for each in (model, on_cpu)]
 
+    report["item_to_item"] = model.settings_["item_to_item"]
+
+    model = Recommender(**options, device=device, item_to_item=0).fit(generated(3200, 6)[0])
     model.recommend(0)
     with Traffic() as traffic:
         model.recommend(1)
@@ -157,9 +162,14 @@ def measure(device):
         cache_of(fitted_of(model).module).model.architecture.hidden
     )
 
-    train, test = generated(200, 6)
+    train, test = generated(400, 8)
     tags = Features(range(3000), np.arange(3000) // 50)
-    model = Recommender(**options, device=device, epochs=1)
+    pairs = train.to_frame()
+    train = Interactions(pairs.user, pairs.item, timestamps=np.sin(np.arange(len(pairs))))
+    report["timed"] = len(
+        Recommender(**options, device=device).fit(train).recommend(0, recent=[5])[0]
+    )
+    model = Recommender(**options, device=device, epochs=1, recency=1, item_to_item=1, trend=1)
     model.fit(train, validation=test, item_features=tags).partial_fit(test, epochs=1)
     report["after_tags_and_an_update"] = len(model.recommend_from_history([1, 2, 3])[0])
     return report

@@ -35,10 +35,11 @@ def test_a_default_fit_moves_at_most_twice_its_pairs(report):
 def test_a_fit_on_a_device_is_as_good_as_the_cpus(report):
     there, on_cpu = report["recalls"]
     assert there == pytest.approx(on_cpu, rel=0.03)
-    assert report["after_tags_and_an_update"] == 10
+    assert report["item_to_item"] > 0
+    assert report["timed"] == report["after_tags_and_an_update"] == 10
 
 
-def test_a_request_ranks_as_mf_and_waits_only_for_its_items_and_scores(report):
+def test_a_dense_request_ranks_as_mf_and_waits_only_for_its_items_and_scores(report):
     assert not report["ranks_through_a_tower"]
     assert report["waits_of_a_request"] == 2
 

@@ -219,7 +219,7 @@ def test_unknown_users_are_measured_on_the_popular_items_they_get(trained, halve
     assert expected["recall@5"] > 0
     if not known:
         assert metrics["coverage@5"] == 5 / len(items)
-        assert metrics["popularity_ndcg@5"] == metrics["ndcg@5"]
+        assert metrics["recent_popularity_ndcg@5"] == metrics["ndcg@5"]
 
 
 def test_a_models_lists_measure_as_the_model_does_in_any_order_and_table(trained, halves):

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from safetensors import safe_open
 
 from ncf_fast import Features, Interactions, Recommender
 from ncf_fast.cli import main
@@ -211,15 +210,8 @@ def test_a_run_resumes_exactly_from_the_middle_of_an_epoch(
     assert_same_weights(again.fit(train, checkpoint=tmp_path / "run", resume=True, **tags), whole)
 
 
-def version_of(path):
-    with safe_open(path, "pt") as file:
-        return json.loads(file.metadata()["ncf_fast"])["version"]
-
-
-def test_only_a_model_with_features_is_saved_in_format_2(model, trained, tmp_path):
+def test_a_saved_model_keeps_its_tags(model, tmp_path):
     model.save(tmp_path / "tagged")
-    trained.save(tmp_path / "plain")
-    assert (version_of(tmp_path / "tagged"), version_of(tmp_path / "plain")) == (2, 1)
     copies = Recommender.load(tmp_path / "tagged"), pickle.loads(pickle.dumps(model))
     for each in (model, *copies):
         each.add_items(genres(["folk-new"]))

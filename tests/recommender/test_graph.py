@@ -117,7 +117,7 @@ def test_smoothing_is_its_formula_and_can_be_undone(halves, cosine):
 
 @pytest.fixture(scope="module")
 def smoothed(halves):
-    return Recommender(smoothing=1.5, random_state=0).fit(halves[0])
+    return Recommender(smoothing=1.5, item_to_item=0, random_state=0).fit(halves[0])
 
 
 def test_a_smoothed_model_is_an_ordinary_one(smoothed, tmp_path):

@@ -212,6 +212,7 @@ def test_a_tower_that_helps_is_kept_and_leaves_the_gmf_part_alone(capsys):
     """An untrained GMF part leaves everything to learn."""
     train, test = split(planted_interactions(1000, 160, 16), method="random", random_state=0)
     options = {"initialization": "random", "smoothing": 0, "epochs": 0, "random_state": 0}
+    options["item_to_item"] = 0
     alone = Recommender(**options).fit(train)
     model = Recommender(**options).fit(train, validation=test, show_progress=True)
     assert selection.KEPT in capsys.readouterr().err

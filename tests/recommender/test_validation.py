@@ -8,6 +8,7 @@ import torch
 from ncf_fast import Interactions, Recommender
 from ncf_fast.data.lists import Lists
 from ncf_fast.fitted.metrics import per_user
+from ncf_fast.fitted.terms import ITEM_BITS, ITEM_MASK
 from ncf_fast.training import selection, validation
 from ncf_fast.training.device_lists import on_device
 from ncf_fast.training.validation import Scores, Shortlist
@@ -21,10 +22,10 @@ def test_a_million_items_are_judged_on_two_thousand_users(users, per_user, sampl
     rows = np.repeat(np.arange(users), per_user)
     lists = Lists.of(rows, rng.integers(10**6, size=len(rows)), users)
     pairs = on_device(lists, "cpu")
-    own, entries = validation.carved(pairs, 10**6, validation.FEWEST_USERS, rng)
+    own, entries, *_ = validation.carved(pairs, 10**6, validation.FEWEST_USERS, rng)
     assert len(own.users) == len(own.totals) == sampled
     assert len(entries) == own.totals.sum() < 0.031 * len(rows)
-    held = np.stack([own.relevant >> 32, own.relevant & 0xFFFFFFFF])
+    held = np.stack([own.relevant >> ITEM_BITS, own.relevant & ITEM_MASK])
     assert lists.find(*held).tolist() == entries.tolist()
     np.testing.assert_equal([part.numpy() for part in own.seen], lists.without(entries.numpy()))
 

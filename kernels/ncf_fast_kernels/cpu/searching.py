@@ -89,6 +89,7 @@ def survivors(
     user: int,
     factors: int,
     bias: float,
+    item_bias: int,
     denied: np.ndarray,
     first: int,
     last: int,
@@ -107,6 +108,7 @@ def survivors(
         return GAVE_UP
     slack = single(length * (0.5 + ROUNDING * (factors + 8)))
     products = np.empty(TILE, np.float32)
+    biases = np.zeros(TILE, np.float32)
     uppers = np.empty(len(rows), np.float32)
     for place in range(len(heap)):
         heap[place] = EMPTY
@@ -117,10 +119,13 @@ def survivors(
         out = start_of(products)
         scales = screen.scales + 4 * start
         byte_products(out, screen.codes + start * factors, user, factors)
+        for item in range(min(TILE, last - start) if item_bias else 0):
+            biases[item] = simd.floats(item_bias)[start + item]
         entrants = 0  # a bit for each item of the tile whose upper bound beats the threshold
         for item in range(0, TILE, LANES):
             upper = (simd.load_all(out + 4 * item) + slack) * simd.load_all(scales + 4 * item)
-            entrants |= simd.lanes_above(upper + bias, threshold) << item
+            upper = upper + bias + simd.load_all(start_of(biases) + 4 * item)
+            entrants |= simd.lanes_above(upper, threshold) << item
         while entrants:
             item = simd.lowest_bit(entrants)
             entrants &= entrants - 1
@@ -128,9 +133,9 @@ def survivors(
                 continue
             scale = simd.floats(scales)[item]
             rows[count] = start + item
-            uppers[count] = (products[item] + slack) * scale + bias
+            uppers[count] = (products[item] + slack) * scale + bias + biases[item]
             count += 1
-            lower = (products[item] - slack) * scale + bias
+            lower = (products[item] - slack) * scale + bias + biases[item]
             if lower > threshold:  # never NaN
                 replace_worst(start_of(heap), len(heap), key_of(lower, start + item))
                 threshold = score_of(heap[0])
@@ -166,6 +171,7 @@ class RawRequest(NamedTuple):
     user: int
     candidates: int
     screen: RawScreen
+    item_bias: int
 
 
 @per_thread
@@ -268,8 +274,10 @@ def search_part(
     _prepare_user(scratch, request)
     bias = simd.floats(output_in(scratch.weights.packed, net).bias.address)[0]
     if request.screen.codes:
-        user = scratch.user_gmf.address
-        count = survivors(request.screen, user, net.factors, bias, denied, first, last, heap, kept)
+        screen, user = request.screen, scratch.user_gmf.address
+        count = survivors(
+            screen, user, net.factors, bias, request.item_bias, denied, first, last, heap, kept
+        )
         if count != GAVE_UP:
             candidates, first, last = start_of(kept), 0, count
 
@@ -284,6 +292,8 @@ def search_part(
             later = _row_at(candidates, min(start + item + AHEAD, last - 1))
             prefetch_row(items.gmf, later)
             scores[item] = _gmf_score(scratch, items.gmf, row) + bias
+            if request.item_bias:
+                scores[item] += simd.floats(request.item_bias)[row]
             if net.num_projections:
                 prefetch_row(items.mlp, later)
                 read_row(at(scratch.inputs, item, 0), items.mlp, row)
@@ -320,7 +330,8 @@ def _raw_request(model: Model, request: Request) -> RawRequest:
         screen = RawScreen(codes.data_ptr(), scales.data_ptr() + second_row)
     candidates = 0 if request.candidates is None else request.candidates.ctypes.data
     tables = raw_table(model.user), raw_table(model.item)
-    return RawRequest(*tables, model.head.data_ptr(), request.user, candidates, screen)
+    bias = 0 if request.item_bias is None else request.item_bias.data_ptr()
+    return RawRequest(*tables, model.head.data_ptr(), request.user, candidates, screen, bias)
 
 
 def search(model: Model, request: Request) -> tuple[np.ndarray, np.ndarray]:

@@ -1,0 +1,189 @@
+"""Make the terms of `fitted.terms` from the pairs, on the fit's device. None needs training."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..fitted.record import Fitted
+from ..fitted.terms import MOST_ROWS, NO_TERMS, SparseRows, Terms
+from ..options import TERMS
+from .device_lists import DeviceLists
+from .settings import Settings
+from .smoothing import mean_length, whitening
+from .timeline import Timeline
+
+DECAY = 0.65
+RIDGE = 3.0  # as a share of the mean eigenvalue: one user's few items need more than smoothing has
+NEIGHBOURS = 64  # kept for each item
+WINDOW = 8  # places before and after an item, where there is an order
+BACKWARD_SHARE = 0.5
+PARTNERS = 32  # of an item among its user's others, where there is none
+MOST_OCCURRENCES = 256  # of one item, evenly spaced among its users
+OWN_POWER, NEIGHBOUR_POWER = -0.6, -0.3  # of the two items' degrees
+CPU_OCCURRENCES = 1 << 13  # summed at a time
+GPU_OCCURRENCES = 1 << 18
+DRIFT_ERRORS = 3.5
+SAMPLED_USERS, SAMPLED_ITEMS = 128, 512
+
+
+class TermWeights(NamedTuple):
+    recency: float = 0.0
+    item_to_item: float = 0.0
+    trend: float = 0.0
+    is_sequential: bool = False  # whether the item-to-item term reads the order
+    half_life: float = NO_TERMS.half_life
+
+
+def term_weights_of(fitted: Fitted, settings: Settings) -> TermWeights:
+    """Those of the settings, for terms of the kinds that the model has."""
+    weights = settings.recency, settings.item_to_item, settings.trend
+    return TermWeights(*weights, fitted.terms.decay < 1, fitted.terms.half_life)
+
+
+def _partners(places: Tensor, counts: Tensor, is_sequential: bool) -> tuple[Tensor, Tensor]:
+    """For [n, 1] places in lists of these lengths, the other places that count, and how much."""
+    if is_sequential:
+        steps = torch.arange(1, WINDOW + 1, device=places.device)
+        others = torch.cat([places + steps, places - steps], 1)
+        weights = torch.cat([1 / steps, BACKWARD_SHARE / steps])
+        return others, weights * ((others >= 0) & (others < counts))
+    steps = torch.arange(PARTNERS, device=places.device)
+    others = (places + 1 + steps * (counts - 1).clamp(min=PARTNERS) // PARTNERS) % counts
+    return others, counts.rsqrt() * (steps < counts - 1)
+
+
+def item_neighbours(
+    pairs: DeviceLists, num_items: int, ages: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Each item's nearest neighbours and its affinities to them: in order if there are `ages`.
+
+    A pair has a fixed number of partners, so the cost follows the pairs and not their square.
+    """
+    device, users, items = pairs.items.device, pairs.users, pairs.items
+    if ages is not None:
+        items = torch.empty_like(items).index_put_((pairs.offsets[1:][users] - 1 - ages,), items)
+    entries = torch.arange(len(items), dtype=torch.int32, device=device)
+    by_item = DeviceLists(pairs.offsets, items).transposed(num_items, entries)
+    degrees = by_item.counts
+    taken = degrees.clamp(max=MOST_OCCURRENCES)
+    own_scales = degrees.clamp(min=1) ** (1 + OWN_POWER) / taken.clamp(min=1)
+    scales = degrees.clamp(min=1) ** NEIGHBOUR_POWER
+    firsts, counts = F.pad(taken.cumsum(0), (1, 0)), pairs.counts
+
+    width = min(NEIGHBOURS, num_items)
+    neighbours = torch.zeros(num_items, width, dtype=torch.int32, device=device)
+    affinities = torch.zeros(num_items, width, dtype=torch.bfloat16, device=device)
+    size, start = CPU_OCCURRENCES if items.is_cpu else GPU_OCCURRENCES, 0
+    while start < num_items:
+        stop = int(torch.searchsorted(firsts, firsts[start] + size))
+        block = slice(start, min(stop, start + MOST_ROWS, num_items))
+        rows = torch.repeat_interleave(taken[block])
+        own = rows + start
+        nth = torch.arange(len(own), device=device) + firsts[start] - firsts[own]
+        entry = by_item.items[by_item.offsets[own] + nth * degrees[own] // taken[own]]
+        first, count = pairs.offsets[users[entry], None], counts[users[entry], None]
+        others, weights = _partners(entry[:, None] - first, count, ages is not None)
+        partners = items.take(first + others * (weights > 0))
+        sums = SparseRows.summing(rows[:, None], partners, weights)
+        if len(sums.keys):
+            values = sums.values * own_scales[block][sums.rows] * scales[sums.items]
+            best = SparseRows(sums.keys, values).largest(block.stop - start, width)
+            neighbours[block], affinities[block] = best
+        start = block.stop
+    return neighbours, affinities
+
+
+class Trend(NamedTuple):
+    recent: Tensor  # each item's users, of whom an earlier one counts for less
+    log_ratios: Tensor  # of that to what the item's share of all pairs would give
+
+
+def trend_of(items: Tensor, num_items: int, half_life: float) -> Trend:
+    """From the pairs' items in time order. Time is counted in pairs, so no odd date can skew it."""
+    ages = torch.arange(len(items), device=items.device).flip(0)
+    weights = torch.exp2(ages / (-half_life * len(items)))
+    recent = weights.new_zeros(num_items).index_add_(0, items, weights)
+    expected = torch.bincount(items, minlength=num_items) * weights.mean()
+    return Trend(recent, ((recent + 0.5) / (expected + 0.5)).log())
+
+
+def drifts(items: Tensor) -> bool:
+    """Whether the items' mean places in this order differ by more than a shuffle's would."""
+    places = torch.linspace(-0.5, 0.5, len(items), device=items.device)  # of variance 1 / 12
+    counts = torch.bincount(items)
+    sums = places.new_zeros(len(counts)).index_add_(0, items, places)
+    chi_squares = (12 * sums.square() / counts)[counts > 0]
+    return bool(chi_squares.mean() > 1 + DRIFT_ERRORS * (2 / len(chi_squares)) ** 0.5)
+
+
+class TermMaker:
+    """For a model in its served form, whose `seen` and ages are those of `pairs` and `timeline`.
+
+    A weight of 1 is one standard deviation of a user's scores, whatever the model's scale.
+    """
+
+    def __init__(self, fitted: Fitted, pairs: DeviceLists, timeline: Timeline | None) -> None:
+        self.fitted, self.pairs, self.timeline = fitted, pairs, timeline
+        self.scorer = replace(fitted, terms=NO_TERMS).scorer()
+        self.num_items = len(fitted.item_ids)
+        users = len(fitted.user_ids)
+        self.sample = np.arange(0, users, -(-users // SAMPLED_USERS))
+
+    @cached_property
+    def spread(self) -> float:
+        query, step = self.scorer.query(self.sample), -(-self.num_items // SAMPLED_ITEMS)
+        owners = torch.arange(len(self.sample), device=query.users.device)
+        items = torch.arange(0, self.num_items, step, device=owners.device).repeat(len(owners), 1)
+        return float(query.scores(owners, items).std(1, correction=0).mean())
+
+    @cached_property
+    def items_in_time(self) -> Tensor:
+        assert self.timeline is not None
+        return self.timeline.in_order(self.pairs.items)
+
+    def trend(self, half_life: float) -> Trend:
+        return trend_of(self.items_in_time, self.num_items, half_life)
+
+    @cached_property
+    def whitening(self) -> Tensor:
+        assert self.scorer.model.item.gmf is not None
+        with torch.autocast(self.pairs.items.device.type, enabled=False):
+            return whitening(self.scorer.model.item.gmf, RIDGE, of_unit_rows=True)
+
+    def _with_neighbours(self, terms: Terms, weight: float, is_sequential: bool) -> Terms:
+        """The weight is that of a typical user's largest entry."""
+        ages = self.timeline.ages if self.timeline is not None and is_sequential else None
+        neighbours, affinities = item_neighbours(self.pairs, self.num_items, ages)
+        alone = Terms(decay=terms.decay, neighbours=neighbours, affinities=affinities)
+        sparse = self.scorer._replace(terms=alone).query(self.sample).sparse
+        largest = 0.0 if sparse is None else float(sparse.largest(len(self.sample), 1)[1].mean())
+        affinities *= weight * self.spread / (largest or 1.0)
+        return terms._replace(neighbours=neighbours, affinities=affinities)
+
+    def terms(self, weights: TermWeights) -> Terms:
+        is_sequential = weights.is_sequential or weights.recency > 0
+        terms = Terms(weights.recency, DECAY if is_sequential else 1.0, weights.half_life)
+        if weights.recency:
+            terms = terms._replace(whitening=self.whitening)
+        if weights.trend:
+            log_ratios = self.trend(weights.half_life).log_ratios
+            terms = terms._replace(trend=weights.trend * self.spread * log_ratios)
+        if weights.item_to_item:
+            terms = self._with_neighbours(terms, weights.item_to_item, is_sequential)
+        return terms
+
+    def add_terms(self, weights: TermWeights) -> None:
+        """Give the model these terms, and what its visitors and unknown users need."""
+        fitted, terms, users = self.fitted, self.terms(weights), self.scorer.model.user.gmf
+        # Rows that were trained by cosine point at their items, so a history says where one goes.
+        if fitted.settings["cosine"] and users is not None and not self.scorer.has_tower:
+            terms = terms._replace(whitening=self.whitening, user_length=mean_length(users))
+        if self.timeline is not None and self.timeline.is_clock:
+            terms = terms._replace(popularity=self.trend(weights.half_life).recent)
+        fitted.terms = terms
+        fitted.settings = fitted.settings | {name: getattr(weights, name) for name in TERMS}
