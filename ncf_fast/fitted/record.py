@@ -94,7 +94,7 @@ class Fitted:
     def scorer(self, model: Model | None = None) -> Scorer:
         """With the terms, for a form of the module that has all its users and items."""
         model = model or without_unused_tower(as_model(self.module))
-        histories = Histories(self.seen, self.values.ages)
+        histories = Histories(self.seen, self.values.ages, self.values.weights)
         return Scorer(model, self.module.backend, self.terms.to(model.head.device), histories)
 
 

@@ -169,5 +169,4 @@ def histories_of(ids: Ids, given: Sequence[Any], unknown: str) -> Histories:
     ages[np.argsort(chosen)] = known.offsets[1:][owners] - 1 - np.arange(len(keys))
     largest = np.array([each.max(initial=0) for each in weights])
     shares = all_weights[chosen] / largest[owners]  # whose sum cannot overflow
-    shares *= known.counts[owners] / np.bincount(owners, shares)[owners]
     return Histories(known, np.where(np.array(in_order)[owners], ages, -1), shares)

@@ -103,7 +103,7 @@ class Histories(NamedTuple):
 
     lists: Lists
     ages: np.ndarray | None = None  # the number of the user's later items; -1 if that is unknown
-    weights: np.ndarray | None = None  # a visitor's own, with a mean of 1
+    weights: np.ndarray | None = None  # of which only the ratios within a user count
 
     def weighted(
         self, users: np.ndarray, decay: float, device: torch.device, most: int = MOST_ITEMS
@@ -122,7 +122,8 @@ class Histories(NamedTuple):
             weights = np.where(ages < 0, weights, decay ** ages.clip(0))
             counted = np.where(ages < 0, counted, weights >= LEAST_WEIGHT)
         if self.weights is not None:
-            weights *= self.weights[entries]
+            given = self.weights[entries]
+            weights *= given * counts[owners] / np.bincount(owners, given)[owners]
         ends = upload(np.append(0, counted.cumsum())[offsets], device)
         items = upload(self.lists.items[entries[counted]], device).long()
         kept_owners = torch.repeat_interleave(ends.diff(), output_size=len(items))

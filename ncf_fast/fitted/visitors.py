@@ -9,7 +9,6 @@ from ncf_fast_kernels.contract import Table
 
 from ..data.lists import Lists
 from .record import Fitted
-from .requests import items_of
 from .scorer import Scorer
 from .terms import Histories, directions, turned
 
@@ -42,14 +41,15 @@ def with_recent(
 ) -> Scorer:
     """Its one user is the one in this row, whose history goes on with the `recent` items."""
     assert recent.ages is not None
-    earlier, new = items_of(fitted.seen, row), recent.lists.items
-    ages: np.ndarray = np.zeros(len(earlier), np.int32)
-    if fitted.values.ages is not None:
-        ages = fitted.values.ages[fitted.seen.offsets[row] :][: len(earlier)]
-    items, firsts = np.unique(np.append(new, earlier).astype(np.int32), return_index=True)
+    entries, new = fitted.seen.entries_of(np.array([row]))[1], recent.lists.items
+    weights, _, ages = fitted.values.at(entries)
+    weights = np.ones(len(entries)) if weights is None else weights / weights.sum() * len(entries)
+    ages = np.zeros(len(entries), np.int32) if ages is None else ages
+    items, firsts = np.unique(np.append(new, fitted.seen.items[entries]), return_index=True)
     ages = np.append(recent.ages.clip(0), ages + len(new))[firsts]
     ages = np.unique(ages, return_inverse=True)[1]  # less the gaps that repeats have left
-    whole = Histories(Lists(np.array([0, len(items)]), items), ages, np.ones(len(items)))
+    weights = np.append(np.ones(len(new)), weights)[firsts]
+    whole = Histories(Lists(np.array([0, len(items)]), items), ages, weights)
     model, terms = scorer.model, scorer.terms
     if not terms.user_length:
         return for_visitors(fitted, scorer, whole, fold_in)

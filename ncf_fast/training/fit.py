@@ -273,8 +273,9 @@ class Fit:
         if None not in self.given_terms.values():
             return smoother, self._unjudged_terms()
         ages = None if carved.timeline is None else carved.timeline.ages.cpu().numpy()
-        seen = self.seen.without(carved.entries.cpu().numpy())
-        earlier = replace(fitted, seen=seen, values=PairValues(ages=ages))
+        entries, kept = carved.entries.cpu().numpy(), self.values.weights
+        values = PairValues(None if kept is None else np.delete(kept, entries), ages=ages)
+        earlier = replace(fitted, seen=self.seen.without(entries), values=values)
         maker = TermMaker(earlier, held_out.seen, carved.timeline)
         return smoother, trials.choose_terms(maker, self.given_terms)
 
