@@ -5,18 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from .. import reference
 from ..architecture import Architecture
-from ..contract import (
-    Batch,
-    Draws,
-    Learner,
-    Mirror,
-    Objective,
-    Result,
-)
+from ..contract import Batch, Draws, Learner, Mirror, Objective, Result
 from ..reference.steps import Operations, drawn_batch, drawn_objective, loop_over_steps
 from ..tasks import run_tasks, threads_for
 from . import fused, operations, simd, slopes, slots, step_kernels
@@ -51,7 +43,6 @@ FEWEST_SLOPE_COLUMNS, LEAST_SLOPE_FLOPS = 5, 8e6
 # `last_uses` pays where the rows of a step would leave the cache, and those of the tables have.
 LARGE_STEP_BYTES, LARGE_TABLES_BYTES = 1 << 20, 1 << 26
 STRETCH_BYTES = 1 << 16  # of rows, which with their gradients stay in L2
-SCALARS_AT_ONCE = 32
 
 
 class Division(NamedTuple):
@@ -197,13 +188,6 @@ def _end(pieces: np.ndarray, flat: int, counts: np.ndarray, losses: np.ndarray) 
     return total
 
 
-def _blank_scalars() -> list[tuple[np.ndarray, Tensor]]:
-    """Tensors, each with the array that fills it. One made alone costs twice as much."""
-    arrays = [np.empty((), np.float32) for _ in range(SCALARS_AT_ONCE)]
-    with torch.inference_mode(False):  # they outlast the mode of this step
-        return [(array, torch.from_numpy(array)) for array in arrays]
-
-
 class FusedSteps:
     """`bind_steps`. It works out a batch's addresses once, however often that is refilled."""
 
@@ -217,7 +201,6 @@ class FusedSteps:
         self.scratch_for = lru_cache(maxsize=2)(new_scratch)
         self.pieces = [] if mirror is None else mirror.pieces
         self.counts = None if mirror is None else mirror.counts.numpy()
-        self.blanks: list[tuple[np.ndarray, Tensor]] = []
         self.last: tuple[Batch, Objective, tuple[int, int]] | None = None  # what is described
 
     def __call__(self, examples: Draws | Batch, objective: Objective, batch_size: int) -> Result:
@@ -311,10 +294,8 @@ class FusedSteps:
         if self.counts is None:
             scalar_of(learner.loss_sum).value += losses.sum()
             return Result(learner.loss_sum, statistics)
-        self.blanks = self.blanks or _blank_scalars()
-        value, loss = self.blanks.pop()
-        value[()] = _end(self.places, steps.inputs.head, self.counts, losses) / steps.positives
-        return Result(loss, statistics)
+        total = _end(self.places, steps.inputs.head, self.counts, losses)
+        return Result(operations.holding(total / steps.positives), statistics)
 
 
 bind_steps = FusedSteps
