@@ -8,6 +8,7 @@ Numba's arrays would count references in the inner loops.
 
 import operator
 import platform
+import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -335,3 +336,22 @@ def flush_denormals(builder: Any, flags: Any) -> Any:
     builder.store(builder.or_(others, builder.trunc(flags, _I32)), register)
     _call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), pointer)
     return builder.zext(builder.and_(before, _I32(FLUSH)), _I64)
+
+
+@_instruction(types.boolean, _INT, _INT)
+def advance_counter(builder: Any, address: Any, expected: Any) -> Any:
+    """Add one to a counter if it holds `expected`, in one indivisible step. Say whether it did."""
+    counter, following = _at(builder, address, _I64), builder.add(expected, _I64(1))
+    return builder.extract_value(builder.cmpxchg(counter, expected, following, "seq_cst"), 1)
+
+
+@_instruction(_INT, _INT)
+def read_counter(builder: Any, address: Any) -> Any:
+    """A counter's value. All that its last writer wrote before it is then visible too."""
+    return builder.load_atomic(_at(builder, address, _I64), "seq_cst", 8)
+
+
+@_instruction(types.void)
+def give_way(builder: Any) -> None:
+    """Let another thread have this core, if one wants it."""
+    _call(builder, "SwitchToThread" if sys.platform == "win32" else "sched_yield", _I32)
