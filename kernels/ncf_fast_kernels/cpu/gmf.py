@@ -14,10 +14,10 @@ An MF has no h, so there h * p is the user's row itself.
 from . import simd
 from .jit import helper
 from .matrix import (
-    Matrix,
     add,
     add_transposed_product,
     at,
+    corner,
     dot,
     load,
     multiply,
@@ -62,7 +62,7 @@ def backward(ws: Workspace, users: int, columns: int, shared: int) -> None:
     d_h = output_in(ws.head_gradient, ws.net).gmf
     so_far = d_users if shared else ws.zeros
     for user in range(users):  # row by row, since a tile of wide rows is larger than L1
-        items = Matrix(at(ws.items.gmf, user * columns, 0), ws.items.gmf.stride)
+        items = corner(ws.items.gmf, user * columns, 0)
         d_scores = ws.d_scores + 4 * user * columns
         weighted_sum(at(d_users, user, 0), at(so_far, user, 0), d_scores, items, columns, factors)
         if has_output(ws.net):

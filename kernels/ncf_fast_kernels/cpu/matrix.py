@@ -253,7 +253,8 @@ def _strip_product(
 
 
 @inlined
-def _from(matrix: Matrix, row: int, column: int) -> Matrix:
+def corner(matrix: Matrix, row: int, column: int) -> Matrix:
+    """The part of a matrix that starts here."""
     return Matrix(at(matrix, row, column), matrix.stride)
 
 
@@ -265,9 +266,9 @@ def _product(
     while column < width:
         left = round_up(width - column, LANES) // LANES
         size = WIDE_VECTORS if left >= WIDE_VECTORS else min(left, 2)
-        target, so_far = _from(out, 0, column), _from(start, 0, column)
+        target, so_far = corner(out, 0, column), corner(start, 0, column)
         for first in range(0, max(depth, 1), STRIP_DEPTH):
-            part, strip = Matrix(a.address + first * a_step, a.stride), _from(b, first, column)
+            part, strip = Matrix(a.address + first * a_step, a.stride), corner(b, first, column)
             count = min(STRIP_DEPTH, depth - first)
             _strip_product(target, so_far, part, a_step, strip, rows, count, size)
             so_far = target

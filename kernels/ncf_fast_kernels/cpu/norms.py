@@ -12,7 +12,7 @@ from ..architecture import BATCH_NORM_EPS
 from . import simd
 from .elementary import sqrt
 from .jit import helper, inlined
-from .matrix import Matrix, add, at, clear, load, load_part, store, store_part
+from .matrix import Matrix, add, at, clear, corner, load, load_part, store, store_part
 from .network import ITEM_HALF, USER_HALF, Network, Projection, projection
 from .simd import LANES, Vector
 from .workspace import Norms, Workspace, outputs_in
@@ -32,7 +32,7 @@ class Extras(NamedTuple):
 
 @inlined
 def _moments(norms: Norms, layer: Projection) -> Matrix:
-    return Matrix(at(norms.moments, 0, layer.first_column), norms.moments.stride)
+    return corner(norms.moments, 0, layer.first_column)
 
 
 @inlined

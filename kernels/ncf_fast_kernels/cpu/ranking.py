@@ -9,7 +9,19 @@ from ..tasks import per_thread
 from . import simd
 from .elementary import relu
 from .jit import helper, inlined, kernel
-from .matrix import Arena, Matrix, at, copy, load, multiply, round_up, start_of, store, transpose
+from .matrix import (
+    Arena,
+    Matrix,
+    at,
+    copy,
+    corner,
+    load,
+    multiply,
+    round_up,
+    start_of,
+    store,
+    transpose,
+)
 from .network import (
     ITEM_HALF,
     Network,
@@ -179,14 +191,10 @@ def rank(
     first_width = projection(net, ITEM_HALF).outputs if net.num_projections else 0
     for first in range(0, count, TILE):
         size = min(TILE, count - first)
-        transpose(
-            scratch.item_mlp, Matrix(at(items.mlp, first, 0), items.mlp.stride), size, first_width
-        )
-        transpose(
-            scratch.item_gmf, Matrix(at(items.gmf, first, 0), items.gmf.stride), size, net.factors
-        )
+        transpose(scratch.item_mlp, corner(items.mlp, first, 0), size, first_width)
+        transpose(scratch.item_gmf, corner(items.gmf, first, 0), size, net.factors)
         for block in range(0, rows, BLOCK_ROWS):
-            user_gmf = Matrix(at(scratch.user_gmf, block, 0), scratch.user_gmf.stride)
+            user_gmf = corner(scratch.user_gmf, block, 0)
             multiply(
                 scratch.scores,
                 scratch.biases,

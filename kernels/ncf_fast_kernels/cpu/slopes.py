@@ -11,7 +11,7 @@ import numpy as np
 
 from . import rows, simd, slots, updates
 from .jit import helper, inlined
-from .matrix import Arena, Matrix, add, at, clear, copy, load, prefetch_bytes
+from .matrix import Arena, Matrix, add, at, clear, copy, corner, load, prefetch_bytes
 from .rows import RawTable, Sink
 from .simd import LANES, int64, single
 from .updates import RawRule, Target
@@ -55,7 +55,7 @@ def prefetch_kept(out: Slopes, first: int, users: int) -> None:
 @helper
 def keep(ws: Workspace, out: Slopes, first: int, users: int, columns: int) -> None:
     """Write the tile's share, as that of the batch's users from `first` on."""
-    kept_users = Matrix(at(out.weighted_users, first, 0), out.weighted_users.stride)
+    kept_users = corner(out.weighted_users, first, 0)
     copy(kept_users, ws.weighted_users, users, ws.net.factors)
     offset, pairs = 4 * first * columns, users * columns
     for kept, of_tile in ((out.d_scores, ws.d_scores), (out.l2_weights, ws.items.l2_weights)):

@@ -13,7 +13,7 @@ from .fused import RawInputs, RawOutputs
 from .jit import call_code, helper, inlined, kernel
 from .last_uses import Uses
 from .losses import RawObjective
-from .matrix import Matrix, RawRows, at, start_of
+from .matrix import Matrix, RawRows, at, corner, start_of
 from .rows import Sink
 from .simd import int64
 from .slopes import Groups, Slopes
@@ -33,12 +33,11 @@ class Buffers(NamedTuple):
     slopes: Slopes  # in place of `items`, if there are any
     groups: Groups
     head_gradients: Matrix  # a row for each share
-    scratch: Matrix  # a row for each thread, like the one below
-    staging: Matrix
+    scratch: Matrix  # a row for each thread
 
 
 class Targets(NamedTuple):
-    """What a step updates."""
+    """What a step updates, with one worker's own `staging`."""
 
     user: Target
     item: Target
@@ -76,7 +75,7 @@ def _sum_by_id(summed: Summed, start: int, stop: int, scratch: int) -> tuple[Mat
     distinct = slots.assign(ids, stop - start, scratch, summed.slots + 4 * start, ids)
     for unused in range(distinct, stop - start):
         simd.int64s(ids)[unused] = -1
-    return Matrix(at(summed.rows, start, 0), summed.rows.stride), distinct
+    return corner(summed.rows, start, 0), distinct
 
 
 @helper
@@ -183,16 +182,10 @@ def differentiate(
             for uses in _uses(steps, targets, positives):
                 last_uses.update(uses, steps.rule, step, low, high, scratch)
     if steps.by_user:
-        target = _staged(targets.user, at(buffers.staging, worker, 0))
         ids, null = buffers.users.ids + 8 * start, int64(0)
-        updates.update(target, steps.rule, step, ids, users, user_rows, null, null, int64(1))
+        updates.update(targets.user, steps.rule, step, ids, users, user_rows, null, null, int64(1))
         users = 0
     return loss, users, items
-
-
-@helper
-def _staged(target: Target, staging: int) -> Target:
-    return Target(target.table, target.mean, target.square, target.elementwise, staging)
 
 
 @helper
@@ -229,12 +222,10 @@ def update(
 
     # One share has summed all equal ids already. Several have each summed only their own.
     scratch = at(buffers.scratch, worker, 0) if steps.shares > 1 else int64(0)
-    staging = at(buffers.staging, worker, 0)
-    user, item = _staged(targets.user, staging), _staged(targets.item, staging)
     null, one_row = int64(0), int64(1)  # as literals, they would give the tuple two types
     parts: Any = (
-        (user, steps.rule, buffers.users.ids, users, buffers.users.rows, scratch),
-        (item, steps.rule, buffers.items.ids, items, buffers.items.rows, scratch),
+        (targets.user, steps.rule, buffers.users.ids, users, buffers.users.rows, scratch),
+        (targets.item, steps.rule, buffers.items.ids, items, buffers.items.rows, scratch),
         (_part_of(targets.head, start, stop), steps.head_rule, null, one_row, gradients, null),
     )
     for target, rule, ids, count, rows, space in parts:
@@ -242,18 +233,16 @@ def update(
 
 
 @helper
-def _update_from_slopes(
-    ws: Workspace, steps: Steps, item: Target, number: int, share: int, worker: int
-) -> None:
-    buffers = steps.buffers
+def _update_from_slopes(ws: Workspace, steps: Steps, item: Target, number: int, share: int) -> None:
     of_step = slopes.ItemUpdate(
         table=steps.inputs.item_table,
-        target=_staged(item, at(buffers.staging, worker, 0)),
+        target=item,
         rule=steps.rule,
         step=step_at(steps, number),
         columns=steps.inputs.columns,
         l2=steps.objective.l2,
     )
+    buffers = steps.buffers
     slopes.update_items(ws, buffers.slopes, buffers.groups, of_step, share, steps.shares)
 
 
@@ -272,10 +261,10 @@ def _finish_rows(steps: Steps, tags: StepTags, targets: Targets, number: int, pa
         (1, inputs.items + 8 * first * inputs.columns, positives * inputs.columns),
         (1, inputs.shared + number * steps.shared_stride, inputs.shared_count),
     )
-    staging, share = at(steps.buffers.staging, part, 0), _share_of(steps, number, part)
+    share = _share_of(steps, number, part)
     for side, ids, count in lists:
         if tags.sides[side].offsets:
-            finish_rows(tags.sides[side], targets[side].table, staging, ids, count, share)
+            finish_rows(tags.sides[side], targets[side], ids, count, share)
 
 
 @helper
@@ -283,13 +272,11 @@ def _update_tagged(
     steps: Steps, tags: StepTags, targets: Targets, number: int, part: int, counts: tuple[int, int]
 ) -> tuple[int, int]:
     """Update the tables that have tags. Return the counts of the rows that are left to update."""
-    staging, share = at(steps.buffers.staging, part, 0), _share_of(steps, number, part)
+    share, sums = _share_of(steps, number, part), tags.sums[part]
     for side, summed in enumerate((steps.buffers.users, steps.buffers.items)):
         if tags.sides[side].offsets:
-            target, sums = _staged(targets[side], staging), tags.sums[part]
-            spread_and_update(
-                tags.sides[side], target, steps.rule, summed, counts[side], sums, share
-            )
+            of_side, count = tags.sides[side], counts[side]
+            spread_and_update(of_side, targets[side], steps.rule, summed, count, sums, share)
     return (0 if tags.sides[0].offsets else counts[0]), (0 if tags.sides[1].offsets else counts[1])
 
 
@@ -325,7 +312,7 @@ def take_steps(
                     if share < steps.threads:
                         update(steps, targets, number, share, worker, left[0], left[1])
                     if steps.buffers.slopes.d_scores:
-                        _update_from_slopes(ws, steps, targets.item, number, share, worker)
+                        _update_from_slopes(ws, steps, targets.item, number, share)
                 elif tags is not None:
                     _finish_rows(steps, tags, targets, number, share)
                 threads.report_done(counters)

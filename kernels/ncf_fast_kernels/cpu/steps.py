@@ -57,7 +57,8 @@ class Division(NamedTuple):
 
 class StepScratch(NamedTuple):
     buffers: Buffers
-    workspaces: tuple[Workspace, ...]  # one for each worker
+    workspaces: tuple[Workspace, ...]  # one for each worker, like the one below
+    staging: list[int]  # for its targets
     arenas: tuple[Arena, ...]  # which keep them alive
 
 
@@ -80,11 +81,11 @@ def new_scratch(
         groups=slopes.new_groups(arena, item_rows if by_slopes else 0),
         head_gradients=arena.unpadded(shares, padded(shape.head_size)),
         scratch=arena.unpadded(threads, padded(scratch)),
-        staging=arena.unpadded(threads, padded(shape.width)),
     )
     sizes = shape, columns, shared, fewest_users(shape, positives)
     workspaces, arenas = zip(*(new_workspace(*sizes) for _ in range(threads)), strict=True)
-    return StepScratch(buffers, workspaces, (arena, *arenas))
+    staging = [arena.floats(padded(shape.width)) for _ in range(threads)]
+    return StepScratch(buffers, workspaces, staging, (arena, *arenas))
 
 
 def _stretch(learner: Learner, positives: int, columns: int) -> int:
@@ -251,9 +252,11 @@ class FusedSteps:
             fused_pass=code_of(fused.run, learner.architecture.batch_norm, *of_pass),
         )
         self.tags = step_tags(learner, division.threads)
-        trained = zip(learner.parameters, learner.states, strict=True)
-        staging = self.scratch.buffers.staging.address
-        self.targets = Targets(*(target_of(table, state, staging) for table, state in trained))
+        trained = list(zip(learner.parameters, learner.states, strict=True))
+        self.targets = [
+            Targets(*(target_of(table, state, staging) for table, state in trained))
+            for staging in self.scratch.staging
+        ]
         users, items = self.model.user.rows, self.model.item.rows
         limits = (batch.users, users), (batch.items, items), (batch.shared, items)
         indices = [(ids.data_ptr(), ids.numel(), rows) for ids, rows in limits if ids is not None]
@@ -278,16 +281,10 @@ class FusedSteps:
         if not _begin(self.indices, self.places, steps.inputs.head, counters, losses):
             check_batch(batch, self.model.user.rows, self.model.item.rows)  # which names the index
         variant = statistics is None, self.tags is None
-        arguments = steps, self.tags, self.targets, counters, losses
 
         def work(worker: int) -> None:
-            call(
-                step_kernels.take_steps,
-                variant,
-                self.scratch.workspaces[worker],
-                *arguments,
-                worker,
-            )
+            arguments = self.scratch.workspaces[worker], steps, self.tags, self.targets[worker]
+            call(step_kernels.take_steps, variant, *arguments, counters, losses, worker)
 
         run_tasks(work, steps.threads)
         self.next_step.value += count

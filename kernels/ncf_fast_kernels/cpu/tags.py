@@ -9,16 +9,7 @@ from ..counter import GOLDEN, drop_threshold
 from . import simd, slots, updates
 from .elementary import random_bits, row_key
 from .jit import helper, inlined
-from .matrix import (
-    Matrix,
-    RawRows,
-    at,
-    load_part,
-    prefetch_row,
-    rows_of,
-    store_part,
-    whole_vectors,
-)
+from .matrix import Matrix, RawRows, at, load_part, prefetch_row, rows_of, store_part, whole_vectors
 from .simd import LANES, int64, single
 from .slots import Summed
 from .updates import RawRule, Target
@@ -123,9 +114,7 @@ def _numbered(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 @helper
-def finish_rows(
-    tags: RawTags, table: RawRows, staging: int, ids: int, count: int, share: Share
-) -> None:
+def finish_rows(tags: RawTags, target: Target, ids: int, count: int, share: Share) -> None:
     """Write this share of the finished rows of these ids."""
     listed = np.empty(count, np.int64)
     used = int64(0)
@@ -133,13 +122,13 @@ def finish_rows(
         listed[used] = simd.int64s(ids)[place]
         used += 1 if _is_mine(simd.int64s(ids)[place], share) else 0
     mine = _numbered(listed[:used])[0]
-    finished = tags.finished
+    table, finished = target.table, tags.finished
     is_bf16 = finished.element_size == 2
     for place, index in enumerate(mine):
         if place + AHEAD < len(mine):
             prefetch_row(table, mine[place + AHEAD])
         start, stop, is_kept = _tags_of(tags, index, share.seed)
-        out = staging if is_bf16 else finished.address + index * finished.stride
+        out = target.staging if is_bf16 else finished.address + index * finished.stride
         first = start - 1 if is_kept else start
         for entry in range(first, stop):
             row, weight = _entry(tags, index, entry, start, stop)
