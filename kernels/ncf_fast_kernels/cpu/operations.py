@@ -28,6 +28,7 @@ from ..contract import (
     TableGradient,
     Trained,
 )
+from ..counter import random_bits
 from ..tasks import per_thread, run_tasks, share, tasks_for, threads_for
 from ..traits import look_up, loss_traits, terms_per_user
 from . import fused, losses, ranking, sampling, simd, slots, updates
@@ -68,6 +69,11 @@ def check_indices(indices: Tensor, rows: int, name: str) -> None:
     # Not in torch, which would wake its own threads, and they then spin beside ours.
     if not slots.are_below(indices.data_ptr(), indices.numel(), rows):
         contract.check_indices(indices, rows, name)
+
+
+def by_address(record: tuple[Any, ...]) -> list[int]:
+    """Its fields, with each tensor's address in its place."""
+    return [address_of(x) if x is None or isinstance(x, Tensor) else int(x) for x in record]
 
 
 def raw_table(table: Table) -> RawTable:
@@ -316,27 +322,19 @@ def bind_loss(model: Model, dense: bool) -> BoundLoss:
     return differentiate
 
 
-def _raw_pairs(pairs: SortedPairs) -> sampling.RawPairs:
-    return sampling.RawPairs(
-        users=address_of(pairs.users),
-        items=address_of(pairs.items),
-        offsets=address_of(pairs.offsets),
-        num_items=pairs.num_items,
-        item_mass=address_of(pairs.item_mass),
-        seen_mass=address_of(pairs.seen_mass),
-    )
-
-
 def sample_shared(pairs: SortedPairs, negatives: int, first_seed: int, count: int) -> Tensor:
     """[count, negatives]: what `reference.sampling.sample_shared` gives for successive seeds."""
-    items = pairs.offsets.new_empty(count, negatives)
-    sampling.draw_shared(_raw_pairs(pairs), first_seed, items.numpy())
-    return items
+    seeds = first_seed + np.arange(count)  # in NumPy, since torch would wake its own threads
+    bits = random_bits(seeds, seeds, np.arange(negatives))  # type: ignore[arg-type]
+    if pairs.item_mass is None:
+        return torch.from_numpy(bits * pairs.num_items >> 32)
+    masses = pairs.item_mass.numpy()
+    return torch.from_numpy(masses.searchsorted(bits * masses[-1] >> 32, "right") - 1)
 
 
 def sample(pairs: SortedPairs, positions: Tensor, negatives: int, seed: Tensor) -> Batch:
     check_indices(positions, len(pairs.users), "pair")
-    raw = _raw_pairs(pairs)
+    raw = sampling.RawPairs(*by_address(pairs))
     users = positions.new_empty(len(positions))
     items = positions.new_empty(len(positions), 1 + negatives)
     tasks = tasks_for(DRAW_FLOPS * items.numel())
@@ -364,11 +362,6 @@ def _raw_halves(halves: Halves) -> ranking.RawHalves:
     return ranking.RawHalves(matrix_of(halves.mlp), matrix_of(halves.gmf))
 
 
-def _raw_seen(seen: Seen) -> ranking.RawSeen:
-    starts, ends = address_of(seen.starts), address_of(seen.ends)
-    return ranking.RawSeen(starts, ends, address_of(seen.indices), seen.first)
-
-
 def top_k(
     model: Model, users: Halves, items: Halves, seen: Seen | None, k: int
 ) -> tuple[Tensor, Tensor]:
@@ -386,7 +379,7 @@ def top_k(
             _raw_halves(users.sliced(rows)),
             _raw_halves(items),
             items.rows,
-            ranking.RawSeen() if seen is None else _raw_seen(seen.sliced(rows)),
+            ranking.RawSeen() if seen is None else ranking.RawSeen(*by_address(seen.sliced(rows))),
             scores[rows].numpy(),
             positions[rows].numpy(),
         )

@@ -133,17 +133,3 @@ def draw(
         for row in range(rows):
             for column in range(negatives):
                 items[first + row, 1 + column] = drawn[row * negatives + column]
-
-
-@kernel
-def draw_shared(pairs: RawPairs, first_seed: int, items: np.ndarray) -> None:
-    """A row of `items` for each seed from `first_seed` on."""
-    everything = mass_at(pairs.item_mass, pairs.num_items)
-    for step in range(items.shape[0]):
-        key = row_key(first_seed + step, first_seed + step)
-        for column in range(items.shape[1]):
-            items[step, column] = random_bits(key, column) * everything >> 32
-    if pairs.item_mass:
-        points = items.copy()
-        for step in range(items.shape[0]):
-            _find_items(pairs, start_of(points[step]), items.shape[1], start_of(items[step]))
