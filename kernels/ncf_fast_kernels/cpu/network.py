@@ -58,40 +58,18 @@ class OutputLayer(NamedTuple):
     bias: Matrix
 
 
-def _projections(architecture: Architecture) -> list[Projection]:
-    """The tower's projections, not yet given their places in the padded form."""
-    projections = [
-        Projection(
-            inputs=layer.inputs,
-            outputs=layer.outputs,
-            first_unit=layer.first_unit,
-            head_weight=layer.weight,
-            head_stride=layer.inputs,
-            head_bias=layer.bias,
-            packed=0,
-            transposed=0,
-            first_column=0,
-        )
-        for layer in architecture.layers
-    ]
-    if not projections:
-        return []
-    first, *later = projections
-    user_half = first._replace(inputs=architecture.mlp_dim)
-    item_half = user_half._replace(head_weight=first.head_weight + user_half.inputs, head_bias=-1)
-    return [user_half, item_half, *later]
-
-
 def describe(architecture: Architecture, arena: Arena) -> Network:
     projections = []
     packed = transposed = columns = 0
-    for layer in _projections(architecture):
-        projections.append(
-            layer._replace(packed=packed, transposed=transposed, first_column=columns)
-        )
-        packed += padded(layer.outputs) + round_up(layer.outputs, BLOCK_ROWS) * padded(layer.inputs)
-        transposed += layer.inputs * padded(layer.outputs)
-        columns += padded(layer.outputs)
+    for index, layer in enumerate(architecture.layers):
+        inputs, outputs = layer.inputs if index else architecture.mlp_dim, layer.outputs
+        for weight in range(layer.weight, layer.weight + layer.inputs, inputs):  # or two halves
+            in_head = weight, layer.inputs, layer.bias if weight == layer.weight else -1
+            places = packed, transposed, columns
+            projections.append(Projection(inputs, outputs, layer.first_unit, *in_head, *places))
+            packed += padded(outputs) + round_up(outputs, BLOCK_ROWS) * padded(inputs)
+            transposed += inputs * padded(outputs)
+            columns += padded(outputs)
     table = np.array(projections, np.int64)
     arena.blocks.append(table)
     last_width = architecture.hidden[-1] if projections else 0
