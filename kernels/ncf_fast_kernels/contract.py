@@ -290,9 +290,6 @@ class Backend(Protocol):
     NAME: str
     CHUNK_FACTOR: int  # how many times the usual chunk of items `top_k` is given at once
 
-    def unsupported(self, model: Model) -> str | None:
-        """Why `score` and `loss` cannot take this model (nor `top_k` its head), or None."""
-
     def unsupported_table(self, table: Tensor) -> str | None:
         """Why no operation can take a table of this device and dtype, or None."""
 

@@ -64,9 +64,13 @@ def why_not(name: str, subject: Model | Tensor) -> str | None:
     """Why a back end cannot take this model or table, or None if it can."""
     if not _is_installed(name):
         return f"the {name} package is not installed"
-    if isinstance(subject, Model):
-        return load(name).unsupported(subject)
-    return load(name).unsupported_table(subject)
+    tensors: Sequence[Tensor | None] = (
+        (*subject.user, *subject.item, subject.head) if isinstance(subject, Model) else (subject,)
+    )
+    for tensor in tensors:
+        if tensor is not None and (reason := load(name).unsupported_table(tensor)):
+            return reason
+    return None
 
 
 @cache

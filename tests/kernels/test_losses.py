@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from ncf_fast.ops.backends import why_not
 from ncf_fast_benchmarks.shapes import SHAPES
 from ncf_fast_kernels import counter, reference
 from ncf_fast_kernels.architecture import Architecture
@@ -82,7 +83,7 @@ def densified(result, model, batch):
 def check(backend, device):
     def check(oracle, batch, objective, *, forward=False, **options):
         model = oracle.as_model(device, **options)
-        assert backend.unsupported(model) is None
+        assert why_not(backend.NAME, model) is None
         arguments = model, moved(batch, device), moved(objective, device)
         result = backend.loss(*arguments, True)
         expected = expected_of(oracle, batch, objective)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from ncf_fast.ops.allocation import new_state
+from ncf_fast.ops.backends import why_not
 from ncf_fast_kernels import counter, cpu, reference
 from ncf_fast_kernels.architecture import Architecture
 from ncf_fast_kernels.contract import (
@@ -95,7 +96,7 @@ def oracle_steps(oracle, draws, kind):
 def test_steps_follow_the_float64_model(backend, device, shape, kind, source):
     oracle = Oracle(shape)
     learner = learner_of(oracle, device)
-    if reason := backend.unsupported(learner.model):
+    if reason := why_not(backend.NAME, learner.model):
         pytest.skip(f"{backend.NAME} declines: {reason}")
     shared = source == "shared"
     loss_sum, (users, items, labels, weight) = oracle_steps(oracle, draws_on("cpu", shared), kind)

@@ -9,6 +9,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ncf_fast.ops.backends import why_not
 from ncf_fast_benchmarks.shapes import SHAPES
 from ncf_fast_kernels import reference
 from ncf_fast_kernels.architecture import Architecture
@@ -199,14 +200,14 @@ def test_a_nan_update_survives_rounding_to_bf16():
 
 def test_fp16_tables_are_read():
     model = Oracle(SHAPES["mf"]).as_model(DEVICE, dtype=torch.float16)
-    assert gpu.unsupported(model) is None
+    assert why_not("triton", model) is None
     torch.testing.assert_close(
         gpu.score(model, small_batch()), reference.score(model, small_batch())
     )
 
 
 def test_reasons_for_declining(monkeypatch):
-    assert "float64" in gpu.unsupported(Oracle(SHAPES["mf"]).as_model(dtype=torch.float64))
+    assert "float64" in why_not("triton", Oracle(SHAPES["mf"]).as_model(dtype=torch.float64))
     reason = gpu.unsupported_device.__wrapped__
     monkeypatch.setattr(gpu, "INTERPRETED", False)
     assert "TRITON_INTERPRET=1" in reason(torch.device("cpu"))

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from ..contract import Model
 from .operations import bind_loss, bind_updates, loss, sample, score, top_k, update_rows
 from .searching import search
 from .steps import bind_steps, steps_per_call
@@ -17,11 +16,4 @@ def unsupported_table(table: Tensor) -> str | None:
         return f"it runs on the CPU, and the tensors are on {table.device}"
     if table.dtype not in (torch.float32, torch.bfloat16):
         return f"it takes float32 or bfloat16 tables, not {table.dtype}"
-    return None
-
-
-def unsupported(model: Model) -> str | None:
-    for part in (*model.user, *model.item):
-        if part is not None and (reason := unsupported_table(part)):
-            return reason
     return None

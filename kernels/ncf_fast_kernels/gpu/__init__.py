@@ -13,7 +13,6 @@ from ..contract import (
     BoundUpdates,
     Draws,
     Learner,
-    Model,
     Objective,
     RowState,
     Rule,
@@ -51,11 +50,6 @@ def unsupported_table(table: Tensor) -> str | None:
     if len(table) > MAX_ROWS:
         return f"the Triton kernels take tables of up to {MAX_ROWS:,} rows"
     return None if is_abstract(table) else unsupported_device(table.device)
-
-
-def unsupported(model: Model) -> str | None:
-    tensors = *model.user.parts, *model.item.parts, model.head
-    return next(filter(None, map(unsupported_table, tensors)), None)
 
 
 def _checked(check: Callable[P, None], operation: Callable[P, T]) -> Callable[P, T]:

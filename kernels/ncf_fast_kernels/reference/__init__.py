@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from ..contract import Model
 from .formulas import loss, score
 from .ranking import top_k
 from .sampling import sample
@@ -11,10 +10,6 @@ from .updates import update_rows
 
 NAME = "reference"
 CHUNK_FACTOR = 1
-
-
-def unsupported(model: Model) -> str | None:
-    return None
 
 
 def unsupported_table(table: Tensor) -> str | None:
