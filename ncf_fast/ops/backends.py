@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
+from operator import attrgetter
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -92,14 +93,6 @@ def choose(requested: str, subject: Model | Tensor) -> Backend:
     return load("reference")
 
 
-def _fallback(requested: str, failed: Backend, error: KernelError) -> Backend:
-    """Under "auto", a kernel that fails its first-use check gives way to the reference."""
-    if requested != "auto":
-        raise error
-    _warn_once(failed.NAME, f"A KERNEL FAILED ITS CHECK, please report this. {error}")
-    return load("reference")
-
-
 def raise_pending_index_error(device: torch.device | str | None) -> None:
     kernels = sys.modules.get("ncf_fast_kernels.gpu")  # never loaded, it has nothing to report
     if kernels is not None:
@@ -137,24 +130,24 @@ class CheckedBackend(NamedTuple):
         """The name of the back end that takes this model or table."""
         return choose(self.requested, subject).NAME
 
-    def _call(self, subject: Model | Tensor, operation: str, *arguments: Any) -> Any:
+    def _operation(self, subject: Model | Tensor, get: Callable[[Backend], Any]) -> Any:
+        """Under "auto", a kernel that fails its first-use check gives way to the reference."""
         backend = choose(self.requested, subject)
-        try:
-            return getattr(backend, operation)(*arguments)
-        except KernelError as error:
-            return getattr(_fallback(self.requested, backend, error), operation)(*arguments)
-
-    def _bind(self, subject: Model | Tensor, binder: str, *bound: Any) -> Callable[..., Any]:
-        requested, backend = self.requested, choose(self.requested, subject)
-        run = getattr(backend, binder)(*bound)
+        run = get(backend)
 
         def call(*arguments: Any) -> Any:
             try:
                 return run(*arguments)
             except KernelError as error:
-                return getattr(_fallback(requested, backend, error), binder)(*bound)(*arguments)
+                if self.requested != "auto":
+                    raise
+                _warn_once(backend.NAME, f"A KERNEL FAILED ITS CHECK, please report this. {error}")
+                return get(load("reference"))(*arguments)
 
         return call
+
+    def _call(self, subject: Model | Tensor, operation: str, *arguments: Any) -> Any:
+        return self._operation(subject, attrgetter(operation))(*arguments)
 
     def _for(self, batch: Batch) -> "CheckedBackend":
         """Kernels expect at least one item per user, which the reference does not."""
@@ -209,7 +202,7 @@ class CheckedBackend(NamedTuple):
     def bind_loss(self, model: Model, dense: bool) -> BoundLoss:
         checks.check_model(model)
         form = model.head.shape, model.head.dtype, model.head.device
-        run = self._bind(model, "bind_loss", model, dense)
+        run = self._operation(model, lambda backend: backend.bind_loss(model, dense))
 
         def loss(head: Tensor, batch: Batch, objective: Objective) -> Differentiated:
             checks.check_contiguous("the head", head, *form)
@@ -228,7 +221,7 @@ class CheckedBackend(NamedTuple):
         """
         for table, state, steps in tables:
             checks.check_trained(table, state, rule._replace(step=steps))
-        run = self._bind(tables[0].table, "bind_updates", tables)
+        run = self._operation(tables[0].table, lambda backend: backend.bind_updates(tables))
         forms = list(map(GradientForm, (each.table for each in tables), shapes))
 
         def update(gradients: Sequence[Tensor], rule: Rule) -> None:
@@ -240,7 +233,7 @@ class CheckedBackend(NamedTuple):
         """Whoever refills the batch of the last call must see to it that no tensor has moved."""
         checks.check_learner(learner)
         model, last = learner.model, None
-        run = self._bind(model, "bind_steps", learner, mirror)
+        run = self._operation(model, lambda backend: backend.bind_steps(learner, mirror))
 
         def steps(examples: Draws | Batch, objective: Objective, batch_size: int) -> Result:
             nonlocal last
