@@ -45,7 +45,7 @@ def score(
         backend: "auto", "triton", "numba" or "reference".
     """
     operands = _Operands(user_table, item_table, head, sparse=sparse, backend=backend)
-    return operands.scores(arguments.paired(users, items)).view(items.shape)
+    return operands.fused(arguments.paired(users, items)).view(items.shape)
 
 
 def bpr_loss(
@@ -191,13 +191,10 @@ class _Operands:
         self.sparse = sparse
         self.backend = backend
 
-    def scores(self, batch: Batch) -> Tensor:
-        return self._fused(batch)
-
     def loss(self, batch: Batch, objective: Objective, reduction: str) -> Tensor:
         """A scalar, or the terms. Shared negatives are only for a loss that `is_fusable`."""
         if is_fusable(objective, reduction):
-            return self._fused(batch, objective, mean=reduction == "mean")
+            return self.fused(batch, objective, mean=reduction == "mean")
         check_choice("reduction", reduction, REDUCTIONS)
         each = self._terms(batch, objective)
         if reduction == "none":
@@ -207,7 +204,7 @@ class _Operands:
     def _terms(self, batch: Batch, objective: Objective) -> Tensor:
         """The reference's formula, on fused scores."""
         arguments.check_one_device([batch.items, objective.target, objective.weight])
-        scores = self._fused(batch, with_bias=not loss_traits(objective.kind).is_ranking)
+        scores = self.fused(batch, with_bias=not loss_traits(objective.kind).is_ranking)
         # A GPU reports a bad index later. Until then torch must not follow it, which would end the
         # CUDA context, and its NaN must reach no gradient of its user's other pairs.
         users = batch.users.clamp(0, len(self.user_parts[0]) - 1)[:, None]
@@ -224,7 +221,7 @@ class _Operands:
         rows = [F.embedding(ids, part, sparse=self.sparse) for part in parts]
         return torch.cat(rows, -1).to(compute_dtype(parts[0])).square().sum(-1)
 
-    def _fused(
+    def fused(
         self,
         batch: Batch,
         objective: Objective | None = None,

@@ -13,7 +13,7 @@ from ncf_fast_kernels.traits import LossKind
 from . import functional
 from .common.limits import BACKENDS, MAX_K, REDUCTIONS, check_choice, checked_count
 from .ops import allocation, arguments, backends, ranking
-from .ops.head import Head, architecture_in_mode, flatten, weight_of
+from .ops.head import Head, flatten, weight_of, with_modes
 
 __all__ = ["NCF", "BCEWithLogitsLoss", "BPRLoss", "Head", "SoftmaxLoss"]
 
@@ -213,7 +213,8 @@ def _apply(function: Any, module: NCF, *batch: Tensor, **options: Any) -> Tensor
 @torch.no_grad()
 def as_model(module: NCF, *, training: bool = False, precision: Precision | None = None) -> Model:
     """The module as a back end reads it. The head is a copy, and the tables usually are not."""
-    shape = architecture_in_mode(module.head, training)
+    shape = module.head.architecture
+    shape = shape if training else with_modes(shape, batch_norm=False, dropout=0.0)
     user, item = _tables_of(module)
     (user,) = arguments.table_parts("user_table", user.detach(), shape)
     (item,) = arguments.table_parts("item_table", item.detach(), shape)

@@ -143,37 +143,31 @@ def linears(head: Head) -> list[Weights]:
     layers: list[Any] = list(head.layers)
     if len(layers) != len(shape.hidden):
         raise ValueError(f"head.layers must have {len(shape.hidden)} layers, not {len(layers)}")
-    has_memory = not torch.compiler.is_compiling()  # a tracer's tensors have none
     checked = []
     inputs = 2 * shape.mlp_dim
     for index, outputs in enumerate(shape.hidden):
         name = f"head.layers[{index}]"
-        checked.append(_checked_linear(name, layers[index], (outputs, inputs), has_memory))
+        checked.append(_checked_linear(name, layers[index], (outputs, inputs)))
         inputs = outputs
     output: Any = head.output
     if shape.has_output:
         sizes = 1, inputs + shape.factors
-        checked.append(_checked_linear("head.output", output, sizes, has_memory))
+        checked.append(_checked_linear("head.output", output, sizes))
     elif output is not None:
         raise ValueError("head.output must be None, since MF has no output layer")
     return checked
 
 
-def _checked_linear(name: str, layer: Any, shape: tuple[int, int], has_memory: bool) -> Weights:
+def _checked_linear(name: str, layer: Any, shape: tuple[int, int]) -> Weights:
     if not isinstance(layer, nn.Linear) or type(layer).forward is not nn.Linear.forward:
         found = type(layer).__name__
         raise ValueError(f"{name} must be a plain Linear, which the kernels replace, not {found}")
-    return Weights(
-        _checked(name, layer, "weight", shape, has_memory),
-        _checked(name, layer, "bias", shape[:1], has_memory),
-    )
+    return Weights(_checked(name, layer, "weight", shape), _checked(name, layer, "bias", shape[:1]))
 
 
 def weight_of(label: str, layer: Any, name: str = "weight") -> Tensor:
     """No hook runs, so a weight that a hook works out, as torch's `prune` does, would be stale."""
-    if (
-        name in layer._parameters
-    ):  # quicker than the attribute, which is found after a failed search
+    if name in layer._parameters:  # the attribute is found only after a failed search
         return layer._parameters[name]
     if layer._forward_pre_hooks and name in vars(layer):
         raise ValueError(
@@ -183,12 +177,12 @@ def weight_of(label: str, layer: Any, name: str = "weight") -> Tensor:
     return getattr(layer, name)
 
 
-def _checked(label: str, layer: Any, name: str, shape: tuple[int, ...], has_memory: bool) -> Tensor:
+def _checked(label: str, layer: Any, name: str, shape: tuple[int, ...]) -> Tensor:
     tensor = weight_of(label, layer, name)
     if tensor is None or tensor.shape != shape:
         found = None if tensor is None else list(tensor.shape)
         raise ValueError(f"{label}.{name} must be {list(shape)} in this model, not {found}")
-    if has_memory:
+    if not torch.compiler.is_compiling():  # a tracer's tensors have no memory
         checks.check_memory(label, tensor, 1)
     return tensor
 
@@ -203,9 +197,8 @@ def _norms(head: Head) -> list[Any]:
     for index, norm in enumerate(norms):
         if not isinstance(norm, (nn.BatchNorm1d, nn.SyncBatchNorm)):
             raise ValueError(f"the head's norms must be BatchNorm1d, not {type(norm).__name__}")
-        has_memory = not torch.compiler.is_compiling()
         for name in ("weight", "bias", "running_mean", "running_var"):
-            _checked(f"head.norms[{index}]", norm, name, (shape.hidden[index],), has_memory)
+            _checked(f"head.norms[{index}]", norm, name, (shape.hidden[index],))
     return norms
 
 
@@ -281,12 +274,6 @@ def with_modes(shape: Architecture, batch_norm: bool, dropout: float) -> Archite
     if (shape.batch_norm, shape.dropout) == (batch_norm, dropout):
         return shape
     return replace(shape, batch_norm=batch_norm, dropout=dropout)
-
-
-def architecture_in_mode(head: Head, training: bool) -> Architecture:
-    """The architecture of what `flatten` gives."""
-    shape = head.architecture
-    return shape if training else with_modes(shape, batch_norm=False, dropout=0.0)
 
 
 @torch.no_grad()
