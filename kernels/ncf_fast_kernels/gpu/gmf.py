@@ -36,20 +36,14 @@ def times_h(x: tl.tensor, head: tl.tensor, first: tl.tensor, PLAN: tl.constexpr)
 
 
 @inline
-def add_row_sums(totals: tl.tensor, places: Rows, x: tl.tensor, first: tl.tensor) -> None:
-    """The first block of columns starts the totals, and later ones add to them."""
-    if totals is not None:
-        before = load_each(totals, Rows(places.numbers, places.valid & (first > 0)))
-        tl.debug_barrier()
-        store_each(totals, places, before + tl.sum(x, 1))
-
-
-@inline
 def store_row_sums(
     totals: tl.tensor, places: Rows, x: tl.tensor, first: tl.tensor, SPAN: tl.constexpr
 ) -> None:
-    if SPAN.chunks > 1:
-        add_row_sums(totals, places, x, first)
+    """The first block of columns starts the totals, and later ones add to them."""
+    if totals is not None and SPAN.chunks > 1:
+        before = load_each(totals, Rows(places.numbers, places.valid & (first > 0)))
+        tl.debug_barrier()
+        store_each(totals, places, before + tl.sum(x, 1))
     elif totals is not None:
         store_each(totals, places, tl.sum(x, 1))
 

@@ -1,6 +1,7 @@
 """The contract's operations: each picks a design, and watches for bad indices."""
 
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -79,18 +80,13 @@ def loss(model: Model, batch: Batch, objective: Objective, gradients: bool) -> R
 def update_rows(
     table: Tensor, state: RowState, ids: Tensor | None, gradients: Tensor, rule: Rule
 ) -> None:
-    def explain() -> None:
-        assert ids is not None
-        check_indices(ids, len(table), "row")
-
+    explain = partial(check_indices, cast(Tensor, ids), len(table), "row")
     with watching_indices(table, explain) as fault:
         updates.update_rows(table, state, ids, gradients, rule, fault)
         torch.autograd.graph.increment_version(table)  # as any in-place operation of torch's does
 
 
 def sample(pairs: SortedPairs, positions: Tensor, negatives: int, seed: Tensor) -> Batch:
-    def explain() -> None:
-        check_indices(positions, len(pairs.users), "pair")
-
+    explain = partial(check_indices, positions, len(pairs.users), "pair")
     with watching_indices(positions, explain) as fault:
         return sampling.sample(pairs, positions, negatives, seed, fault)

@@ -4,10 +4,8 @@ The tables here are set by counted instructions and bytes: see `ncf-bench cost`.
 run time, but `tuning` may hold settings that the user has measured.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from typing import Literal
 
 import torch
@@ -16,7 +14,7 @@ from ..architecture import Architecture
 from ..contract import Batch, Model, Precision
 from .launch import INTERPRETED
 from .plan import Dense, Plan, padded
-from .tuning import Tiling, key_of, tuned
+from .tuning import Tiling, key_of, setting, tuned
 
 Design = Literal["fused", "chained", "layered", "shared"]
 
@@ -37,16 +35,8 @@ PERSISTENT_WARPS = 8  # that a multiprocessor holds, at up to 255 registers a th
 # The multiprocessors to plan for in place of a GPU's own, and an H100's where there is no GPU.
 PROCESSORS: ContextVar[int | None] = ContextVar("processors", default=None)
 H100_PROCESSORS = 132
-
-
-@contextmanager
-def on_one_processor() -> Iterator[None]:
-    """Plan for a tiny GPU, on which a small batch takes every loop round more than once."""
-    token = PROCESSORS.set(1)
-    try:
-        yield
-    finally:
-        PROCESSORS.reset(token)
+# Plan for a tiny GPU, on which a small batch takes every loop round more than once.
+on_one_processor = partial(setting, PROCESSORS, 1)
 
 
 def processors(device: torch.device) -> int:

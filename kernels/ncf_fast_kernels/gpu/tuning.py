@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -36,12 +36,15 @@ ON_TRIAL: ContextVar[Tiling | None] = ContextVar("on_trial", default=None)
 
 
 @contextmanager
-def trying(tiles: Tiling) -> Iterator[None]:
-    token = ON_TRIAL.set(tiles)
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        ON_TRIAL.reset(token)
+        variable.reset(token)
+
+
+trying = partial(setting, ON_TRIAL)
 
 
 def cache_file(device: torch.device) -> Path:
