@@ -8,12 +8,13 @@ backward hands them on. The backward of `score` runs the fused pass again, with 
 gradient as the objective.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch._utils import _unflatten_dense_tensors
 from torch.nn.utils.parametrize import is_parametrized
 
 from ncf_fast_kernels.architecture import Architecture
@@ -50,21 +51,11 @@ class KnownModel:
         self.item = arguments.table_of(item_alias, None, shape)
         no_weights = user_alias.new_empty(0, dtype=torch.float32)
         self.pieces = [alias.view(-1) for alias in weight_aliases] or [no_weights]
-        self.places = []
-        start = 0
-        for weight in weights:
-            self.places.append((weight.shape, weight.stride(), start))
-            start += weight.numel()
         self.last: tuple[Call | None, BoundLoss | None] = None, None  # a call, and its loss
 
     def flat_head(self) -> Tensor:
         """A copy of the weights as they are now, which autograd does not follow."""
         return torch.cat(self.pieces)
-
-    def weight_gradients(self, of_flat_head: Tensor) -> Sequence[Tensor]:
-        """Views of the flat head's gradient, each made in one operation."""
-        view, first = of_flat_head.as_strided, int(of_flat_head.storage_offset())
-        return [view(shape, strides, first + start) for shape, strides, start in self.places]
 
 
 def _is_plain(tensor: Tensor, *dtypes: torch.dtype) -> bool:
@@ -275,7 +266,7 @@ def _first_derivatives(
         *_table_gradients(tensors.user_first, tensors.user_second, user, call, needed[:2]),
         *_table_gradients(tensors.item_first, tensors.item_second, item, call, needed[2:4]),
         head if needed[4] else None,
-        *(ctx.known.weight_gradients(head) if ctx.known else ()),
+        *(_unflatten_dense_tensors(head, ctx.known.weights) if ctx.known else ()),
     ]
 
 
