@@ -54,11 +54,6 @@ def contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
-def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`Tensor.to` parses its arguments for as long as a small operation takes."""
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)
-
-
 def _with_adjacent_columns(rows: Tensor) -> Tensor:
     return rows if rows.stride(1) == 1 else rows.contiguous()
 

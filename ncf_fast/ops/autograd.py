@@ -32,7 +32,7 @@ from ncf_fast_kernels.contract import (
 from ncf_fast_kernels.traits import LossKind, terms_per_user
 
 from . import arguments, backends, checks
-from .arguments import as_dtype, contiguous, table_of
+from .arguments import contiguous, table_of
 from .backends import CheckedBackend
 from .guard import Guard
 from .head import KNOWN, Head, tensors_of
@@ -219,9 +219,9 @@ def _of_scores(tensors: Tensors, call: Call, incoming: Tensor) -> tuple[Tensors,
 def _scatter(table: Tensor, indices: Tensor | None, rows: Tensor, sparse: bool) -> Tensor:
     """The table's gradient, from the parts of a `TableGradient`."""
     if indices is None:
-        return as_dtype(rows, table.dtype)
+        return rows.to(table.dtype)
     if sparse:
-        values = as_dtype(rows, table.dtype).contiguous()
+        values = rows.to(table.dtype).contiguous()
         return torch.sparse_coo_tensor(indices, values, table.shape, check_invariants=False)
     return rows.new_zeros(table.shape).index_add_(0, indices[0], rows).to(table.dtype)
 

@@ -31,7 +31,6 @@ from ncf_fast_kernels.screen import Request, Screen, shapes_for
 from ncf_fast_kernels.traits import RuleKind, loss_traits, terms_per_user
 
 from .allocation import compute_dtype, state_shapes
-from .arguments import as_dtype
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _CPU = torch.device("cpu")
@@ -342,6 +341,6 @@ class GradientForm:
             else:
                 rows = gradient.to_dense()
         if not self._is_ready(rows, shape):
-            rows = as_dtype(rows, self.dtype).reshape(shape).contiguous()
+            rows = rows.to(self.dtype).reshape(shape).contiguous()
             check_contiguous("the gradient", rows, shape, self.dtype, self.device)
         return TableGradient(indices, rows)

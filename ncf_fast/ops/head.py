@@ -19,7 +19,6 @@ from ..common.limits import (
 )
 from . import checks
 from .allocation import compute_dtype
-from .arguments import as_dtype
 
 DEFAULT_FACTORS = 64
 DEFAULT_MLP_DIM = 32
@@ -267,7 +266,7 @@ def flatten(head: Head, table: Tensor, training: bool) -> Tensor:
         return table.new_empty(0, dtype=compute_dtype(table))
     tensors = _folded(layers, norms) if norms and not training else _in_flat_order(layers, norms)
     pieces = [tensor if tensor.ndim == 1 else tensor.flatten() for tensor in tensors]
-    return as_dtype(torch.cat(pieces), compute_dtype(table))
+    return torch.cat(pieces).to(compute_dtype(table))
 
 
 def with_modes(shape: Architecture, batch_norm: bool, dropout: float) -> Architecture:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from functools import lru_cache, wraps
+from functools import wraps
 from itertools import chain
 from typing import Any
 
@@ -23,16 +23,9 @@ from .guard import Guard
 _FOREIGN_OPTIONS = ("maximize", "amsgrad", "lr_decay", "momentum_decay")
 
 
-@lru_cache(maxsize=8)
-def _host_scalar(value: float, dtype: torch.dtype) -> Tensor:
-    return torch.full((), value, dtype=dtype, device="cpu")
-
-
 def _learning_rate(lr: float | Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     if isinstance(lr, Tensor):
         return lr.to(device, dtype).reshape(())
-    if device.type == "cpu":  # a GPU's is made each time, since a caller's CUDA graph may hold it
-        return _host_scalar(lr, dtype)
     return torch.full((), lr, dtype=dtype, device=device)
 
 
