@@ -69,16 +69,11 @@ def backward(
     l2: float,
 ) -> None:
     net, columns = ws.net, inputs.columns
-    has_item_rows = not out.slopes.d_scores
-    if has_item_rows:
-        rows.prefetch_sink(out.item_rows, first * columns, users * columns)
-    else:
-        slopes.prefetch_kept(out.slopes, first, users)
     gmf.backward(ws, users, columns, inputs.shared_count)
     if net.num_projections:
         tower.backward(ws, ws.norms, users, columns, first * columns, extras)
     rows.emit_gradients(net, ws.users, own_gradients(ws.users), out.user_rows, first, users, l2)
-    if has_item_rows:
+    if not out.slopes.d_scores:
         of_gmf = Multiples(ws.weighted_users, columns, ws.d_scores)
         first_pair, pairs = first * columns, users * columns
         rows.emit_gradients(net, ws.items, of_gmf, out.item_rows, first_pair, pairs, l2)

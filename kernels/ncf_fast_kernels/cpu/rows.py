@@ -11,18 +11,7 @@ import numpy as np
 from ..architecture import COSINE_EPS
 from . import simd
 from .jit import helper, inlined
-from .matrix import (
-    Matrix,
-    RawRows,
-    at,
-    dot,
-    load,
-    prefetch_bytes,
-    prefetch_row,
-    read_row,
-    store,
-    whole_vectors,
-)
+from .matrix import Matrix, RawRows, at, dot, load, prefetch_row, read_row, store, whole_vectors
 from .network import Network
 from .simd import LANES, int64, single
 from .workspace import GatheredRows
@@ -153,12 +142,3 @@ def emit_gradients(
         uses += 1
         if uses == of_gmf.uses:
             source, uses = source + 1, 0
-
-
-@helper
-def prefetch_sink(out: Sink, first: int, count: int) -> None:
-    """The rows that `emit_gradients` will write, while the tile is still being computed."""
-    if out.slots:
-        for position in range(first, first + count):
-            row = at(out.rows, simd.int32s(out.slots)[position] >> 1, 0)
-            prefetch_bytes(row, out.rows.stride, to_write=True)

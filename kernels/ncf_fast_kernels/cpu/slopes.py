@@ -45,13 +45,6 @@ def new_groups(arena: Arena, pairs: int) -> Groups:
     return Groups(*(arena.floats(size) for size in (2, 2 * pairs, pairs + 1, pairs)))
 
 
-@inlined
-def prefetch_kept(out: Slopes, first: int, users: int) -> None:
-    """The rows that `keep` will write, which every thread read in the step before."""
-    kept = out.weighted_users
-    prefetch_bytes(at(kept, first, 0), users * kept.stride, to_write=True)
-
-
 @helper
 def keep(ws: Workspace, out: Slopes, first: int, users: int, columns: int) -> None:
     """Write the tile's share, as that of the batch's users from `first` on."""
