@@ -103,6 +103,12 @@ def assign(ids: int, count: int, table: int, slots: int, distinct_ids: int) -> i
     return distinct
 
 
+@inlined
+def owner_of(row: int, threads: int) -> int:
+    """Neighbours stay with one thread, since their state shares cache lines."""
+    return ((row >> 4) * GOLDEN & 0xFFFFFFFF) * threads >> 32
+
+
 def scratch_size(count: int, width: int) -> int:
     """Floats that `sum_duplicates` needs: two lists, a hash table, and rows for repeated ids."""
     return 4 * count + table_size(count) + count // 2 * width
@@ -126,8 +132,7 @@ def sum_duplicates(
     first_free = free = table + 4 * (LANES + (1 << bits))
     for position in range(count):
         index = simd.int64s(ids)[position]
-        # Neighbours stay with one thread, since their state shares cache lines.
-        if index < 0 or ((index >> 4) * GOLDEN & 0xFFFFFFFF) * threads >> 32 != thread:
+        if index < 0 or owner_of(index, threads) != thread:
             continue
         cell = probe(table, bits, distinct_ids, index)
         gradient = at(gradients, position, 0)

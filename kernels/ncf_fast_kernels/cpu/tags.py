@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..contract import FIRST_TAG_UNIT, Learner, TableTags
-from ..counter import GOLDEN, drop_threshold
+from ..counter import drop_threshold
 from . import simd, slots, updates
 from .elementary import random_bits, row_key
 from .jit import helper, inlined
@@ -67,12 +67,6 @@ def _tags_of(tags: RawTags, index: int, seed: int) -> tuple[int, int, bool]:
 
 
 @inlined
-def _is_mine(row: int, share: Share) -> bool:
-    """Neighbours stay with one thread, since their state shares cache lines."""
-    return ((row >> 4) * GOLDEN & 0xFFFFFFFF) * share.threads >> 32 == share.thread
-
-
-@inlined
 def _entry(tags: RawTags, index: int, entry: int, start: int, stop: int) -> tuple[int, float]:
     """A row and its weight. The entry before `start` stands for the id's own row."""
     if entry < start:
@@ -119,8 +113,8 @@ def finish_rows(tags: RawTags, target: Target, ids: int, count: int, share: Shar
     listed = np.empty(count, np.int64)
     used = int64(0)
     for place in range(count):
-        listed[used] = simd.int64s(ids)[place]
-        used += 1 if _is_mine(simd.int64s(ids)[place], share) else 0
+        listed[used] = index = simd.int64s(ids)[place]
+        used += 1 if slots.owner_of(index, share.threads) == share.thread else 0
     mine = _numbered(listed[:used])[0]
     table, finished = target.table, tags.finished
     is_bf16 = finished.element_size == 2
@@ -158,7 +152,7 @@ def _entries(
         for entry in range(start - 1 if is_kept else start, stop):
             row, weight = _entry(tags, index, entry, start, stop)
             rows[used], places[used], weights[used] = row, place, weight
-            used += 1 if _is_mine(row, share) else 0
+            used += 1 if slots.owner_of(row, share.threads) == share.thread else 0
     return rows[:used], places, weights
 
 
