@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_the_tables_are_as_generated():
-    """If not: python benchmarks/doc_tables.py"""
+    """If not: python docs/doc_tables.py"""
     pages = "".join((ROOT / page).read_text() for page in PAGES)
     assert all(f"<!-- generated: {name} -->" in pages for name in GENERATED)
     assert regenerated(pages, ROOT / RESULTS) == pages

@@ -1,6 +1,6 @@
 """Rewrite the manual's tables from the saved results of `train`, `rank`, `serve` and `cost`.
 
-Run it from the repository's root: python benchmarks/doc_tables.py
+Run it from the repository's root: python docs/doc_tables.py
 """
 
 import re
