@@ -14,6 +14,7 @@ from .common.limits import MAX_EPOCHS, checked_count, checked_switch
 from .common.locks import lock_of
 from .data import Features, Interactions
 from .data.interactions import as_interactions
+from .data.readers.source import NoRowsError
 from .data.write import write_frames
 from .fitted import serving, storage
 from .fitted.cache import cache_of, stop_caching
@@ -25,13 +26,14 @@ from .fitted.storage import Place
 from .nn import NCF
 from .ops import backends
 from .options import OPTION_NAMES, Options, checked_values
+from .training.explanation import explanation, history_of
 from .training.fit import Fit
 from .training.fold_in import fold_in
 from .training.initial import adopted
 from .training.partial_fit import continued
 from .training.schedule import Callback, FitArguments, PathLike
 from .training.settings import device_of
-from .training.tags import GivenFeatures, with_added_ids, with_cold_ids
+from .training.tags import GivenFeatures, with_added_ids, with_cold_ids, without_ids
 
 Data: TypeAlias = Interactions | pd.DataFrame | PathLike
 
@@ -218,10 +220,11 @@ class Recommender(Options, HoldsFitted):
         """Learn from more interactions. Before any fit, this is `fit`.
 
         Args:
-            data: The new pairs, which may bring new users and items.
+            data: The new pairs, which may bring new users and items. A frame or a file with no
+                rows changes nothing, and nor do timestamped events that the model already has.
             y: Must be None. scikit-learn passes it.
             epochs: Passes over them, each with a sample of the old pairs. None lets the library
-                choose.
+                choose, and fit anew once the pairs have grown by half.
             show_progress: Whether to report on stderr. None does so only on a terminal.
             item_features: Tags for new items, and for known items in place of those that they had.
             user_features: The same for users.
@@ -231,9 +234,15 @@ class Recommender(Options, HoldsFitted):
         features = GivenFeatures(user_features, item_features)
         if epochs is not None:
             checked_count("epochs", epochs, MAX_EPOCHS, 0)
-        pairs = as_interactions(data)
+        try:
+            pairs = as_interactions(data)
+        except NoRowsError:
+            if self._fitted is None:
+                raise
+            pairs = None
         with lock_of(self):
             if self._fitted is None:
+                assert pairs is not None
                 options = self if epochs is None else replace(self, epochs=epochs)
                 arguments = FitArguments(pairs, show_progress=show_progress, features=features)
                 self._fitted = Fit(options, arguments).run()
@@ -263,6 +272,50 @@ class Recommender(Options, HoldsFitted):
             self._fitted = with_added_ids(fitted_of(self), "user", user_features)
         return self
 
+    def remove_users(self, ids: Any, *, unknown: str = "raise") -> Self:
+        """Take users out of the model, with their rows, pairs and tags. Others' lists stay.
+
+        Args:
+            ids: One user's id, or several.
+            unknown: Unless this is "raise", an id that the model lacks is passed over.
+        """
+        with lock_of(self):
+            self._fitted = without_ids(fitted_of(self), "user", ids, unknown)
+        return self
+
+    def remove_items(self, ids: Any, *, unknown: str = "raise") -> Self:
+        """Take items out of the model, with their rows, pairs and tags.
+
+        Args:
+            ids: One item's id, or several.
+            unknown: Unless this is "raise", an id that the model lacks is passed over.
+        """
+        with lock_of(self):
+            self._fitted = without_ids(fitted_of(self), "item", ids, unknown)
+        return self
+
+    def history(self, user: Any, *, unknown: str = "raise") -> np.ndarray:
+        """The ids of a user's training items, oldest first if their order is known.
+
+        Args:
+            user: The user's id.
+            unknown: Unless this is "raise", an unknown user has no items.
+        """
+        return history_of(fitted_of(self), user, unknown)
+
+    def explain(
+        self, user: Any, item: Any, k: int = 3, *, unknown: str = "raise"
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The user's own items that most raise this item's score, and their shares of all that do.
+
+        Args:
+            user: The user's id.
+            item: The item's id.
+            k: The most items to return.
+            unknown: Unless this is "raise", an unknown id gives no items.
+        """
+        return explanation(fitted_of(self), user, item, k, unknown)
+
     def predict(self, users: Any, items: Any, *, unknown: str = "raise") -> np.ndarray:
         """The logit of each (user, item) pair.
 
@@ -284,6 +337,8 @@ class Recommender(Options, HoldsFitted):
         unknown: str = "raise",
         shortlist: int | None = None,
         recent: Iterable[Any] | None = None,
+        groups: Mapping[Any, Any] | pd.Series | None = None,
+        max_per_group: int | None = None,
     ) -> Recommendations:
         """A user's best item ids and their scores, best first.
 
@@ -298,8 +353,12 @@ class Recommender(Options, HoldsFitted):
             shortlist: Put only this many items through the tower: the best by the GMF part.
             recent: The user's items since training, oldest first, which count as seen. Unknown
                 ones are left out, and the model does not change.
+            groups: Each item's group, such as its category. An item that it lacks is in none.
+            max_per_group: The most items of one group in a list.
         """
-        options = RequestOptions(k, items, exclude, unknown, exclude_seen, shortlist)
+        options = RequestOptions(
+            k, items, exclude, unknown, groups, max_per_group, exclude_seen, shortlist
+        )
         return Ranker(fitted_of(self), options).recommend(user, recent, fold_in)
 
     def recommend_many(
@@ -314,6 +373,8 @@ class Recommender(Options, HoldsFitted):
         escape_formulas: bool = True,
         unknown: str = "raise",
         shortlist: int | None = None,
+        groups: Mapping[Any, Any] | pd.Series | None = None,
+        max_per_group: int | None = None,
     ) -> pd.DataFrame | None:
         """Many users' lists, as a frame of user, item, rank and score.
 
@@ -328,8 +389,12 @@ class Recommender(Options, HoldsFitted):
             escape_formulas: Whether to put ' before CSV text that a spreadsheet would run.
             unknown: "raise", "skip" or "popular", as for `recommend`.
             shortlist: Put only this many items through the tower: the best by the GMF part.
+            groups: Each item's group, such as its category. An item that it lacks is in none.
+            max_per_group: The most items of one group in a list.
         """
-        options = RequestOptions(k, items, exclude, unknown, exclude_seen, shortlist)
+        options = RequestOptions(
+            k, items, exclude, unknown, groups, max_per_group, exclude_seen, shortlist
+        )
         frames = RecommendationFrames.of_users(fitted_of(self), users, options)
         return _delivered(frames, output, escape_formulas)
 
@@ -342,6 +407,8 @@ class Recommender(Options, HoldsFitted):
         items: Iterable[Any] | None = None,
         exclude: Iterable[Any] | None = None,
         unknown: str = "raise",
+        groups: Mapping[Any, Any] | pd.Series | None = None,
+        max_per_group: int | None = None,
     ) -> Recommendations:
         """`recommend` for someone who was not in training. The model does not change.
 
@@ -353,8 +420,10 @@ class Recommender(Options, HoldsFitted):
             items: Recommend only these.
             exclude: Never recommend these.
             unknown: As for `recommend`, where a history with no known item is an unknown user.
+            groups: Each item's group, such as its category. An item that it lacks is in none.
+            max_per_group: The most items of one group in a list.
         """
-        options = RequestOptions(k, items, exclude, unknown, exclude_seen)
+        options = RequestOptions(k, items, exclude, unknown, groups, max_per_group, exclude_seen)
         return Ranker(fitted_of(self), options).recommend_from_history(history, fold_in)
 
     def recommend_from_histories(
@@ -368,6 +437,8 @@ class Recommender(Options, HoldsFitted):
         output: PathLike | None = None,
         escape_formulas: bool = True,
         unknown: str = "raise",
+        groups: Mapping[Any, Any] | pd.Series | None = None,
+        max_per_group: int | None = None,
     ) -> pd.DataFrame | None:
         """`recommend_many` for visitors, whose names go into the column of users.
 
@@ -380,8 +451,10 @@ class Recommender(Options, HoldsFitted):
             output: A CSV, JSON-lines or Parquet file to stream the rows to, instead of returning.
             escape_formulas: Whether to put ' before CSV text that a spreadsheet would run.
             unknown: As for `recommend`, where a history with no known item is an unknown user.
+            groups: Each item's group, such as its category. An item that it lacks is in none.
+            max_per_group: The most items of one group in a list.
         """
-        options = RequestOptions(k, items, exclude, unknown, exclude_seen)
+        options = RequestOptions(k, items, exclude, unknown, groups, max_per_group, exclude_seen)
         frames = RecommendationFrames.of_visitors(fitted_of(self), histories, options, fold_in)
         return _delivered(frames, output, escape_formulas)
 
@@ -393,6 +466,8 @@ class Recommender(Options, HoldsFitted):
         items: Iterable[Any] | None = None,
         exclude: Iterable[Any] | None = None,
         unknown: str = "raise",
+        groups: Mapping[Any, Any] | pd.Series | None = None,
+        max_per_group: int | None = None,
     ) -> Recommendations:
         """The ids of the other items that are most like this one, and their cosines with it.
 
@@ -402,8 +477,10 @@ class Recommender(Options, HoldsFitted):
             items: Return only these.
             exclude: Never return these.
             unknown: As for `recommend`, with `item` in the user's place.
+            groups: Each item's group, such as its category. An item that it lacks is in none.
+            max_per_group: The most items of one group in a list.
         """
-        options = RequestOptions(k, items, exclude, unknown)
+        options = RequestOptions(k, items, exclude, unknown, groups, max_per_group)
         return Ranker(fitted_of(self), options).similar_items(item)
 
     def user_vectors(self) -> np.ndarray:

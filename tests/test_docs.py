@@ -34,6 +34,10 @@ def clicks(tmp_path, monkeypatch):
     ]
     Path("clicks.csv").write_text("\n".join(["customer,sku,rating,timestamp", *rows]))
     Path("ratings.csv").write_text("\n".join(["userId,movieId,rating,timestamp", *rows]))
+    today = [
+        f"{user},{(user % 4) * 10 + (user + 2) % 10},5,{10**9 + 9 + user}" for user in range(40)
+    ]
+    Path("today.csv").write_text("\n".join(["customer,sku,rating,timestamp", *today]))
     genres = ("Animation|Children", "Horror", "Comedy|Children", "Drama")
     movies = [f"{item},Film {item},{genres[item // 10 % 4]}" for item in range(45)]
     Path("movies.csv").write_text("\n".join(["movieId,title,genres", *movies]))
@@ -47,7 +51,7 @@ def test_python_examples_run(page, clicks):
     assert len(namespace) > 1
 
 
-@pytest.mark.parametrize("page", ["README.md", "cli.md", "features.md"])
+@pytest.mark.parametrize("page", ["README.md", "cli.md", "features.md", "nightly.md"])
 def test_command_examples_run(page, clicks):
     lines = [words for words in commands(page, "ncf-fast") if words != ["demo"]]
     assert lines

@@ -24,7 +24,7 @@ from ncf_fast.options import Options
 from ncf_fast.training.defaults import resolve
 from ncf_fast.training.examples import examples_of
 from ncf_fast.training.initial import new_module
-from ncf_fast.training.recipe import Sizes
+from ncf_fast.training.recipe import DataSizes
 from ncf_fast.training.settings import device_of
 from ncf_fast.training.tag_rows import NO_TAGS, TagRows
 from ncf_fast.training.trainer import Trainer
@@ -152,20 +152,20 @@ def _recall_rows(name: str, root: Path, seeds: int, device: Any) -> list[Row]:
 
 
 class StepCase(NamedTuple):
-    sizes: Sizes
+    sizes: DataSizes
     tags: int
     factors: int | None = None  # fixed where catalogs are compared, since the default follows them
 
 
 STEP_CASES = {
-    "step/dense-2k-items": StepCase(Sizes(1000, 2000, 100_000), 20),
-    "step/sparse-12k-items": StepCase(Sizes(20_000, 12_000, 150_000), 1000),
-    "step/sparse-12k-items-50k-tags": StepCase(Sizes(20_000, 12_000, 150_000), 50_000),
-    "step/100k-items": StepCase(Sizes(100_000, 100_000, 2_000_000), 10_000, 64),
-    "step/1m-items": StepCase(Sizes(100_000, 1_000_000, 2_000_000), 10_000, 64),
-    "step/4m-items": StepCase(Sizes(100_000, 4_000_000, 2_000_000), 10_000, 64),
+    "step/dense-2k-items": StepCase(DataSizes(1000, 2000, 100_000), 20),
+    "step/sparse-12k-items": StepCase(DataSizes(20_000, 12_000, 150_000), 1000),
+    "step/sparse-12k-items-50k-tags": StepCase(DataSizes(20_000, 12_000, 150_000), 50_000),
+    "step/100k-items": StepCase(DataSizes(100_000, 100_000, 2_000_000), 10_000, 64),
+    "step/1m-items": StepCase(DataSizes(100_000, 1_000_000, 2_000_000), 10_000, 64),
+    "step/4m-items": StepCase(DataSizes(100_000, 4_000_000, 2_000_000), 10_000, 64),
 }
-QUICK_STEP_CASES = {"step/2k-items": StepCase(Sizes(2000, 2000, 20_000), 100, 64)}
+QUICK_STEP_CASES = {"step/2k-items": StepCase(DataSizes(2000, 2000, 20_000), 100, 64)}
 
 
 def _random_tags(case: StepCase, width: int) -> TagRows:

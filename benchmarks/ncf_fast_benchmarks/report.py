@@ -10,7 +10,7 @@ from . import plots
 Saved = dict[str, Any]
 
 
-class Layout(NamedTuple):
+class SuiteTable(NamedTuple):
     """A suite's rows. Spaces separate the columns."""
 
     names: str  # the columns that name a row
@@ -20,35 +20,35 @@ class Layout(NamedTuple):
 
 
 LAYOUTS = {
-    "train": Layout(
+    "train": SuiteTable(
         "shape users items ids batch_size loss negatives precision implementation optimizer",
         "triples_per_second spread speedup best_baseline roofline_share first_call_seconds",
         "triples_per_second",
     ),
-    "rank": Layout(
+    "rank": SuiteTable(
         "shape users items ids k precision implementation",
         "pairs_per_second spread speedup roofline_share",
         "pairs_per_second",
     ),
-    "serve": Layout(
+    "serve": SuiteTable(
         "items model request implementation",
         "p50_ms p99_ms p50_ratio p99_ratio requests copies kept",
     ),
-    "scale": Layout("measurement case unit", "value"),
-    "accuracy": Layout(
+    "scale": SuiteTable("measurement case unit", "value"),
+    "accuracy": SuiteTable(
         "name metric", "value deviation lowest published train_seconds cpu_seconds seeds settings"
     ),
-    "features": Layout("name metric", "value deviation lowest spread seeds"),
-    "cost": Layout(
+    "features": SuiteTable("name metric", "value deviation lowest spread seeds"),
+    "cost": SuiteTable(
         "case optimizer",
         "launches bytes_per_triple loss_instructions_per_triple instructions_per_triple "
         "estimated_bound_per_second",
         "estimated_bound_per_second",
     ),
-    "tune": Layout(
+    "tune": SuiteTable(
         "operation shape precision setting", "seconds spread speedup kept", "seconds", "lower"
     ),
-    "kernels": Layout(
+    "kernels": SuiteTable(
         "kernel case shape precision target",
         "registers spill_bytes shared_bytes",
         "spill_bytes",

@@ -18,7 +18,7 @@ from ncf_fast.training.defaults import resolve
 from ncf_fast.training.examples import examples_of
 from ncf_fast.training.initial import new_module
 from ncf_fast.training.memory import check_fits
-from ncf_fast.training.recipe import Sizes
+from ncf_fast.training.recipe import DataSizes
 from ncf_fast.training.settings import Settings, device_of
 from ncf_fast.training.trainer import Trainer
 from ncf_fast_kernels.contract import Batch
@@ -70,7 +70,7 @@ class Case:
             values |= {"loss": "bpr", "cosine": False, "negatives": 1}
         values |= {name: value for name, value in options.items() if value is not None}
         pairs = DEFAULT_PAIRS if self.data is None else len(self.data)
-        return resolve(Options(**values), Sizes(self.num_users, self.num_items, pairs))
+        return resolve(Options(**values), DataSizes(self.num_users, self.num_items, pairs))
 
     def seen(self, pairs: int) -> Lists:
         if self.data is None:

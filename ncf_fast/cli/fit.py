@@ -10,8 +10,11 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from ..common.files import replacing
 from ..common.messages import logger
+from ..data.readers.source import NoRowsError
 from ..distributed.job import Job, joined
 from ..distributed.replicated import Replicas
 from ..fitted import storage
@@ -94,7 +97,10 @@ def _update(arguments: Namespace) -> None:
     epochs = options.pop("epochs", None)
     recommender = Recommender.load(arguments.update, device=arguments.device).set_params(**options)
     features = read_features(arguments)
-    data = read_data(arguments.data, arguments)
+    try:
+        data = read_data(arguments.data, arguments)
+    except NoRowsError:
+        data = pd.DataFrame({"user": [], "item": []})
     recommender.partial_fit(
         data, None, epochs=epochs, show_progress=arguments.show_progress, **features
     )

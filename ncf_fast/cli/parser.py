@@ -134,6 +134,31 @@ def _add_evaluate(parser: ArgumentParser) -> None:
     add_read_flags(parser)
 
 
+def _add_unknown_flag(parser: ArgumentParser) -> None:
+    meaning = "what an id that training never saw does; default: raise"
+    choices = "raise", "skip", "popular"
+    parser.add_argument("--unknown", choices=choices, default="raise", help=meaning)
+
+
+def _add_explain(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL")
+    add("user", metavar="USER")
+    add("item", metavar="ITEM", nargs="?", help="without it, the user's whole history")
+    add("-k", "--k", type=int, default=3, metavar="N", help="default: 3")
+    _add_unknown_flag(parser)
+
+
+def _add_remove(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL")
+    add("-o", "--output", required=True, metavar="MODEL", help="which may be the same file")
+    for name in ("--users", "--items"):
+        add(name, nargs="+", action="extend", default=[], metavar="ID")
+        add(f"{name}-file", metavar="FILE", help=f"more ids for {name}, one on each line")
+    _add_unknown_flag(parser)
+
+
 def _add_recommend(parser: ArgumentParser) -> None:
     add = parser.add_argument
     ids: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "ID"}
@@ -153,16 +178,14 @@ def _add_recommend(parser: ArgumentParser) -> None:
     for name in ("--items", "--exclude"):
         add(f"{name}-file", metavar="FILE", help=f"more ids for {name}, one on each line")
         add(f"{name}-by-user", metavar="FILE", help=f"in place of {name}: a table of user and item")
-    add(
-        "--unknown",
-        choices=("raise", "skip", "popular"),
-        default="raise",
-        help="what an id that training never saw does; default: raise",
-    )
+    _add_unknown_flag(parser)
+    add("--groups", metavar="FILE", help="a table of item ids and their groups")
+    add("--groups-column", metavar="NAME", default=1, help="of the groups; default: the second")
+    add("--max-per-group", type=int, metavar="N", help="the most items of one group in a list")
     add("--shortlist", type=int, metavar="N", help="put only the N best by GMF through the tower")
     add("--exclude-seen", action=BooleanOptionalAction, default=True, help="default: yes")
     add("--titles", metavar="FILE", help="add a title column, from a table of ids and titles")
-    add("--encoding", help="of the titles; default: UTF-8")
+    add("--encoding", help="of the titles and the groups; default: UTF-8")
     _add_escape_flag(parser)
     add("--device")
 
@@ -208,6 +231,8 @@ def build_parser() -> ArgumentParser:
     _add_fit(command("fit", "train a model on a file of interactions"))
     _add_evaluate(command("evaluate", "measure a model, beside a popularity baseline"))
     _add_recommend(command("recommend", "write user,item,rank,score rows"))
+    _add_explain(command("explain", "write the items of a user's own that raise an item's score"))
+    _add_remove(command("remove", "take users and items out of a model"))
     command("warm-up", "compile the CPU's kernels now, so that no later call has to")
     _add_split(command("split", "divide interactions into a training file and a test file"))
     _add_consolidate(command("consolidate", "turn a sharded checkpoint into a model file"))

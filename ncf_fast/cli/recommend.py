@@ -22,7 +22,7 @@ from ..training.timeline import times_of
 from .files import MOVIELENS, check_outputs
 
 
-def _ids_in(path: str) -> list[str]:
+def ids_in(path: str) -> list[str]:
     try:
         lines = Path(path).read_text(encoding="utf-8-sig").split("\n")
     except UnicodeDecodeError:
@@ -49,7 +49,7 @@ def _limit(arguments: Namespace, name: str) -> Any:
     """The value of `items` or `exclude`, from the three flags that each has."""
     ids, file, by_user = (getattr(arguments, name + end) for end in ("", "_file", "_by_user"))
     if by_user is None:
-        return ids if file is None else [*(ids or ()), *_ids_in(file)]
+        return ids if file is None else [*(ids or ()), *ids_in(file)]
     if ids is not None or file is not None:
         raise ValueError(f"--{name}-by-user cannot be combined with --{name} or --{name}-file")
     return _lists_in(by_user)
@@ -58,7 +58,14 @@ def _limit(arguments: Namespace, name: str) -> Any:
 def _frames(recommender: Recommender, arguments: Namespace) -> Iterable[pd.DataFrame]:
     k, exclude_seen = arguments.k, arguments.exclude_seen
     shared = {name: _limit(arguments, name) for name in ("items", "exclude")}
-    shared["unknown"] = arguments.unknown
+    shared |= {"unknown": arguments.unknown, "max_per_group": arguments.max_per_group}
+    if arguments.groups is not None:
+        ids = recommender.item_ids_
+        column = arguments.groups_column
+        table = read_titles(
+            arguments.groups, title=column, encoding=arguments.encoding, item_ids=ids
+        )
+        shared["groups"] = pd.Series(table.of(ids), ids).replace("", None)
     options = RequestOptions(k, **shared, exclude_seen=exclude_seen, shortlist=arguments.shortlist)
     if arguments.recent is not None and len(arguments.user or ()) != 1:
         raise ValueError("--recent needs --user with one id")
@@ -66,7 +73,7 @@ def _frames(recommender: Recommender, arguments: Namespace) -> Iterable[pd.DataF
         histories = _histories_in(arguments.from_histories)
         return RecommendationFrames.of_visitors(fitted_of(recommender), histories, options, fold_in)
     if arguments.similar_items is arguments.from_history is arguments.recent is None:
-        users = arguments.user if arguments.users_file is None else _ids_in(arguments.users_file)
+        users = arguments.user if arguments.users_file is None else ids_in(arguments.users_file)
         return RecommendationFrames.of_users(fitted_of(recommender), users, options)
     has_lists = arguments.items_by_user or arguments.exclude_by_user
     if has_lists or (arguments.shortlist is not None and arguments.recent is None):
@@ -85,6 +92,7 @@ def _frames(recommender: Recommender, arguments: Namespace) -> Iterable[pd.DataF
 
 def run(arguments: Namespace) -> None:
     inputs = [arguments.model, arguments.titles, arguments.users_file, arguments.from_histories]
+    inputs.append(arguments.groups)
     inputs += [arguments.items_file, arguments.items_by_user]
     inputs += [arguments.exclude_file, arguments.exclude_by_user]
     check_outputs([arguments.output], inputs)

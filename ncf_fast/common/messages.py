@@ -4,6 +4,7 @@ import json
 import logging
 import shlex
 from collections.abc import Sequence
+from typing import SupportsInt
 
 logger = logging.getLogger("ncf_fast")
 
@@ -39,3 +40,9 @@ def listed(values: Sequence[object]) -> str:
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
+
+
+def warn_of(text: str, count: SupportsInt, noun: str) -> None:
+    """Say nothing if the count is 0."""
+    if count:
+        logger.warning(text, counted(int(count), noun))

@@ -14,7 +14,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..common.messages import counted, first_line, listed, logger, option, shown
+from ..common.messages import counted, first_line, listed, option, shown, warn_of
 from .arrays import TEXT, as_text, as_words, distinct_values, to_arrow
 from .escaping import MISSING_MARKS, MISSING_WORDS
 from .ids import Ids, number_ids
@@ -191,8 +191,7 @@ class Features:
         if not is_sure and _is_wide(source) and len(ids) < 0.8 * np.sum(id_rows >= 0):
             raise _no_id_column(source)
         log_columns(source, [("id", id_at), *(("tags", at) for at in tags_at)])
-        if missing := int(np.count_nonzero(id_rows < 0)):
-            logger.warning("dropped %s of tags with no id", counted(missing, "row"))
+        warn_of("dropped %s of tags with no id", np.count_nonzero(id_rows < 0), "row")
         names = [source.names[at] if source.has_header else at for at in tags_at]
         features = cls.__new__(cls)
         features._set_tags(ids, id_rows, names, tag_cells, separator, allow_distinct)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -328,9 +327,8 @@ def select_events(data: Interactions, keep: np.ndarray) -> Interactions:
     return Interactions._of(data._pairs.select_events(keep))
 
 
-def as_training_side(data: Interactions, split_method: str) -> Interactions:
-    """A fit cuts its own hold-out in the same way, since that is what it will be judged by."""
-    return Interactions._of(replace(data._pairs, split_method=split_method))
+def of_pairs(pairs: Pairs) -> Interactions:
+    return Interactions._of(pairs)
 
 
 def as_interactions(data: Any) -> Interactions:

@@ -1,5 +1,6 @@
 """Divide interactions into a training side and a test side."""
 
+from dataclasses import replace
 from functools import partial
 from numbers import Integral, Real
 
@@ -8,8 +9,8 @@ import numpy as np
 from ..common.messages import option
 from .interactions import (
     Interactions,
-    as_training_side,
     check_is_interactions,
+    of_pairs,
     pairs_of,
     select_events,
 )
@@ -53,7 +54,8 @@ def split(
             "or no user has two interactions"
         )
     select = data.select if method == "random" else partial(select_events, data)
-    return as_training_side(select(~held), method), select(held)
+    # A fit cuts its own hold-out in the same way, since that is what it will be judged by.
+    return of_pairs(replace(pairs_of(select(~held)), split_method=method)), select(held)
 
 
 def hold_out(user_rows: np.ndarray, test_size: float, rng: np.random.Generator) -> np.ndarray:

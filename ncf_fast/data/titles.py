@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..common.messages import counted, logger
+from ..common.messages import warn_of
 from .arrays import as_text, to_arrow
 from .escaping import without_padding
 from .ids import Ids
@@ -85,8 +85,7 @@ def read_titles(
         titles = as_text(to_arrow(title_cells, "titles"))
     log_columns(source, [("item", candidates[best]), ("title", title_at)])
     numbers, firsts = np.unique(rows, return_index=True)
-    if ignored := len(rows) - len(ids):
-        logger.warning("ignored %s with a missing or repeated item id", counted(ignored, "title"))
+    warn_of("ignored %s with a missing or repeated item id", len(rows) - len(ids), "title")
     titles = titles.take(firsts[numbers >= 0])
     return Titles(ids, without_padding(titles) if source.is_padded else titles)
 

@@ -12,7 +12,7 @@ from ncf_fast_kernels.architecture import Architecture
 from ncf_fast_kernels.contract import Model, Table
 
 from ..common.limits import MAX_K, MAX_NEGATIVES, check_choice, checked_count
-from ..common.messages import counted, logger
+from ..common.messages import warn_of
 from ..data import Ids, Interactions
 from ..data.ids import number_ids
 from ..data.interactions import check_is_interactions, rows_of
@@ -70,11 +70,6 @@ class HeldOut(NamedTuple):
         return HeldOut(self.users[chosen], self.relevant.of_users(chosen), self.totals[chosen])
 
 
-def _warn(text: str, count: int | np.integer, noun: str) -> None:
-    if count:
-        logger.warning(text, counted(int(count), noun))
-
-
 def _are_new(users: np.ndarray, items: np.ndarray, masked: Lists) -> np.ndarray:
     """Which pairs are not `masked`. No list can hold the others, whatever the model."""
     is_new = masked.find(users, items) < 0
@@ -84,7 +79,7 @@ def _are_new(users: np.ndarray, items: np.ndarray, masked: Lists) -> np.ndarray:
             "or evaluate repeats with exclude_seen=False"
         )
     repeated = "skipped %s also in the training data; evaluate counts those with exclude_seen=False"
-    _warn(repeated, np.count_nonzero(~is_new), "held-out pair")
+    warn_of(repeated, np.count_nonzero(~is_new), "held-out pair")
     return is_new
 
 
@@ -99,9 +94,9 @@ def held_out(test: Interactions, user_ids: Ids, item_ids: Ids, masked: Lists) ->
     is_new = _are_new(users, items, masked)
     users, places, totals = np.unique(users[is_new], return_inverse=True, return_counts=True)
     items = items[is_new]
-    _warn("skipped %s that training never saw", unknown_users, "held-out user")
+    warn_of("skipped %s that training never saw", unknown_users, "held-out user")
     unknown = np.count_nonzero(items < 0)
-    _warn("%s with an item that training never saw: counted as missed", unknown, "held-out pair")
+    warn_of("%s with an item that training never saw: counted as missed", unknown, "held-out pair")
     return HeldOut(users, Lists.of(places[items >= 0], items[items >= 0], len(users)), totals)
 
 
@@ -122,11 +117,11 @@ def _listed_negatives(fitted: Fitted, test: HeldOut, listed: Interactions) -> tu
     covered = np.flatnonzero(np.isin(test.users, users))
     if not len(covered):
         raise ValueError("no held-out user has a list of negatives")
-    _warn("skipped %s with no list of negatives", len(test.users) - len(covered), "held-out user")
+    warn_of("skipped %s with no list of negatives", len(test.users) - len(covered), "held-out user")
     test = test.subset(covered)
     tested = np.isin(users, test.users)
     places, items = np.searchsorted(test.users, users[tested]), items[tested]
-    _warn("left out %s that training never saw", np.count_nonzero(items < 0), "negative")
+    warn_of("left out %s that training never saw", np.count_nonzero(items < 0), "negative")
     usable = (items >= 0) & (test.relevant.find(places, items) < 0)
     return test, Lists.of(places[usable], items[usable], len(test.users))
 
@@ -165,7 +160,7 @@ class Ranked(NamedTuple):
     best_places: np.ndarray  # of each item that may be listed, in anyone's list
 
 
-class Task:
+class Evaluation:
     """Held-out pairs and how to rank for them. Metrics by user are indexed by rows of `test`."""
 
     def __init__(
@@ -213,7 +208,7 @@ class Task:
             among = np.flatnonzero(self.stock.find(fitted.item_ids) >= 0)
             if not len(among):
                 raise ValueError("training saw none of the given items")
-            _warn("cannot rank %s that training never saw", len(self.stock) - len(among), "item")
+            warn_of("cannot rank %s that training never saw", len(self.stock) - len(among), "item")
             candidates = torch.from_numpy(among).to(scorers[""].model.head.device)
         is_visitor = (fitted.user_ids.find(test.user_ids) < 0) & (self.unknown == "popular")
         visitors, held, masked = np.flatnonzero(is_visitor), None, self.masked(fitted)
@@ -250,7 +245,7 @@ class Task:
 
 
 def _among_negatives(
-    task: Task, fitted: Fitted, scorers: dict[str, Scorer], negatives: Any, seed: int | None
+    task: Evaluation, fitted: Fitted, scorers: dict[str, Scorer], negatives: Any, seed: int | None
 ) -> dict[str, float]:
     if task.unknown == "popular":
         raise ValueError('unknown="popular" ranks the whole catalog, so it takes no negatives')
@@ -295,12 +290,12 @@ def evaluate(
     """
     if items is not None and negatives is not None:
         raise ValueError("items and negatives both say what to rank among, so give only one")
-    task = Task(test, [recommender], k, exclude_seen, items, unknown)
+    task = Evaluation(test, [recommender], k, exclude_seen, items, unknown)
     if _is_frame(recommender):
         if negatives is not None or baseline or unknown == "popular":
             raise ValueError('negatives, baseline and unknown="popular" need a model, not lists')
         frame = task.of_lists(recommender)
-        _warn("skipped %s with no list", task.test.num_users - len(frame), "held-out user")
+        warn_of("skipped %s with no list", task.test.num_users - len(frame), "held-out user")
         return frame.mean().to_dict()
     fitted = fitted_of(recommender)
     scorers = {"": fitted.scorer()}
@@ -343,13 +338,13 @@ def compare(
         items: Rank only the items with these ids, as in `evaluate`.
         unknown: "popular" has a model serve the users whom its training never saw.
     """
-    task = Task(test, [new, old], k, exclude_seen, items, unknown)
+    task = Evaluation(test, [new, old], k, exclude_seen, items, unknown)
     after, before = task.by_user(new), task.by_user(old)
     if len(before) < 2:
         raise ValueError("a standard error needs two held-out users whom the old side serves")
     lost, gained = before.index.difference(after.index), after.index.difference(before.index)
-    _warn("%s served only by the old side: counted as missed", len(lost), "held-out user")
-    _warn("skipped %s served only by the new side", len(gained), "held-out user")
+    warn_of("%s served only by the old side: counted as missed", len(lost), "held-out user")
+    warn_of("skipped %s served only by the new side", len(gained), "held-out user")
     after = after.reindex(before.index, fill_value=0)
     means = {"new": after.mean(), "old": before.mean(), "difference": (after - before).mean()}
     return pd.DataFrame(means | {"standard_error": (after - before).sem()}).rename_axis("metric")

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from ..common.limits import MAX_K, check_choice, checked_count
-from ..common.messages import counted, logger, option, shown
+from ..common.messages import counted, logger, option, shown, warn_of
 from ..data import Ids, UnknownIdError
 from ..data.arrays import to_arrow
 from ..data.ids import number_ids
@@ -30,6 +30,8 @@ class RequestOptions(NamedTuple):
     items: Any
     exclude: Any
     unknown: str
+    groups: Any = None
+    max_per_group: int | None = None
     exclude_seen: bool = True
     shortlist: int | None = None
 
@@ -38,6 +40,10 @@ class RequestOptions(NamedTuple):
         check_choice("unknown", self.unknown, UNKNOWN)
         if self.shortlist is not None:
             checked_count("shortlist, which cannot be below k,", self.shortlist, MAX_K, self.k)
+        if (self.groups is None) != (self.max_per_group is None):
+            raise ValueError(f"{option('groups')} and {option('max_per_group')} need each other")
+        if self.max_per_group is not None:
+            checked_count("max_per_group", self.max_per_group, MAX_K)
 
 
 def _is_single(ids: Any) -> bool:
@@ -158,8 +164,7 @@ def histories_of(ids: Ids, given: Sequence[Any], unknown: str) -> Histories:
             first = shown(next(iter(lists[empty])))
             raise UnknownIdError(f"unknown item {first}, like all in this history; {_REMEDY}")
         raise ValueError(f"the history is empty; {_REMEDY}")
-    if missing := int(np.count_nonzero(rows < 0)):
-        logger.warning("left out %s that training never saw", counted(missing, "history item"))
+    warn_of("left out %s that training never saw", np.count_nonzero(rows < 0), "history item")
 
     usable = usable[::-1]  # so that a repeated item counts once, at its latest place
     keys, firsts = np.unique(pair_keys(owners[usable], rows[usable]), return_index=True)

@@ -1,6 +1,7 @@
 """Answer requests under the user's own ids: for one user, or for many as frames."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -17,6 +18,7 @@ from ..data.ids import number_ids
 from ..data.lists import Lists
 from ..ops import ranking
 from .cache import cache_of, popularity_of
+from .caps import Caps
 from .record import Fitted
 from .requests import (
     NO_ROWS,
@@ -61,6 +63,10 @@ class Ranker:
         self.options = options
         self.cache = cache_of(fitted.module)
         self.scorer = fitted.scorer(self.cache.model)
+        self.dtype = np.dtype(f"f{self.cache.model.head.itemsize}")
+        self.caps = None
+        if options.max_per_group is not None:
+            self.caps = Caps(fitted.item_ids, options.groups, int(options.max_per_group))
         self.shortlister = None
         if options.shortlist is not None and self.scorer.has_tower:
             self.shortlister = self.cache.gmf_part
@@ -96,10 +102,10 @@ class Ranker:
         (row,) = requested_rows(self.fitted.item_ids, [item], "item", self.options.unknown)
         item_filter = self._item_filter()
         if row < 0:
-            return self._with_ids(self.for_unknown_user(item_filter))
+            return self._with_ids(self.for_user(row, item_filter))
         others = item_filter.denying(np.array([row], np.int64))
         scorer = Scorer(self.cache.similarity, self.scorer.backend)
-        return self._with_ids(self.search(scorer, row, self.options.k, others))
+        return self._with_ids(self._capped(lambda k: self.search(scorer, row, k, others)))
 
     def _item_filter(self) -> ItemFilter:
         ids, options = self.fitted.item_ids, self.options
@@ -119,19 +125,33 @@ class Ranker:
             int(row), int(k), NO_ROWS if denied is None else denied, allowed, screen
         )
 
+    def _capped(self, top_k: Callable[[int], TopK]) -> TopK:
+        if self.caps is None:
+            return top_k(self.options.k)
+
+        def rank(_: np.ndarray, k: int) -> TopK:
+            scores, rows = top_k(k)
+            return scores[None], rows[None]
+
+        scores, rows = self.caps.best(rank, np.zeros(1, int), int(self.options.k), self.dtype)
+        return scores[rows >= 0], rows[rows >= 0]
+
     def for_user(self, row: int, item_filter: ItemFilter) -> TopK:
+        return self._capped(partial(self._uncapped, row, item_filter))
+
+    def _uncapped(self, row: int, item_filter: ItemFilter, k: int) -> TopK:
         if row < 0:
-            return self.for_unknown_user(item_filter)
+            return self._popular(item_filter, k)
         if self.options.exclude_seen:
             item_filter = item_filter.denying(items_of(self.seen, row))
         if self.shortlister is not None and self.options.shortlist is not None:
             model = self.shortlister._replace(user=Table(None, self.scorer.model.user.gmf))
             scorer = self.scorer._replace(model=model)
-            _, shortlist = self.search(scorer, row, self.options.shortlist, item_filter)
+            _, shortlist = self.search(scorer, row, max(k, self.options.shortlist), item_filter)
             item_filter = ItemFilter(np.sort(shortlist), None)
-        return self.search(self.scorer, row, self.options.k, item_filter)
+        return self.search(self.scorer, row, k, item_filter)
 
-    def for_unknown_user(self, item_filter: ItemFilter) -> TopK:
+    def _popular(self, item_filter: ItemFilter, k: int) -> TopK:
         """Nothing, or under "popular" the most popular items of late, scored by their users."""
         if self.options.unknown != "popular":
             return np.empty(0, np.float32), NO_ROWS
@@ -140,8 +160,8 @@ class Ranker:
         if allowed is not None:
             order = allowed[np.argsort(-users[allowed], kind="stable")]
         denied = NO_ROWS if denied is None else denied
-        rows = order[: self.options.k + len(denied)].astype(np.int64)
-        rows = rows[~np.isin(rows, denied)][: self.options.k]
+        rows = order[: k + len(denied)].astype(np.int64)
+        rows = rows[~np.isin(rows, denied)][:k]
         return users[rows], rows
 
 
@@ -254,7 +274,7 @@ class RecommendationFrames:
         is_worth_it = batched.sum() >= MIN_BATCH_USERS or not self.model.head.is_cpu
         return batched & is_worth_it
 
-    def _rank_batch(self, positions: np.ndarray) -> TopK:
+    def _rank_batch(self, positions: np.ndarray, k: int) -> TopK:
         rows = self.rows[positions]
         masked: Lists | None = None
         if self.ranker.options.exclude_seen:
@@ -262,15 +282,19 @@ class RecommendationFrames:
         if self.denied_by_user is not None:
             denied = self.denied_by_user.of_many(positions)
             masked = denied if masked is None else masked.union(denied)
-        return self.ranker.scorer.top_k_within(rows, self.length, masked, *self.shared)
+        return self.ranker.scorer.top_k_within(rows, k, masked, *self.shared)
 
     def _frame(self, positions: np.ndarray) -> pd.DataFrame:
-        dtype = np.dtype(f"f{self.model.head.itemsize}")
+        caps, dtype = self.ranker.caps, self.ranker.dtype
         scores = np.zeros((len(positions), self.length), dtype)
         items = np.full(scores.shape, -1)
         batched = self._is_batched(positions)
         if batched.any():
-            values, rows = self._rank_batch(positions[batched])
+            values, rows = (
+                self._rank_batch(positions[batched], self.length)
+                if caps is None
+                else caps.best(self._rank_batch, positions[batched], self.length, dtype)
+            )
             scores[batched, : rows.shape[1]] = values
             items[batched, : rows.shape[1]] = rows
         for alone in np.flatnonzero(~batched):

@@ -40,6 +40,20 @@ class Tags(NamedTuple):
         offsets = np.append(self.lists.offsets, self.lists.offsets[-1])
         return Lists(offsets, self.lists.items).of_users(np.where(rows < 0, len(self.ids), rows))
 
+    def only_of(self, ids: Ids) -> "Tags":
+        """A tag that only the other ids had goes with them, since it may name one."""
+        stays = ids.find(self.ids) >= 0
+        lists = self.lists.of_users(np.flatnonzero(stays))
+        names = np.arange(len(self.names))
+        is_kept = np.isin(names, lists.items) | ~np.isin(names, self.lists.items)
+        lists = lists._replace(items=(is_kept.cumsum(dtype=np.int32) - 1)[lists.items])
+        return Tags(
+            self.ids.subset(stays),
+            self.names.subset(is_kept),
+            lists,
+            self.weights[torch.from_numpy(is_kept)],
+        )
+
     def updated(self, features: Features) -> "Tags":
         """A copy in which each id of `features` has the tags that it has there, and no others."""
         known = set(self.names.values)

@@ -32,7 +32,7 @@ class Terms(NamedTuple):
     recency: float = 0.0
     decay: float = 1.0  # of an item's weight, for each later item of its user
     half_life: float = 0.12  # of a pair's share in the trend, as a share of all pairs
-    user_length: float = 0.0  # the mean of the GMF parts'; 0 if visitors have no closed form
+    user_length: float = 0.0  # gives a visitor's scores a known user's spread; 0 if no closed form
     whitening: Tensor | None = None  # W, [factors, factors]
     neighbours: Tensor | None = None  # [items, at most 64] int32
     affinities: Tensor | None = None  # bf16: what an item adds to each neighbour's score; >= 0
@@ -122,7 +122,7 @@ class Histories(NamedTuple):
             weights = np.where(ages < 0, weights, decay ** ages.clip(0))
             counted = np.where(ages < 0, counted, weights >= LEAST_WEIGHT)
         if self.weights is not None:
-            given = self.weights[entries]
+            given = np.sqrt(self.weights[entries])  # so that weights do not swamp the order
             weights *= given * counts[owners] / np.bincount(owners, given)[owners]
         ends = upload(np.append(0, counted.cumsum())[offsets], device)
         items = upload(self.lists.items[entries[counted]], device).long()

@@ -16,7 +16,7 @@ from ..options import (
     checked_values,
 )
 from . import recipe
-from .recipe import WIDE_FACTORS, Sizes
+from .recipe import WIDE_FACTORS, DataSizes
 from .settings import Settings, device_of
 
 LEARNING_RATES = {"lazy_adam": 3e-3, "adam": 1e-3, "rowwise_adagrad": 5e-2, "sgd": 1 / 16}
@@ -121,7 +121,7 @@ def _l2(loss: str, negatives: int, is_wide: bool, pairs: int, num_users: int) ->
     return amount
 
 
-def resolve(options: Options, sizes: Sizes) -> Settings:
+def resolve(options: Options, sizes: DataSizes) -> Settings:
     """The settings with which training on data of these sizes begins."""
     values = checked_values(options)
     check_has_gmf_part(values)

@@ -83,10 +83,8 @@ class Fit:
         self.seen = seen_in(data)
         # The only copies of the pairs that go to the device.
         self.pairs = on_device(self.seen, settings.device)
-        self.weights = None
-        if data.weights is not None:
-            self.weights = torch.as_tensor(data.weights, device=settings.device)
         weights = None if data.weights is None else data.weights.copy()
+        self.weights = None if weights is None else torch.as_tensor(weights, device=settings.device)
         self.timeline, self.values = timed(self.pairs, weights, times_of(data))
         self.given_terms = self._given_terms()
         self.resumed = resumed  # until training has taken it up

@@ -11,7 +11,7 @@ import torch
 from ncf_fast_kernels.traits import optimizer_traits
 
 from .examples import shuffle_bytes
-from .recipe import Sizes
+from .recipe import DataSizes
 from .settings import Settings
 
 PROCESS = Path("/proc/self")
@@ -115,7 +115,7 @@ def available(device: torch.device) -> int | None:
     return host_memory()
 
 
-def has_room_for_neighbours(settings: Settings, sizes: Sizes) -> bool:
+def has_room_for_neighbours(settings: Settings, sizes: DataSizes) -> bool:
     """The item-to-item term is made beside the tables, once the optimizer's state is gone."""
     needs = estimate(settings, *sizes)["tables"] + NEIGHBOUR_BYTES * sizes.items
     limit = available(torch.device(settings.device))

@@ -43,7 +43,7 @@ FEW_FACTORS = Regime(
 )
 
 
-class Sizes(NamedTuple):
+class DataSizes(NamedTuple):
     users: int
     items: int
     pairs: int
@@ -53,8 +53,8 @@ class Sizes(NamedTuple):
         return self.pairs >= DENSE_SHARE * self.users * self.items
 
 
-def sizes_of(data: Interactions) -> Sizes:
-    return Sizes(data.num_users, data.num_items, len(data))
+def sizes_of(data: Interactions) -> DataSizes:
+    return DataSizes(data.num_users, data.num_items, len(data))
 
 
 def is_wide(values: Mapping[str, Any]) -> bool:
@@ -86,7 +86,7 @@ def _power_of_two_below(number: float) -> int:
     return 1 << max(0, math.floor(math.log2(number)))
 
 
-def wanted_factors(sizes: Sizes) -> int:
+def wanted_factors(sizes: DataSizes) -> int:
     """Sparse data has many small niches, each of which needs a direction of its own."""
     most = MOST_DENSE_FACTORS if sizes.is_dense else MOST_FACTORS
     by_area = 6 * (sizes.users * sizes.items) ** 0.25
@@ -94,7 +94,7 @@ def wanted_factors(sizes: Sizes) -> int:
     return max(FEWEST_FACTORS, _power_of_two_below(min(most, by_area, by_rank)))
 
 
-def regime_of(factors: int, sizes: Sizes) -> Regime:
+def regime_of(factors: int, sizes: DataSizes) -> Regime:
     """A short list from a small catalog is easy to learn by heart, so it is learned more softly."""
     regime = DENSE if sizes.is_dense else SPARSE
     softness = min(SOFTEST, SOFTNESS / math.sqrt(sizes.items * sizes.pairs / sizes.users))
@@ -104,19 +104,19 @@ def regime_of(factors: int, sizes: Sizes) -> Regime:
     return FEW_FACTORS if regime is SPARSE and 4 * factors <= wanted_factors(sizes) else regime
 
 
-def epochs(factors: int, sizes: Sizes) -> int:
+def epochs(factors: int, sizes: DataSizes) -> int:
     """An epoch in which each row takes many steps does the work of more than one."""
     has_long_epochs = sizes.pairs >= 50 * (sizes.users + sizes.items)
     return regime_of(factors, sizes).epochs - has_long_epochs
 
 
-def _shared_negatives(regime: Regime, sizes: Sizes, batch_size: int) -> int:
+def _shared_negatives(regime: Regime, sizes: DataSizes, batch_size: int) -> int:
     """A larger catalog needs more to be covered, and so does a larger batch, drawn less often."""
     by_catalog = min(256, _power_of_two_below(sizes.items / 64))
     return min(512, max(regime.shared_negatives, by_catalog, batch_size // 16))
 
 
-def choices(values: Mapping[str, Any], sizes: Sizes, on_cuda: bool) -> dict[str, Any]:
+def choices(values: Mapping[str, Any], sizes: DataSizes, on_cuda: bool) -> dict[str, Any]:
     """The recipe's value for each option that it covers, given the options that are set."""
     by_memory = _power_of_two_below(MOST_WEIGHTS / (sizes.users + sizes.items))
     factors = min(wanted_factors(sizes), max(by_memory, FEWEST_FACTORS))

@@ -10,7 +10,7 @@ from ..data import Interactions
 from ..fitted.record import Fitted
 from ..options import Options, checked_values
 from . import recipe
-from .recipe import Sizes
+from .recipe import DataSizes
 from .settings import Settings
 from .tags import NO_FEATURES, GivenFeatures
 from .validation import FEWEST_USERS
@@ -56,7 +56,7 @@ class Schedule(NamedTuple):
     adds_terms: bool = False  # those that the options leave to the library
 
 
-def schedule_for(options: Options, settings: Settings, sizes: Sizes) -> Schedule:
+def schedule_for(options: Options, settings: Settings, sizes: DataSizes) -> Schedule:
     values = checked_values(options)
     has_recipe = recipe.applies_to(values)
     is_calibrated = settings.initialization == "spectral" and values["learning_rate"] is None

@@ -47,7 +47,7 @@ def gmf_sides(
     return sides_of(model.user.gmf[: len(seen.offsets) - 1], model.item.gmf[:num_items], seen)
 
 
-def mean_length(table: Tensor) -> float:
+def _mean_length(table: Tensor) -> float:
     return sum(float(table[r].float().norm(dim=1).sum()) for r in blocks_of(table)) / len(table)
 
 
@@ -60,7 +60,7 @@ def whitening(table: Tensor, ridge: float, *, of_unit_rows: bool = False) -> Ten
 
 
 def _move(side: Side, neighbours: Side, move: Move, smoothing: float) -> None:
-    step = move.share * smoothing * mean_length(neighbours.table)
+    step = move.share * smoothing * _mean_length(neighbours.table)
     inverse = whitening(neighbours.table, move.ridge)
     for rows, sums in side.sums(neighbours.table, neighbours.degree_to(move.power)):
         side.table[rows] += step * F.normalize(sums @ inverse)

@@ -8,7 +8,7 @@ rows.
 import zlib
 from collections.abc import Container, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,10 +17,12 @@ from torch import Tensor
 
 from ncf_fast_kernels.counter import random_bits
 
-from ..common.messages import counted, logger, shown
+from ..common.limits import check_choice
+from ..common.messages import shown, warn_of
 from ..data import Features, Ids
 from ..data.lists import Lists, pair_keys
 from ..fitted.record import KINDS, Fitted, Population
+from ..fitted.requests import UNKNOWN, as_list, requested_rows
 from ..fitted.tags import Tags
 from ..nn import module_holding
 from ..ops import allocation
@@ -112,11 +114,6 @@ def with_features(fitted: Fitted, given: GivenFeatures) -> Fitted:
     return replace(fitted, user_tags=user_tags, item_tags=item_tags)
 
 
-def _warn(text: str, count: int | np.integer, noun: str) -> None:
-    if count:
-        logger.warning(text, counted(int(count), noun))
-
-
 def report_unused(fitted: Fitted, given: GivenFeatures, *, of_all_ids: bool = False) -> None:
     """Count the given features that a finished model could not use, and the ids that lack any."""
     if given == NO_FEATURES:
@@ -130,11 +127,11 @@ def report_unused(fitted: Fitted, given: GivenFeatures, *, of_all_ids: bool = Fa
         lists, is_learned = tags.lists_of(concerned), tags.is_learned
         has_none = np.bincount(lists.users[is_learned[lists.items]], minlength=len(concerned)) == 0
         has_pairs = is_warm[ids.find(concerned)]
-        _warn("no tags for %s with pairs", np.count_nonzero(has_none & has_pairs), kind)
+        warn_of("no tags for %s with pairs", np.count_nonzero(has_none & has_pairs), kind)
         unseen = np.count_nonzero(~is_learned[np.unique(tags.lists_of(features.ids).items)])
-        _warn("left out %s that training never saw", unseen, f"{kind} tag")
+        warn_of("left out %s that training never saw", unseen, f"{kind} tag")
         average = "gave the average row to %s with no pairs, and no tags that training saw"
-        _warn(average, np.count_nonzero(has_none & ~has_pairs), kind)
+        warn_of(average, np.count_nonzero(has_none & ~has_pairs), kind)
 
 
 def with_added_ids(fitted: Fitted, kind: str, features: Features) -> Fitted:
@@ -195,7 +192,7 @@ def _rows_at(table: Tensor, places: np.ndarray) -> Tensor:
 
 
 def _renumbered(fitted: Fitted, user_ids: Ids, item_ids: Ids) -> Fitted:
-    """A copy with a row for each of these ids, among which are all that have pairs."""
+    """A copy with a row for each of these ids, and the pairs among them."""
     state = fitted.module.state_dict()
     names = "user_embedding.weight", "item_embedding.weight"
     for name, side, ids in zip(names, fitted.sides, (user_ids, item_ids), strict=True):
@@ -205,17 +202,33 @@ def _renumbered(fitted: Fitted, user_ids: Ids, item_ids: Ids) -> Fitted:
     users = user_ids.find(fitted.user_ids)[fitted.seen.users]
     item_rows = item_ids.find(fitted.item_ids)
     items = item_rows[fitted.seen.items]
-    seen = Lists.of(users, items, len(user_ids))
+    kept = np.flatnonzero((users >= 0) & (items >= 0))
+    kept = kept[np.argsort(pair_keys(users[kept], items[kept]), kind="stable")]
     return replace(
         fitted,
         module=module.eval(),
         user_ids=user_ids,
         item_ids=item_ids,
-        seen=seen,
-        values=fitted.values.at(np.argsort(pair_keys(users, items), kind="stable")),
+        seen=Lists.of_sorted(users[kept], items[kept].astype(np.int32), len(user_ids)),
+        values=fitted.values.at(kept),
         terms=fitted.terms.renumbered(item_rows, len(item_ids)),
         whitening=None,
     )
+
+
+def without_ids(fitted: Fitted, kind: str, removed: Any, unknown: str) -> Fitted:
+    """A copy that lacks these users or items, their pairs and their tags."""
+    check_choice("unknown", unknown, UNKNOWN)
+    ids, _, tags = fitted.sides[KINDS.index(kind)]
+    rows = requested_rows(ids, as_list(removed), kind, unknown)
+    stays = ~np.isin(np.arange(len(ids)), rows)
+    if not stays[fitted.seen.users if kind == "user" else fitted.seen.items].any():
+        raise ValueError(f"without these {kind}s the model would have no pairs")
+    both = {"user": fitted.user_ids, "item": fitted.item_ids, kind: ids.subset(stays)}
+    result = _renumbered(fitted, *both.values())
+    if tags is not None:
+        setattr(result, f"{kind}_tags", tags.only_of(both[kind]))
+    return result
 
 
 def without_cold_ids(fitted: Fitted) -> Fitted:

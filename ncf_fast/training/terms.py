@@ -9,12 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ncf_fast_kernels.contract import Table
+
 from ..fitted.record import Fitted
-from ..fitted.terms import MOST_ROWS, NO_TERMS, SparseRows, Terms
+from ..fitted.scorer import Query
+from ..fitted.terms import MOST_ROWS, NO_TERMS, Histories, SparseRows, Terms, directions
 from ..options import TERMS
 from .device_lists import DeviceLists
 from .settings import Settings
-from .smoothing import mean_length, whitening
+from .smoothing import whitening
 from .timeline import Timeline
 
 DECAY = 0.65
@@ -134,12 +137,15 @@ class TermMaker:
         users = len(fitted.user_ids)
         self.sample = np.arange(0, users, -(-users // SAMPLED_USERS))
 
-    @cached_property
-    def spread(self) -> float:
-        query, step = self.scorer.query(self.sample), -(-self.num_items // SAMPLED_ITEMS)
-        owners = torch.arange(len(self.sample), device=query.users.device)
+    def _spread_of(self, query: Query) -> float:
+        owners = torch.arange(len(query.users), device=query.users.device)
+        step = -(-self.num_items // SAMPLED_ITEMS)
         items = torch.arange(0, self.num_items, step, device=owners.device).repeat(len(owners), 1)
         return float(query.scores(owners, items).std(1, correction=0).mean())
+
+    @cached_property
+    def spread(self) -> float:
+        return self._spread_of(self.scorer.query(self.sample))
 
     @cached_property
     def items_in_time(self) -> Tensor:
@@ -182,7 +188,12 @@ class TermMaker:
         fitted, terms, users = self.fitted, self.terms(weights), self.scorer.model.user.gmf
         # Rows that were trained by cosine point at their items, so a history says where one goes.
         if fitted.settings["cosine"] and users is not None and not self.scorer.has_tower:
-            terms = terms._replace(whitening=self.whitening, user_length=mean_length(users))
+            terms = terms._replace(whitening=self.whitening)
+            history = Histories(fitted.seen).weighted(self.sample, 1.0, users.device)
+            units = Table(None, directions(self.scorer.model, terms, history))
+            visitors = self.scorer._replace(model=self.scorer.model._replace(user=units))
+            spread = self._spread_of(visitors.query(np.arange(units.rows)))
+            terms = terms._replace(user_length=self.spread / spread if spread else 0.0)
         if self.timeline is not None and self.timeline.is_clock:
             terms = terms._replace(popularity=self.trend(weights.half_life).recent)
         fitted.terms = terms

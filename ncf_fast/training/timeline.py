@@ -44,15 +44,20 @@ class Timeline(NamedTuple):
         return bool((steps < 0).all() or (steps > 0).all() or runs <= num_items)
 
 
+def event_times(data: Interactions) -> np.ndarray | None:
+    """As floats, and a date as Unix seconds."""
+    times = None if data.timestamps is None else pairs_of(data).events().timestamps
+    if times is not None and times.dtype.kind == "M":
+        times = (times - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+    return None if times is None else times.astype(np.float64)
+
+
 def times_of(data: Interactions) -> Times | None:
     """Of each pair's latest event. A tie goes by the order of the input."""
-    times = data.latest_timestamps
-    if times is None:
+    if (times := event_times(data)) is None:
         return None
-    if times.dtype.kind == "M":
-        times = (times - np.datetime64(0, "s")) / np.timedelta64(1, "s")
     events = pairs_of(data).events()
-    return times.astype(np.float64), events.per_pair(np.maximum, events.input_order)
+    return events.per_pair(np.maximum, times), events.per_pair(np.maximum, events.input_order)
 
 
 def restart_for_each_user(times: np.ndarray, users: int) -> bool:

@@ -14,7 +14,7 @@ from ncf_fast.options import Options
 from ncf_fast.training import memory
 from ncf_fast.training.defaults import resolve
 from ncf_fast.training.initial import initialize_rows
-from ncf_fast.training.recipe import Sizes
+from ncf_fast.training.recipe import DataSizes
 from ncf_fast.training.schedule import FitArguments
 
 
@@ -32,7 +32,7 @@ def test_initial_rows_are_distinct_and_small():
 
 def test_the_memory_check_counts_shards_and_replicas(monkeypatch):
     settings = resolve(
-        Options("mf", factors=64, optimizer="sgd", device="cpu"), Sizes(10**6, 1000, 1000)
+        Options("mf", factors=64, optimizer="sgd", device="cpu"), DataSizes(10**6, 1000, 1000)
     )
     sizes = settings, 10**6, 10**6, 1000
     whole = sum(memory.estimate(*sizes).values())

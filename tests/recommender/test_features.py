@@ -143,7 +143,7 @@ def test_partial_fit_keeps_every_row_in_place_and_learns_new_tags(model, fitted,
 def test_partial_fit_undoes_the_smoothing_whatever_was_added(model, train):
     model.add_items(genres(f"jazz-{number}x" for number in range(200)))
     before = copy.deepcopy(model)
-    model.partial_fit(train, epochs=0)
+    model.partial_fit(train.to_frame()[["user", "item"]], epochs=0)
     torch.testing.assert_close(weights(model), weights(before), rtol=0, atol=1e-4)
 
 
@@ -155,7 +155,7 @@ def test_partial_fit_gives_features_to_a_model_that_had_none(train, tags):
 def test_a_failed_update_leaves_the_tags_as_they_were(model, fitted, train, monkeypatch):
     monkeypatch.setattr("ncf_fast.training.partial_fit.Smoother.apply", None)
     with pytest.raises(TypeError):
-        model.partial_fit(train, epochs=1)
+        model.partial_fit(train.to_frame()[["user", "item"]], epochs=1)
     assert_same_weights(model, fitted)
 
 

@@ -12,7 +12,7 @@ from ncf_fast.options import Options
 from ncf_fast.training import examples, initial, memory
 from ncf_fast.training.defaults import resolve
 from ncf_fast.training.examples import Examples
-from ncf_fast.training.recipe import Sizes
+from ncf_fast.training.recipe import DataSizes
 from ncf_fast_kernels.contract import SortedPairs
 
 CPU = torch.device("cpu")
@@ -89,7 +89,7 @@ def test_a_shuffle_parts_neighbours_and_differs_by_seed():
 def test_a_gpus_shuffle_uses_no_generator_and_stays_within_the_estimate(monkeypatch):
     monkeypatch.setattr(examples, "SHUFFLE_BLOCK", 1 << 12)
     count = 100_000
-    on_cpu = resolve(Options("mf", device="cpu"), Sizes(10, count, count))
+    on_cpu = resolve(Options("mf", device="cpu"), DataSizes(10, count, count))
     needs = (
         memory.estimate(x, 10, 10, count)["data"] for x in (replace(on_cpu, device="cuda"), on_cpu)
     )

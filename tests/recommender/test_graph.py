@@ -148,12 +148,12 @@ def test_a_known_users_history_gets_nearly_their_own_list(smoothed, halves):
 def test_partial_fits_do_not_pile_smoothing_on_smoothing(smoothed, halves):
     model = copy.deepcopy(smoothed)
     for _ in range(3):
-        model.partial_fit(halves[0], epochs=0)
+        model.partial_fit(halves[0].to_frame()[["user", "item"]], epochs=0)
     torch.testing.assert_close(gmf_tables(model), gmf_tables(smoothed), rtol=0, atol=1e-4)
 
-    fans = [user for user in model.user_ids_ if user.startswith("jazz")][:20]
+    fans = [user for user in model.user_ids_ if user.startswith("jazz")]
     liked = [f"jazz-{number:04}" for number in range(6)]
-    model.partial_fit(Interactions(["newcomer"] * 6 + fans, liked + ["new-track"] * 20))
+    model.partial_fit(Interactions(["newcomer"] * 6 + fans, liked + ["new-track"] * len(fans)))
     items = model.recommend("newcomer", k=5)[0]
     assert "new-track" in items
     assert sum(item.startswith(("jazz", "new")) for item in items) >= 4

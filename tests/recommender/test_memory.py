@@ -77,4 +77,4 @@ def test_an_update_is_checked_for_the_old_model_too(monkeypatch):
     monkeypatch.setattr(memory, "available", lambda _: sum(needs.values()) + needs["tables"] // 2)
     model.fit(data)
     with pytest.raises(MemoryError, match="the model before"):
-        model.partial_fit(data)
+        model.partial_fit(data.to_frame()[["user", "item"]])

@@ -16,13 +16,13 @@ from ncf_fast.options import Options
 from ncf_fast.training import selection
 from ncf_fast.training.defaults import LEARNING_RATES, resolve
 from ncf_fast.training.fit import CATCH_UP_VISITS
-from ncf_fast.training.recipe import Sizes
+from ncf_fast.training.recipe import DataSizes
 from ncf_fast.training.trainer import Trainer
 from ncf_fast_benchmarks import rivals
 from ncf_fast_kernels.compiling import CLOCK
 
 pytestmark = pytest.mark.usefixtures("repeatable")
-SPARSE = Sizes(users=5000, items=16_000, pairs=160_000)
+SPARSE = DataSizes(users=5000, items=16_000, pairs=160_000)
 
 
 @pytest.fixture(scope="module")
@@ -78,11 +78,11 @@ def test_early_stopping_trains_once_too(halves):
 @pytest.mark.parametrize(
     ("sizes", "factors", "shared"),
     [
-        (Sizes(1000, 1700, 80_000), 128, False),
-        (Sizes(600, 9000, 80_000), 256, True),
+        (DataSizes(1000, 1700, 80_000), 128, False),
+        (DataSizes(600, 9000, 80_000), 256, True),
         (SPARSE, 512, True),
-        (Sizes(200_000, 100_000, 10**7), 128, True),
-        (Sizes(10**7, 10**7, 10**8), 64, True),
+        (DataSizes(200_000, 100_000, 10**7), 128, True),
+        (DataSizes(10**7, 10**7, 10**8), 64, True),
     ],
 )
 def test_the_width_follows_the_data_until_memory_bounds_it(sizes, factors, shared):

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from ...common.messages import counted, listed, logger, option
+from ...common.messages import counted, listed, logger, option, warn_of
 from .columns import LISTS_ADVICE, plain_name
 from .source import (
     SAMPLE_ROWS,
@@ -155,8 +155,7 @@ def _table_rows(sample: str, dialect: Dialect, header_words: set[str]) -> list[C
     rows = _with_aligned_header(rows, width)
     for titles, row in enumerate(rows[:_MOST_TITLE_ROWS]):
         if len(row.cells) == width and len(header_words & set(map(plain_name, row.cells))) >= 2:
-            if titles:
-                logger.warning("skipped %s above the header", counted(titles, "line"))
+            warn_of("skipped %s above the header", titles, "line")
             return rows[titles:]
     return rows
 
@@ -255,8 +254,7 @@ def _jobs(text: Text, layout: Layout, positions: list[int]) -> Iterator[Job]:
             block, count = re.subn(f"(?m)^\ufeff?{re.escape(header)}$", "", block)
             repeats += count
         yield partial(_parse, layout, positions, line_number, block)
-    if repeats:
-        logger.warning("dropped %s that repeated the header", counted(repeats, "line"))
+    warn_of("dropped %s that repeated the header", repeats, "line")
 
 
 def _parse(

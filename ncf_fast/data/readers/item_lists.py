@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...common.messages import counted, logger, option, shown
+from ...common.messages import counted, option, shown, warn_of
 from .source import Input, Job, Text
 
 LIST_FORMATS = ("adjacency", "counted", "negatives")
@@ -32,8 +32,7 @@ def _jobs(text: Text, format: str, positions: list[int]) -> Iterator[Job]:
         lists_before += len(lists)
         without_items += int(np.count_nonzero(lengths == 0))
         yield partial(_columns, owners, items, positions)
-    if without_items:
-        logger.warning("skipped %s with a user and no items", counted(without_items, "line"))
+    warn_of("skipped %s with a user and no items", without_items, "line")
 
 
 def _split(block: str, line_number: int, format: str, delimiter: str | None) -> pa.ListArray:

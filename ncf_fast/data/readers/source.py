@@ -43,8 +43,8 @@ _INNER_CODEC = re.compile(r"(?<=\.parquet)\.(gzip|zstd|brotli|snappy)$")
 
 
 class NoRowsError(ValueError):
-    def __init__(self) -> None:
-        super().__init__("there are no interactions")
+    def __init__(self, message: str = "there are no interactions") -> None:
+        super().__init__(message)
 
 
 @dataclass(frozen=True)
@@ -109,6 +109,8 @@ def naming_file(path: str | os.PathLike[str]) -> Iterator[None]:
     """Start each complaint about a file's content with the file's name."""
     try:
         yield
+    except NoRowsError as error:
+        raise NoRowsError(f"{path}: {error}") from None
     except (ValueError, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
         raise ValueError(f"{path}: {first_line(error)}") from None
 
