@@ -143,13 +143,12 @@ def test_rank_checks_and_times_each_way(tmp_path):
 
 def test_scale(tmp_path):
     threads = torch.get_num_threads()
-    rows = saved_by(
-        "scale --quick --only training_memory spectral evaluation_memory threads", tmp_path
-    )["results"]
+    rows = saved_by("scale --quick --only training_memory evaluation_memory threads", tmp_path)[
+        "results"
+    ]
     assert rows[0]["value"] == 2 * 200_000 * 40 * 4 / 1e9
     assert {row["measurement"] for row in rows} == {
         "training_memory",
-        "spectral_start",
         "evaluation_memory",
         "threads",
     }

@@ -16,10 +16,7 @@ import pyarrow.parquet
 import torch
 
 from ncf_fast import Interactions, Recommender, evaluate
-from ncf_fast.fitted.record import fitted_of
-from ncf_fast.training.initial import start_spectrally
 from ncf_fast.training.settings import device_of
-from ncf_fast.training.smoothing import Smoother, gmf_sides
 
 from . import corpora, measure, steppers
 from .rank import Ranking
@@ -62,31 +59,6 @@ def training_memory(arguments: Namespace) -> Figures:
     if peak is not None:
         yield f"{name}, peak", peak / 1e9, "GB"
         yield f"{name}, peak over tables and data", peak / (tables + held_bytes), "ratio"
-
-
-def spectral_start(arguments: Namespace) -> Figures:
-    """The start and the smoothing of a default fit on a large catalog, beside one epoch."""
-    size, rng = 2 * 10**4 if arguments.quick else 10**6, np.random.default_rng(0)
-    everyone = np.arange(size)
-    data = Interactions(
-        np.append(everyone, zipf(size, 9 * size, rng)),
-        np.append(everyone, zipf(size, 9 * size, rng)),
-    )
-    model = Recommender(epochs=1, smoothing=0, device=arguments.device, random_state=0)
-    fitted = fitted_of(model.fit(data, show_progress=False))
-    device = device_of(arguments.device)
-    seconds = {
-        "an epoch": fitted.history[0]["seconds"],
-        "the smoothing": measure.seconds(
-            lambda: Smoother(fitted, fitted.seen).apply(1, 0.2), device
-        ),
-        "the start": measure.seconds(
-            lambda: start_spectrally(*gmf_sides(fitted.module, fitted.seen)), device
-        ),
-    }
-    name = f"{size:,} x {size:,}, {len(data):,} pairs, {fitted.settings['factors']} factors"
-    yield from ((f"{name}, {part}", seconds[part], "s") for part in seconds)
-    yield f"{name}, the start over an epoch", seconds["the start"] / seconds["an epoch"], "ratio"
 
 
 def evaluation_memory(arguments: Namespace) -> Figures:
@@ -163,7 +135,7 @@ def threads(arguments: Namespace) -> Figures:
 
 MEASUREMENTS = {
     each.__name__: each
-    for each in (step_time, training_memory, spectral_start, evaluation_memory, reading, threads)
+    for each in (step_time, training_memory, evaluation_memory, reading, threads)
 }
 
 
