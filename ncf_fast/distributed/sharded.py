@@ -27,6 +27,7 @@ from ..training.loop import Position, Run
 from ..training.progress import Display
 from ..training.schedule import EPOCHS_WITHOUT_VALIDATION, FitArguments
 from ..training.settings import Settings
+from ..training.terms import keep_pair_values
 from . import checkpoint
 from .job import Job, agreed_settings, check_memory
 from .rank_trainer import RankTrainer
@@ -198,6 +199,7 @@ def fit_sharded(
         _, live_tensors = contents(Snapshot({}, trainer.state_dict()))
         saved.fill(live_tensors)
         trainer.model.head.copy_(as_model(module, training=True).head)
+    keep_pair_values(fitted, data)  # only now, since an older checkpoint has none to fill in
     with Display(arguments.show_progress) as display:
         position = _position(settings, resumed, display)
         run = Run(fitted, trainer, position, display, save=save if keeps_checkpoints else None)

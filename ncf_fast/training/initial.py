@@ -24,6 +24,7 @@ from .neighbours import Side, blocks_of, gram
 from .recipe import sizes_of
 from .settings import INITIAL_HEAD, INITIAL_ROWS, Settings, seed_for
 from .tags import without_cold_ids
+from .terms import keep_pair_values
 
 GENERATED_BLOCK = 1 << 18  # weights drawn from one seed
 HASHED_BLOCK = 1 << 22  # weights hashed at a time, with about 130 MB of scratch
@@ -233,4 +234,6 @@ def adopted(module: NCF, data: Interactions) -> tuple[Fitted, dict[str, Any]]:
     options = _options_of(module)
     settings = resolve(Options(**options, initialization="random"), sizes_of(data))
     copy = module_with(_weights_of(module, settings), settings)
-    return Fitted(copy, data.user_ids, data.item_ids, seen_in(data), asdict(settings)), options
+    fitted = Fitted(copy, data.user_ids, data.item_ids, seen_in(data), asdict(settings))
+    keep_pair_values(fitted, data)
+    return fitted, options

@@ -11,14 +11,15 @@ from torch import Tensor
 
 from ncf_fast_kernels.contract import Table
 
+from ..data import Interactions
 from ..fitted.record import Fitted
 from ..fitted.scorer import Query
 from ..fitted.terms import MOST_ROWS, NO_TERMS, Histories, SparseRows, Terms, directions
 from ..options import TERMS
-from .device_lists import DeviceLists
+from .device_lists import DeviceLists, on_device
 from .settings import Settings
 from .smoothing import whitening
-from .timeline import Timeline
+from .timeline import Timeline, timed, times_of
 
 DECAY = 0.65
 RIDGE = 3.0  # as a share of the mean eigenvalue: one user's few items need more than smoothing has
@@ -198,3 +199,13 @@ class TermMaker:
             terms = terms._replace(popularity=self.trend(weights.half_life).recent)
         fitted.terms = terms
         fitted.settings = fitted.settings | {name: getattr(weights, name) for name in TERMS}
+
+
+def keep_pair_values(fitted: Fitted, data: Interactions) -> None:
+    """Give a model that has no terms its pairs' weights and times, and recent popularity."""
+    pairs = on_device(fitted.seen, "cpu")
+    weights = None if data.weights is None else data.weights.copy()
+    timeline, fitted.values = timed(pairs, weights, times_of(data))
+    if timeline is not None and timeline.is_clock:
+        trend = trend_of(timeline.in_order(pairs.items), data.num_items, NO_TERMS.half_life)
+        fitted.terms = Terms(popularity=trend.recent)
