@@ -10,7 +10,7 @@ import torch
 from ncf_fast import Interactions
 from ncf_fast_benchmarks import corpora, rivals, sasrec, timed_rivals
 from ncf_fast_benchmarks.cli import main
-from ncf_fast_benchmarks.timed_rivals import TIMED_RIVALS
+from ncf_fast_benchmarks.timed_rivals import TIMED_RIVALS, WINDOW_RIVALS
 
 
 @pytest.fixture
@@ -109,7 +109,7 @@ def test_a_sweep_keeps_its_best_value_and_stops_when_patience_ends(monkeypatch):
 
 def test_rivals_measured_once_serve_later_runs(ratings, monkeypatch):
     monkeypatch.chdir(ratings)
-    monkeypatch.delitem(TIMED_RIVALS, "sasrec")
+    monkeypatch.delitem(WINDOW_RIVALS, "sasrec")
 
     def rows_of(flags, name):
         line = f"accuracy --seeds 1 --data-dir . --only windows/ml-latest {flags} --json {name}"

@@ -15,6 +15,7 @@ from ncf_fast import Interactions, Recommender, evaluate, split
 from ncf_fast.common.limits import checked_count
 from ncf_fast.data import planted_interactions
 from ncf_fast.fitted.record import Fitted, fitted_of
+from ncf_fast.options import TERMS
 from ncf_fast.training import validation
 from ncf_fast.training.device_lists import on_device
 from ncf_fast.training.settings import device_of
@@ -93,6 +94,7 @@ def described(model: Recommender) -> str:
     parts.append("spectral start" * (settings["initialization"] == "spectral"))
     parts.append("smoothed" * bool(settings["smoothing"]))
     parts.append("popularity boost" * bool(settings["popularity_boost"]))
+    parts += [term.replace("_", "-") for term in TERMS if settings[term]]
     return ", ".join(filter(None, parts))
 
 

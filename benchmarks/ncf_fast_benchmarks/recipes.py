@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .rivals import RIVALS, Rival
-from .timed_rivals import TIMED_RIVALS, sasrec_with
+from .timed_rivals import TIMED_RIVALS, WINDOW_RIVALS
 
 SAMPLED = ("sampled_hr@10", "sampled_ndcg@10")
 AT_20 = ("recall@20", "ndcg@20")
@@ -40,16 +40,16 @@ def _defaults(corpus: str) -> Recipe:
 
 
 _NEXT = ("ndcg@10", "hr@10")
-# On Toys the lower dropout validates as well in half the epochs, so only it is run elsewhere.
-_WIDER = TIMED_RIVALS | {"sasrec": sasrec_with(0.2, 0.5)}
 _BY_TIME = {
-    "last/amazon-toys": Recipe("amazon-toys-last", _NEXT, {}, rivals=_WIDER),
+    "last/amazon-toys": Recipe("amazon-toys-last", _NEXT, {}, rivals=TIMED_RIVALS),
     "last/yelp": Recipe("yelp-last", _NEXT, {}, rivals=TIMED_RIVALS),
-    "windows/ml-100k": Recipe("ml-100k-windows", _NEXT[:1], {}, rivals=TIMED_RIVALS),
+    "windows/ml-100k": Recipe("ml-100k-windows", _NEXT[:1], {}, rivals=WINDOW_RIVALS),
     "windows/ml-latest-small": Recipe(
-        "ml-latest-small-windows", _NEXT[:1], {}, rivals=TIMED_RIVALS
+        "ml-latest-small-windows", _NEXT[:1], {}, rivals=WINDOW_RIVALS
     ),
 }
+_NO_TERMS = {"recency": 0, "item_to_item": 0, "trend": 0}
+_WITHOUT = {"last": ("recency", "item_to_item", "terms"), "windows": ("trend", "terms")}
 _TOWER = {"mlp_dim": 32, "hidden": (32, 16, 8)}
 _GMF_8 = _schedule(0.01, 0.15, 15, model="gmf", factors=8, loss="bce", negatives=4, l2=0)
 _MLP_8 = _schedule(
@@ -77,6 +77,11 @@ RECIPES = {
     "parts/random-start": Recipe("citeulike", AT_10, {"initialization": "random", "epochs": 4}),
     "parts/untrained": Recipe("citeulike", AT_10, {"epochs": 0}, remark="not trained at all"),
     "parts/unsmoothed": Recipe("citeulike", AT_10, {"smoothing": 0}),
+    **{
+        f"without/{part}/{name}": Recipe(*row[:2], _NO_TERMS if part == "terms" else {part: 0})
+        for name, row in _BY_TIME.items()
+        for part in _WITHOUT[name.partition("/")[0]]
+    },
     # A row that cites the paper has the paper's model and loss, a random start and no smoothing.
     "paper/neumf-8": _ml_1m({"factors": 8, **_TOWER, "loss": "bce"}, 0.688, 0.410),
     "paper/gmf-8": _ml_1m(_GMF_8, 0.643, 0.371),

@@ -97,12 +97,6 @@ def sasrec(
     return after
 
 
-def sasrec_with(*dropouts: float) -> Rival:
-    description = "SASRec under full softmax, 2 blocks of 64 factors, one seed"
-    grid = {"dropout": dropouts, "learning_rate": (0.002,)}
-    return Rival(sasrec, description, grid, sweep=("epochs", range(1, 41)), patience=4)
-
-
 TIMED_RIVALS = {
     "recent-popularity": Rival(
         recent_popularity,
@@ -116,5 +110,14 @@ TIMED_RIVALS = {
         {"regularization": (3, 10, 30, 100, 300, 1000, 3000)},
         sweep=("decay", (1, 0.98, 0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.3)),
     ),
-    "sasrec": sasrec_with(0.2),
+    "sasrec": Rival(
+        sasrec,
+        "SASRec under full softmax, 2 blocks of 64 factors, one seed",
+        {"dropout": (0.2, 0.5), "learning_rate": (0.002,)},
+        sweep=("epochs", range(1, 41)),
+        patience=4,
+    ),
 }
+# Dense data needs less dropout, and a window's few users make validation noisy.
+_DENSE = {"dropout": (0.2,), "learning_rate": (0.002,)}
+WINDOW_RIVALS = TIMED_RIVALS | {"sasrec": TIMED_RIVALS["sasrec"]._replace(grid=_DENSE, patience=8)}
