@@ -50,6 +50,7 @@ _BY_TIME = {
 }
 _NO_TERMS = {"recency": 0, "item_to_item": 0, "trend": 0}
 _WITHOUT = {"last": ("recency", "item_to_item", "terms"), "windows": ("trend", "terms")}
+_SMOOTHED = {"model": "mf", "factors": 192, "epochs": 6, "popularity_boost": 0.05}
 _TOWER = {"mlp_dim": 32, "hidden": (32, 16, 8)}
 _GMF_8 = _schedule(0.01, 0.15, 15, model="gmf", factors=8, loss="bce", negatives=4, l2=0)
 _MLP_8 = _schedule(
@@ -93,9 +94,7 @@ RECIPES = {
         _schedule(0.01, 0.15, 15, model="mf", loss="bpr", l2=3e-3), 0.690, 0.419
     ),
     "ml-1m/best": _ml_1m(_schedule(0.01, 0.17, 18, model="mf", factors=192, l2=7e-3), 0.731, 0.452),
-    "ml-1m/smoothed": _ml_1m(
-        {"model": "mf", "factors": 192, "epochs": 6, "popularity_boost": 0.05}, 0.731, 0.452
-    ),
+    "ml-1m/smoothed": _ml_1m(_SMOOTHED | {"item_to_item": 0}, 0.731, 0.452),
     "gowalla/defaults": Recipe("gowalla", AT_20, {}),
     "gowalla/best": Recipe(
         "gowalla",
