@@ -47,7 +47,7 @@ def explanation(
     if model.architecture.cosine:
         target, length = F.normalize(target, dim=0), 1.0
     if model.architecture.has_output:
-        target = target * model.head[:-1].abs()
+        target = target * model.head[:-1].abs().float()
 
     def through_the_row(history: WeightedItems) -> torch.Tensor:
         pulls = F.normalize(table[history.items].float()) * history.weights[:, None] @ inverse
