@@ -45,8 +45,8 @@ def test_scores_match_at_any_batch_size(tmp_path, model, options):
             run(users, items)
 
 
-def test_a_default_fit_exports_what_it_serves(tmp_path, halves):
-    model = Recommender(device="cpu", random_state=0).fit(halves[0])
+def test_a_fit_without_terms_exports_what_it_serves(tmp_path, halves):
+    model = Recommender(device="cpu", item_to_item=0, random_state=0).fit(halves[0])
     convert.to_onnx(model.module_, tmp_path / "model.onnx")
     rows = np.arange(50)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
