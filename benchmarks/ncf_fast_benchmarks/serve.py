@@ -184,7 +184,7 @@ def _serve(model: Recommender) -> None:
 
 
 def copies_held(path: Path, each_loads: bool) -> float:
-    """The whole file once, and all that a parent and its workers gain beside it."""
+    """All that a parent and its workers gain. Workers that each load map the file, once in all."""
     tiny = Interactions(range(REQUESTS), range(REQUESTS))
     _serve(Recommender("mf", epochs=0, device="cpu").fit(tiny))  # loads the kernels
     before = _anonymous_bytes([os.getpid()])
@@ -193,7 +193,7 @@ def copies_held(path: Path, each_loads: bool) -> float:
     meeting = context.Barrier(WORKERS + 1, timeout=600)
 
     def work() -> None:
-        model = preloaded or Recommender.load(path, device="cpu")
+        model = preloaded or Recommender.load(path, device="cpu", mmap=True)
         _serve(model)
         meeting.wait()
         meeting.wait()
@@ -206,7 +206,7 @@ def copies_held(path: Path, each_loads: bool) -> float:
     meeting.wait()
     for worker in workers:
         worker.join()
-    return 1 + (after - before) / path.stat().st_size
+    return each_loads + (after - before) / path.stat().st_size
 
 
 def workers_memory(path: Path, items: int) -> list[Row]:

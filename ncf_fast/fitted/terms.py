@@ -143,7 +143,9 @@ def directions(model: Model, terms: Terms, history: WeightedItems) -> Tensor:
     assert terms.whitening is not None
     shape, head = model.architecture, model.head
     rows = F.normalize(model.item.gmf[history.items].float()) * history.weights[:, None]
-    sums = rows.new_zeros(history.users, shape.factors).index_add_(0, history.owners, rows)
+    # index_add_ would wake torch's threads, which then spin on the cores that a search needs.
+    starts = torch.searchsorted(history.owners, torch.arange(history.users, device=rows.device))
+    sums = F.embedding_bag(torch.arange(len(rows), device=rows.device), rows, starts, mode="sum")
     with torch.autocast("cuda" if sums.is_cuda else "cpu", enabled=False):
         sums = sums @ terms.whitening
     if shape.has_output:  # a factor whose output weight is negative counts the other way
