@@ -119,5 +119,5 @@ TIMED_RIVALS = {
     ),
 }
 # Dense data needs less dropout, and a window's few users make validation noisy.
-_DENSE = {"dropout": (0.2,), "learning_rate": (0.002,)}
+_DENSE: dict[str, tuple[float, ...]] = {"dropout": (0.2,), "learning_rate": (0.002,)}
 WINDOW_RIVALS = TIMED_RIVALS | {"sasrec": TIMED_RIVALS["sasrec"]._replace(grid=_DENSE, patience=8)}
