@@ -158,12 +158,7 @@ def test_every_optimizer_leaves_the_references_weights_and_state(backend, device
 
 
 GMF = Architecture(37, 0, ())
-SLOPES = [
-    Division(1, 1, by_slopes=True),
-    Division(2, 6, by_slopes=True),
-    Division(1, 3, by_slopes=True, by_user=True),
-    Division(2, 6, by_slopes=True, by_user=True),
-]
+DIVISIONS = [Division(2, 6), Division(1, 1, by_user=True), Division(2, 6, by_user=True)]
 
 
 def divide_as(monkeypatch, division):
@@ -179,7 +174,7 @@ def divide_as(monkeypatch, division):
             (shape, kind, "draws", division)
             for shape in (MF, GMF, replace(GMF, cosine=True))
             for kind in ("bpr", "bce", "softmax")
-            for division in SLOPES
+            for division in DIVISIONS
         ),
         (replace(NEUMF, dropout=0.3), "bpr", "draws", Division(2, 6)),
         (NEUMF, "bce", "batch", Division(2, 6)),
@@ -201,8 +196,8 @@ def test_every_division_of_a_cpu_step_follows_the_float64_model(
 @pytest.mark.usefixtures("two_threads")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("optimizer", ["lazy_adam", "rowwise_adagrad"])
-@pytest.mark.parametrize("division", SLOPES)
-def test_slopes_leave_the_weights_and_state_that_gradient_rows_do(
+@pytest.mark.parametrize("division", DIVISIONS)
+def test_a_divided_step_leaves_the_weights_and_state_that_a_whole_one_does(
     monkeypatch, division, optimizer, dtype
 ):
     objective = Objective("softmax", l2=0.01, log_probability=-torch.arange(31) / 7)
@@ -256,8 +251,8 @@ def test_only_a_large_step_of_a_large_mf_on_one_thread_updates_at_last_uses(
 @pytest.mark.parametrize(
     ("shape", "division"),
     [
-        (GMF, Division(3, 6, by_slopes=True)),
-        (GMF, Division(3, 6, by_slopes=True, by_user=True)),
+        (GMF, Division(3, 6)),
+        (GMF, Division(3, 6, by_user=True)),
         (NEUMF, Division(3, 6)),
         (NEUMF, Division(3, 6, by_user=True)),
     ],
@@ -277,9 +272,8 @@ def test_a_cpu_step_gives_the_same_bits_whichever_thread_takes_its_shares(
 
 
 @pytest.mark.usefixtures("two_threads")
-@pytest.mark.parametrize("by_slopes", [False, True])
-def test_a_user_whose_pairs_span_several_shares_is_updated_once(monkeypatch, by_slopes):
-    divide_as(monkeypatch, Division(2, 6, by_slopes, by_user=True))
+def test_a_user_whose_pairs_span_several_shares_is_updated_once(monkeypatch):
+    divide_as(monkeypatch, Division(2, 6, by_user=True))
     draws = draws_on("cpu")
     draws = draws._replace(positions=draws.positions % draws.pairs.offsets[2])
     given = draws.positions.clone()

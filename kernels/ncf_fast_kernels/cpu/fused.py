@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from . import gmf, losses, rows, simd, slopes, tower
+from . import gmf, losses, rows, simd, tower
 from .jit import helper, kernel
 from .losses import SCORES, RawObjective
 from .matrix import Matrix, clear, copy, transpose
@@ -10,7 +10,6 @@ from .network import exchange, output_in, pack
 from .norms import Extras
 from .rows import Multiples, RawTable, Sink, own_gradients
 from .simd import int64
-from .slopes import Slopes
 from .workspace import Workspace
 
 
@@ -38,7 +37,6 @@ class RawOutputs(NamedTuple):
     head: int = 0
     statistics: int = 0
     gradients: bool = False
-    slopes: Slopes = Slopes()  # if there are any, they stand in for `item_rows`
 
 
 @helper
@@ -73,12 +71,8 @@ def backward(
     if net.num_projections:
         tower.backward(ws, ws.norms, users, columns, first * columns, extras)
     rows.emit_gradients(net, ws.users, own_gradients(ws.users), out.user_rows, first, users, l2)
-    if not out.slopes.d_scores:
-        of_gmf = Multiples(ws.weighted_users, columns, ws.d_scores)
-        first_pair, pairs = first * columns, users * columns
-        rows.emit_gradients(net, ws.items, of_gmf, out.item_rows, first_pair, pairs, l2)
-    else:
-        slopes.keep(ws, out.slopes, first, users, columns)
+    of_gmf = Multiples(ws.weighted_users, columns, ws.d_scores)
+    rows.emit_gradients(net, ws.items, of_gmf, out.item_rows, first * columns, users * columns, l2)
 
 
 @kernel

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import last_uses, simd, slopes, slots, threads, updates
+from . import last_uses, simd, slots, threads, updates
 from .fused import RawInputs, RawOutputs
 from .jit import call_code, helper, inlined, kernel
 from .last_uses import Uses
@@ -16,7 +16,6 @@ from .losses import RawObjective
 from .matrix import Matrix, RawRows, at, corner, start_of
 from .rows import Sink
 from .simd import int64
-from .slopes import Groups, Slopes
 from .slots import Summed, copy_ids
 from .tags import Share, StepTags, finish_rows, spread_and_update
 from .updates import RawRule, Target
@@ -30,8 +29,6 @@ class Buffers(NamedTuple):
 
     users: Summed
     items: Summed  # a share's range ends with its own copy of the shared negatives
-    slopes: Slopes  # in place of `items`, if there are any
-    groups: Groups
     head_gradients: Matrix  # a row for each share
     scratch: Matrix  # a row for each thread
 
@@ -147,14 +144,10 @@ def differentiate(
     scratch = at(buffers.scratch, worker, 0)
     copy_ids(buffers.users.ids + 8 * start, inputs.users + 8 * start, stop - start)
     user_rows, users = _sum_by_id(buffers.users, start, stop, scratch)
-    item_rows, items = buffers.items.rows, 0
-    if not buffers.slopes.d_scores:
-        own_items = inputs.items + 8 * start * columns
-        copy_ids(buffers.items.ids + 8 * first_item, own_items, first_shared - first_item)
-        copy_ids(buffers.items.ids + 8 * first_shared, inputs.shared, shared)
-        item_rows, items = _sum_by_id(buffers.items, first_item, first_shared + shared, scratch)
-    elif share == 0:
-        slopes.group(buffers.groups, inputs.items, positives * columns, scratch)
+    own_items = inputs.items + 8 * start * columns
+    copy_ids(buffers.items.ids + 8 * first_item, own_items, first_shared - first_item)
+    copy_ids(buffers.items.ids + 8 * first_shared, inputs.shared, shared)
+    item_rows, items = _sum_by_id(buffers.items, first_item, first_shared + shared, scratch)
 
     if steps.by_user:  # the same memory for every share, which so stays in the cache
         user_rows = Matrix(scratch, user_rows.stride)
@@ -166,7 +159,6 @@ def differentiate(
         head=at(buffers.head_gradients, share, 0),
         statistics=at(steps.statistics, number, 0),
         gradients=True,
-        slopes=buffers.slopes,
     )
     objective = _mean_objective(steps.objective, first, positives)
     loss, step, stretch = 0.0, step_at(steps, number), steps.stretch or positives
@@ -199,7 +191,7 @@ def listed_rows(steps: Steps, number: int) -> tuple[int, int]:
     """Of users and of items, in a step of several shares. Unused rows lie between the shares'."""
     users = min(steps.batch_size, steps.positives - number * steps.batch_size)
     items = users * steps.inputs.columns + steps.shares * steps.inputs.shared_count
-    return (0 if steps.by_user else users), (0 if steps.buffers.slopes.d_scores else items)
+    return (0 if steps.by_user else users), items
 
 
 @helper
@@ -230,20 +222,6 @@ def update(
     )
     for target, rule, ids, count, rows, space in parts:
         updates.update(target, rule, step, ids, count, rows, space, part, threads)
-
-
-@helper
-def _update_from_slopes(ws: Workspace, steps: Steps, item: Target, number: int, share: int) -> None:
-    of_step = slopes.ItemUpdate(
-        table=steps.inputs.item_table,
-        target=item,
-        rule=steps.rule,
-        step=step_at(steps, number),
-        columns=steps.inputs.columns,
-        l2=steps.objective.l2,
-    )
-    buffers = steps.buffers
-    slopes.update_items(ws, buffers.slopes, buffers.groups, of_step, share, steps.shares)
 
 
 @helper
@@ -311,8 +289,6 @@ def take_steps(
                         left = _update_tagged(steps, tags, targets, number, share, left)
                     if share < steps.threads:
                         update(steps, targets, number, share, worker, left[0], left[1])
-                    if steps.buffers.slopes.d_scores:
-                        _update_from_slopes(ws, steps, targets.item, number, share)
                 elif tags is not None:
                     _finish_rows(steps, tags, targets, number, share)
                 threads.report_done(counters)

@@ -11,7 +11,7 @@ from ..architecture import Architecture
 from ..contract import Batch, Draws, Learner, Mirror, Objective, Result
 from ..reference.steps import Operations, drawn_batch, drawn_objective, loop_over_steps
 from ..tasks import run_tasks, threads_for
-from . import fused, operations, simd, slopes, slots, step_kernels
+from . import fused, operations, simd, slots, step_kernels
 from .fused import RawOutputs
 from .jit import call, code_of, helper, kernel
 from .matrix import Arena, matrix_of, padded, scalar_of
@@ -24,7 +24,6 @@ from .operations import (
     raw_objective,
     raw_rule,
 )
-from .slopes import Slopes
 from .slots import Summed
 from .step_kernels import Buffers, Steps, Targets
 from .tags import step_tags
@@ -38,8 +37,6 @@ LEAST_STEP_FLOPS = 4e6  # for each thread, which meets the others twice in a ste
 # A share that sums its own rows and head leaves more for the update to sum, so it must be larger.
 LEAST_SUMMING_FLOPS = 4e8
 MOST_SHARES = 16  # for each thread
-# With fewer columns or less work, sorting a step's pairs for `slopes` costs more than it saves.
-FEWEST_SLOPE_COLUMNS, LEAST_SLOPE_FLOPS = 5, 8e6
 # `last_uses` pays where the rows of a step would leave the cache, and those of the tables have.
 LARGE_STEP_BYTES, LARGE_TABLES_BYTES = 1 << 20, 1 << 26
 STRETCH_BYTES = 1 << 16  # of rows, which with their gradients stay in L2
@@ -50,9 +47,8 @@ class Division(NamedTuple):
 
     threads: int
     shares: int
-    by_slopes: bool = False
     by_user: bool = False  # only for batches in their users' order
-    stretch: int = 0  # only for an MF in one share, with neither of those and no shared negatives
+    stretch: int = 0  # only for an MF in one share, not by user and without shared negatives
 
 
 class StepScratch(NamedTuple):
@@ -66,19 +62,16 @@ def new_scratch(
     shape: Architecture, positives: int, columns: int, shared: int, division: Division
 ) -> StepScratch:
     arena = Arena()
-    threads, shares, by_slopes, by_user, _ = division
+    threads, shares, by_user, _ = division
     item_rows = positives * columns + shares * shared
 
     def summed(rows: int) -> Summed:
         return Summed(arena.floats(2 * rows), arena.unpadded(rows, shape.width), arena.floats(rows))
 
-    kept = slopes.new_slopes(arena, positives, item_rows, shape.width) if by_slopes else Slopes()
     scratch = max(slots.scratch_size(item_rows, shape.width), by_user * positives * shape.width)
     buffers = Buffers(
         users=summed(positives),
-        items=summed(0 if by_slopes else item_rows),
-        slopes=kept,
-        groups=slopes.new_groups(arena, item_rows if by_slopes else 0),
+        items=summed(item_rows),
         head_gradients=arena.unpadded(shares, padded(shape.head_size)),
         scratch=arena.unpadded(threads, padded(scratch)),
     )
@@ -107,18 +100,14 @@ def division_of(learner: Learner, batch: Batch, batch_size: int, by_user: bool =
     shared = 0 if batch.shared is None else batch.shared.shape[-1]
     flops = flops_per_positive(shape, columns, shared)
     step_flops = min(batch_size, positives) * flops
-    is_worth_sorting = columns >= FEWEST_SLOPE_COLUMNS and step_flops >= LEAST_SLOPE_FLOPS
-    by_slopes = is_worth_sorting and not shape.hidden and not shared
     threads = max(1, min(threads_for(positives * flops), int(step_flops / LEAST_STEP_FLOPS)))
     if any(learner.tags):
         return Division(threads, shares=threads)
-    may_stretch = threads == 1 and not (shape.has_output or shared or by_slopes)
+    may_stretch = threads == 1 and not (shape.has_output or shared)
     if may_stretch and (stretch := _stretch(learner, min(batch_size, positives), columns)):
         return Division(threads=1, shares=1, stretch=stretch)
-    least = LEAST_STEP_FLOPS if by_slopes else LEAST_SUMMING_FLOPS
-    is_cut = threads > 1 or (by_slopes and by_user)  # then a share's users stay in the cache
-    each = min(MOST_SHARES, max(1, int(step_flops / threads / least))) if is_cut else 1
-    return Division(threads, threads * each, by_slopes, by_user)
+    each = min(MOST_SHARES, max(1, int(step_flops / threads / LEAST_SUMMING_FLOPS)))
+    return Division(threads, threads * each if threads > 1 else 1, by_user)
 
 
 def all_batches(learner: Learner, draws: Draws, batch_size: int) -> Batch:
