@@ -30,7 +30,7 @@ DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 FOREIGN = {"_replace", "_asdict", "_fields", "_make", "_indices", "_values", "_foreach_add_"}
 FOREIGN |= {"_init_from_local_shards", "_foreach_copy_", "_fused_adam_", "_version"}
 FOREIGN |= {"_modules", "_parameters", "_buffers", "_C", "_are_functorch_transforms_active"}
-FOREIGN |= {"_optimizer_step_pre_hooks", "_optimizer_step_post_hooks", "_profiler_enabled"}
+FOREIGN |= {"_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"}
 FOREIGN |= {"_cuda_endAllocateToPool", "_cuda_releasePool", "_forward_pre_hooks"}
 
 

@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from functools import wraps
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import ParamsT
 
 from ncf_fast_kernels.contract import RowState, Rule, Trained
 from ncf_fast_kernels.traits import RuleKind
@@ -42,25 +41,6 @@ def check_rule(group: dict[str, Any]) -> None:
         raise ValueError(f"this optimizer cannot follow a parameter group with {foreign[0]}")
 
 
-def _hooked_when_watched(step: Callable[..., Any]) -> Callable[..., Any]:
-    """torch wraps `step` for hooks and the profiler, at a cost even if there are none."""
-    hooked = torch.optim.Optimizer.profile_hook_step(step)
-
-    @wraps(step)
-    def either(self: Any, *arguments: Any, **named: Any) -> Any:
-        is_watched = (
-            self._optimizer_step_pre_hooks
-            or self._optimizer_step_post_hooks
-            or _global_optimizer_pre_hooks
-            or _global_optimizer_post_hooks
-            or torch.autograd._profiler_enabled()
-        )
-        return (hooked if is_watched else step)(self, *arguments, **named)
-
-    either.hooked = True  # type: ignore[attr-defined]  # so torch does not wrap it again
-    return either
-
-
 class RowOptimizer(torch.optim.Optimizer):
     _kind: RuleKind
     # The state dict's names for `RowState.mean` and `RowState.square`.
@@ -74,7 +54,6 @@ class RowOptimizer(torch.optim.Optimizer):
         checked_number("weight_decay", defaults["weight_decay"])
         super().__init__(params, {**defaults, "backend": backend})
 
-    @_hooked_when_watched
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient.
 
