@@ -3,6 +3,9 @@
 A table is a [rows, mlp_dim + factors] tensor with the MLP part first, or an (mlp, gmf) pair of
 tensors. It may be strided, or the output of another network. Users and items are integer tensors
 of row numbers. Below, s is a logit, p a user's row and q an item's row.
+
+`sparse` applies to a table that is a leaf, such as a parameter. Any other gets a dense gradient,
+since few of torch's operations can pass a sparse one on.
 """
 
 import torch
@@ -10,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ncf_fast_kernels.contract import Batch, Objective
-from ncf_fast_kernels.reference.formulas import terms
+from ncf_fast_kernels.reference.formulas import corrected, terms
 from ncf_fast_kernels.traits import loss_traits
 
 from .common.limits import REDUCTIONS, check_choice
@@ -145,6 +148,7 @@ def softmax_loss(
         users: [B] user rows.
         positives: [B] item rows, one that each user liked.
         negatives: Item rows to rank below it: [B], [B, K], or [1, K] for one set for all users.
+            A user's own positive is left out of such a set.
         temperature: What the logits are divided by.
         weight: A factor for each user, [B].
         l2: Penalty on the squared norms of the rows that a term reads.
@@ -210,7 +214,7 @@ class _Operands:
         users = batch.users.clamp(0, len(self.user_parts[0]) - 1)[:, None]
         items = batch.items.clamp(0, len(self.item_parts[0]) - 1)
         is_valid = ((users == batch.users[:, None]) & (items == batch.items)).all(1, keepdim=True)
-        scores = scores.where(is_valid, torch.nan)
+        scores = corrected(objective, scores, Batch(batch.users, items)).where(is_valid, torch.nan)
         if not objective.l2:
             return terms(objective, scores, scores, scores)  # the norms are not read
         user_norms = self._squared_norms(self.user_parts, users).where(is_valid, 0)
@@ -218,7 +222,7 @@ class _Operands:
         return terms(objective, scores, user_norms, item_norms)
 
     def _squared_norms(self, parts: list[Tensor], ids: Tensor) -> Tensor:
-        rows = [F.embedding(ids, part, sparse=self.sparse) for part in parts]
+        rows = [F.embedding(ids, part, sparse=self.sparse and part.is_leaf) for part in parts]
         return torch.cat(rows, -1).to(compute_dtype(parts[0])).square().sum(-1)
 
     def fused(
@@ -268,9 +272,10 @@ class _Operands:
             kind=SCORES if objective is None else objective.kind,
             l2=0.0 if objective is None else float(objective.l2),
             temperature=1.0 if objective is None else float(objective.temperature),
+            masks_columns=objective is not None and objective.masks_columns,
             mean=mean,
             gradients=objective is not None and learns and torch.is_grad_enabled(),
-            sparse=self.sparse,
+            sparse=[self.sparse and part is not None and part.is_leaf for part in tensors[:4]],
             backend=self.backend,
             precision=backends.autocast_precision(flat),
         )

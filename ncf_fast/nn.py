@@ -349,6 +349,7 @@ class SoftmaxLoss(_Loss):
             users: [B] user rows.
             positives: [B] item rows, one that each user liked.
             negatives: Item rows to rank below it: [B], [B, K], or [1, K] for all users.
+                A user's own positive is left out of such a set.
             weight: A factor for each user, [B].
         """
         batch = (users, positives, negatives)

@@ -68,6 +68,10 @@ class Oracle(nn.Module):
             logits = scores / objective.temperature
             if objective.log_probability is not None:
                 logits = logits - objective.log_probability.double()[items]
+            if objective.masks_columns:
+                for row, (positive, *negatives) in enumerate(items.tolist()):
+                    repeats = [1 + at for at, item in enumerate(negatives) if item == positive]
+                    logits[row, repeats] = -torch.inf
             terms = F.cross_entropy(logits, first, reduction="none")[:, None]
             norms = p + q.sum(1, keepdim=True)
         elif objective.kind == "bce":

@@ -64,6 +64,7 @@ def loss(head: Head, objective: Objective, batch: Batch, p: Tensor, q: Tensor) -
     if offsets is not None:
         own = own - objective.temperature * offsets[batch.items]
         shared = shared - objective.temperature * offsets[batch.shared]
+    shared = shared.masked_fill(batch.items == batch.shared, -torch.inf)
     return loss_of_scores(objective, torch.cat([own, shared], 1))
 
 

@@ -91,6 +91,9 @@ class Objective(NamedTuple):
     A softmax over sampled negatives estimates the one over the whole catalog only if each logit
     is lowered by the log of its item's chance of being drawn. With `log_probability`, every
     logit, the positive's and the shared negatives' too, is s / temperature - log_probability[item].
+
+    Softmax leaves out one of `Batch.shared` that is the user's positive, and with `masks_columns`
+    such a column of `Batch.items` too. Its row still counts under l2.
     """
 
     kind: LossKind
@@ -100,6 +103,7 @@ class Objective(NamedTuple):
     temperature: float = 1.0
     scale: float = 1.0
     log_probability: Tensor | None = None  # [item rows], as `target`; only under softmax
+    masks_columns: bool = False  # only under softmax
 
 
 class Gradients(NamedTuple):
@@ -219,7 +223,8 @@ class Draws(NamedTuple):
 
     A pair's negatives are those that `sample` gives for `seed`. If they are `shared`, a step has
     one set, which is what `reference.sampling.sample_shared` gives for `seed + step`. That set is
-    `Batch.shared` if the architecture `shares_negatives`, and otherwise more columns of `items`.
+    `Batch.shared` if the architecture `shares_negatives`, and otherwise more columns of `items`,
+    which the step masks.
     """
 
     pairs: SortedPairs

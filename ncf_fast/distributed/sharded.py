@@ -83,15 +83,17 @@ class ShardedTrainer(RankTrainer):
         slots = self.job.share_size(len(positions))
         user_rows, item_rows = self.tables.gather(batch.users, batch.item_ids, slots)
 
-        # The gathered rows are this step's tables, and the batch names them in order.
+        # The gathered rows are this step's tables, and the batch names them by their places.
         model = self.model._replace(
             user=Table.from_packed(user_rows.detach(), shape),
             item=Table.from_packed(item_rows.detach(), shape),
         )
-        places = torch.arange(len(item_rows), device=self.device)
+        # Equal items get one place, or softmax could not tell a positive among shared negatives.
+        ordered, order = batch.item_ids.sort()
+        places = order[torch.searchsorted(ordered, batch.item_ids)]
         pairs = batch.items.numel()
         local = Batch(
-            users=places[: len(user_rows)],
+            users=torch.arange(len(user_rows), device=self.device),
             items=places[:pairs].view_as(batch.items),
             shared=None if batch.shared is None else places[pairs:],
         )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ncf_fast_kernels.architecture import Architecture
 from ncf_fast_kernels.contract import Batch, Objective, Seen, Table, check_indices
-from ncf_fast_kernels.traits import terms_per_user
+from ncf_fast_kernels.traits import loss_traits, terms_per_user
 
 TableLike = Tensor | Sequence[Tensor | None]
 
@@ -198,8 +198,10 @@ def ranked(
     if len(shape) == 2 and shape[1] == 0:
         raise ValueError("negatives must hold at least one item for each user")
     positives = per_user("positives", positives, users, (1,))
-    if len(shape) == 2 and shape[0] == 1 and users.shape[0] != 1:
-        if may_share:
+    if len(shape) == 2 and shape[0] == 1:
+        if loss_traits(objective.kind).takes_shared_negatives:
+            objective = objective._replace(masks_columns=True)
+        if may_share and users.shape[0] != 1:
             items = positives.unsqueeze(1)
             return Batch(users, items, negatives[0]), _checked(objective, items)
         negatives = negatives.expand(users.shape[0], -1)

@@ -126,9 +126,10 @@ class Call(NamedTuple):
     kind: str  # a loss, or SCORES
     l2: float
     temperature: float
+    masks_columns: bool
     mean: bool
     gradients: bool
-    sparse: bool
+    sparse: list[bool]  # for each of the four tensors of the tables
     backend: str
     precision: str | None  # None follows torch's matmul setting
 
@@ -174,6 +175,7 @@ def _objective(tensors: Tensors, call: Call) -> Objective:
         l2=call.l2,
         temperature=call.temperature,
         scale=1 / terms if call.mean and terms else 1.0,
+        masks_columns=call.masks_columns,
     )
 
 
@@ -190,7 +192,7 @@ def differentiate(tensors: Tensors, call: Call, known: KnownModel | None = None)
     last_call, loss = known.last if known else (None, None)
     if loss is None or call != last_call:
         model = _model(tensors, call, known)
-        loss = CheckedBackend(call.backend).bind_loss(model, dense=not call.sparse)
+        loss = CheckedBackend(call.backend).bind_loss(model, dense=not any(call.sparse))
         if known:
             known.last = call, loss
     return loss(tensors.head.contiguous(), batch_of(tensors), _objective(tensors, call))
@@ -201,8 +203,9 @@ _SCHEMA = (
     "(Tensor user_first, Tensor? user_second, Tensor item_first, Tensor? item_second, Tensor head,"
     " Tensor users, Tensor items, Tensor? shared, Tensor? seed, Tensor? target, Tensor? weight, *,"
     " int factors, int mlp_dim, int[] hidden, bool has_output, bool cosine, bool batch_norm,"
-    " float dropout, str kind, float l2, float temperature, bool mean, bool gradients, bool sparse,"
-    " str backend, str? precision) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+    " float dropout, str kind, float l2, float temperature, bool masks_columns, bool mean,"
+    " bool gradients, bool[] sparse, str backend, str? precision)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
 
 
@@ -230,18 +233,18 @@ def _table_gradients(
     first: Tensor,
     second: Tensor | None,
     gradient: TableGradient,
-    call: Call,
+    sparse: list[bool],
     needed: tuple[bool, bool],
 ) -> list[Tensor | None]:
     indices, rows = gradient
     if second is None:
-        return [_scatter(first, indices, rows, call.sparse) if needed[0] else None, None]
-    mlp_rows, gmf_rows = rows.split([call.mlp_dim, call.factors], 1)
+        return [_scatter(first, indices, rows, sparse[0]) if needed[0] else None, None]
+    mlp_rows, gmf_rows = rows.split([first.shape[1], second.shape[1]], 1)
     # Two gradients must not share memory.
-    gmf_indices = indices.clone() if call.sparse and indices is not None else indices
+    gmf_indices = indices.clone() if all(sparse) and indices is not None else indices
     return [
-        _scatter(first, indices, mlp_rows, call.sparse) if needed[0] else None,
-        _scatter(second, gmf_indices, gmf_rows, call.sparse) if needed[1] else None,
+        _scatter(first, indices, mlp_rows, sparse[0]) if needed[0] else None,
+        _scatter(second, gmf_indices, gmf_rows, sparse[1]) if needed[1] else None,
     ]
 
 
@@ -260,11 +263,11 @@ class _NoSecondDerivative(torch.autograd.Function):
 def _first_derivatives(
     ctx: Any, saved: tuple[Tensor, ...], incoming: Tensor, derive: Derive
 ) -> list[Tensor | None]:
-    tensors, call, needed = Tensors(*saved[:_INPUTS]), ctx.call, ctx.needs_input_grad
+    tensors, sparse, needed = Tensors(*saved[:_INPUTS]), ctx.call.sparse, ctx.needs_input_grad
     user, item, head = derive(ctx, tensors, saved[_INPUTS:], incoming)
     return [
-        *_table_gradients(tensors.user_first, tensors.user_second, user, call, needed[:2]),
-        *_table_gradients(tensors.item_first, tensors.item_second, item, call, needed[2:4]),
+        *_table_gradients(tensors.user_first, tensors.user_second, user, sparse[:2], needed[:2]),
+        *_table_gradients(tensors.item_first, tensors.item_second, item, sparse[2:], needed[2:4]),
         head if needed[4] else None,
         *(_unflatten_dense_tensors(head, ctx.known.weights) if ctx.known else ()),
     ]

@@ -156,7 +156,7 @@ def check_loss(model: Model, batch: Batch, objective: Objective) -> None:
         _check_terms("the targets", objective.target, objective, batch, model.head)
     if objective.weight is not None:
         _check_terms("the weights", objective.weight, objective, batch, model.head)
-    if batch.shared is not None:
+    if batch.shared is not None or objective.masks_columns:
         _check_may_share(objective)
 
 

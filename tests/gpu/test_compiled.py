@@ -100,7 +100,7 @@ def loss(shape, precision, kind="bpr", columns=2, shared=0, l2=0.0, dtype=torch.
         return slices(result.value, users, items, head)
 
     items = torch.cat([batch.items, batch.shared.expand(size, -1)], 1) if shared else batch.items
-    value = oracle.loss(batch.users, items, objective, keep)
+    value = oracle.loss(batch.users, items, objective._replace(masks_columns=shared > 0), keep)
     exact, exact_value = slices(value.detach(), *oracle.gradients(value))
     with TensorCoreRounding(precision):
         rounded, _ = dense(reference.loss(model, batch, objective, True))

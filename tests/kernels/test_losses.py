@@ -65,6 +65,7 @@ def expected_of(oracle, batch, objective):
     items = batch.items
     if batch.shared is not None:
         items = torch.cat([items, batch.shared.expand(len(items), -1)], 1)
+        objective = objective._replace(masks_columns=True)
     loss = oracle.loss(batch.users, items, objective, dropout_mask(oracle.architecture, batch))
     return loss.detach(), *oracle.gradients(loss)
 
@@ -211,6 +212,14 @@ def test_shared_negatives(check, architecture, users, shared):
     batch = draw_batch(users, 1, shared)
     objective = draw_objective("softmax", batch, plain=shared == 17)
     check(Oracle(architecture), batch, objective, forward=shared == 37)
+
+
+@pytest.mark.parametrize(("name", "columns"), [("neumf", 3), ("wide", 3), ("mf", 20)])
+def test_masked_columns_leave_out_the_positive(check, name, columns):
+    batch = draw_batch(9, columns)
+    batch.items[::2, 1], batch.items[0] = batch.items[::2, 0], 5
+    objective = draw_objective("softmax", batch)._replace(masks_columns=True)
+    check(Oracle(MODELS[name]), batch, objective)
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,7 @@ def oracle_steps(oracle, draws, kind):
         labels = (torch.arange(1 + NEGATIVES) == 0).float().expand(items.shape)
         weight = draws.weights[positions, None].expand(-1, terms_per_user(kind, 1 + NEGATIVES))
         objective = Objective(kind, labels, weight, 0.01, 0.7, 1 / weight.numel())
+        objective = objective._replace(masks_columns=draws.shared)
         pairs, units = torch.arange(items.numel()), torch.arange(sum(shape.hidden))
         keep = counter.keeps(draws.seed + step, pairs, units, shape.dropout)
         loss = oracle.loss(users, items, objective, keep)

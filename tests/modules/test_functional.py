@@ -1,5 +1,7 @@
 """Values and gradients of the public functions, against the float64 model."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -22,10 +24,11 @@ def loss_of(kind, module, users, items, labels=None, tables=None, **options):
     return functional.softmax_loss(*first, items[:, 0], items[:, 1:], temperature=0.5, **options)
 
 
-def expected_loss(kind, oracle, users, items, labels=None, weight=None, l2=0.0, mean=True):
+def expected_loss(kind, oracle, users, items, labels=None, weight=None, l2=0.0, mean=True, **more):
     labels, weight = (x if x is None else x.cpu().double() for x in (labels, weight))
     scale = 1 / (len(users) * terms_per_user(kind, items.shape[1])) if mean else 1.0
-    return oracle.loss(users.cpu(), items.cpu(), Objective(kind, labels, weight, l2, 0.5, scale))
+    objective = Objective(kind, labels, weight, l2, 0.5, scale, **more)
+    return oracle.loss(users.cpu(), items.cpu(), objective)
 
 
 def labels_for(items):
@@ -130,19 +133,38 @@ def test_sparse_gradients_share_their_indices_with_nothing(build, draw, rows):
         (nn.SoftmaxLoss, "mf", {"cosine": True}),
         (nn.SoftmaxLoss, "gmf", {"sparse": True}),
         (nn.SoftmaxLoss, "neumf", {}),
+        (partial(nn.SoftmaxLoss, reduction="none"), "mf", {}),
         (nn.BPRLoss, "neumf", {}),
     ],
 )
 def test_negatives_shared_by_the_batch(build, draw, assert_gradients, loss, model, options):
     (module, oracle), (users, items) = build(model, **options), draw(columns=5)
     items[:, 1:] = items[0, 1:].clone()
+    items[:3, 0] = items[0, 1:4].clone()  # positives that are among the negatives
     kind, extra = ("bpr", {}) if loss is nn.BPRLoss else ("softmax", {"temperature": 0.5})
     weight = labels_for(users)
     value = loss(module, l2=0.1, **extra)(users, items[:, 0], items[:1, 1:].int(), weight=weight)
-    expected = expected_loss(kind, oracle, users, items, None, weight[:, None], 0.1)
-    assert_matches(value, expected)
-    value.backward()
+    terms = None, weight[:, None], 0.1
+    expected = expected_loss(kind, oracle, users, items, *terms, masks_columns=True)
+    assert_matches(value.mean(), expected)
+    value.mean().backward()
     assert_gradients(module, oracle, expected)
+
+
+def test_a_batch_of_one_leaves_out_its_positive_too(build, draw):
+    (module, _), (users, items) = build("mf"), draw(1, 1)
+    assert nn.SoftmaxLoss(module)(users, items[:, 0], items.repeat(1, 3)) == 0
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_table_that_is_no_leaf_gets_a_dense_gradient(build, draw, assert_gradients, reduction):
+    (module, oracle), (users, items) = build(sparse=True), draw()
+    user_table, item_table = module.user_embedding.weight, module.item_embedding.weight
+    tables = user_table, item_table.sinh().asinh().split([3, 5], 1)
+    loss = loss_of("bpr", module, users, items, tables=tables, l2=0.1, reduction=reduction)
+    loss.mean().backward()
+    assert_gradients(module, oracle, expected_loss("bpr", oracle, users, items, l2=0.1))
+    assert (user_table.grad.is_sparse, item_table.grad.is_sparse) == (True, False)
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,7 @@ def float64_step(trainer, positions):
     objective = drawn_objective(trainer.learner, trainer.draws(positions), trainer.objective)
     units = torch.arange(sum(shape.hidden))
     keep = counter.keeps(seed, torch.arange(items.numel()), units, shape.dropout)
+    assert objective.masks_columns == trainer.settings.shared_negatives
     loss = oracle.loss(batch.users, items, moved(averaged(objective, *items.shape), "cpu"), keep)
     user, item, *rest = torch.autograd.grad(loss, tables + of_head, materialize_grads=True)
     return loss.detach(), user, item, torch.cat([head[:0], *map(torch.flatten, rest)])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from . import gmf, losses, rows, simd, tower
 from .jit import helper, kernel
 from .losses import SCORES, RawObjective
-from .matrix import Matrix, clear, copy, transpose
+from .matrix import Matrix, at, clear, copy, transpose
 from .network import exchange, output_in, pack
 from .norms import Extras
 from .rows import Multiples, RawTable, Sink, own_gradients
@@ -54,6 +54,16 @@ def forward(
         clear(ws.scores, users * columns)
     if net.num_projections:
         tower.forward(ws, ws.norms, users, columns, first * columns, extras)
+
+
+@helper
+def mask_positives(ws: Workspace, inputs: RawInputs, first: int, users: int) -> None:
+    columns = inputs.columns
+    for user in range(users):
+        items = inputs.items + 8 * (first + user) * columns
+        positive = simd.int64s(items)[0]
+        losses.mask(ws.scores + 4 * (user * columns + 1), items + 8, columns - 1, positive)
+        losses.mask(at(ws.shared_scores, user, 0), inputs.shared, inputs.shared_count, positive)
 
 
 @helper
@@ -112,6 +122,8 @@ def run(
             continue
         if objective.log_probability:
             losses.correct(ws.scores, inputs.items + 8 * first * columns, pairs, objective)
+        if shared or objective.masks_columns:
+            mask_positives(ws, inputs, first, users)
         loss += losses.tile_loss(ws, objective, first, users, columns, shared)
         if not objective.is_ranking:
             for pair in range(pairs):

@@ -38,6 +38,7 @@ class RawObjective(NamedTuple):
     temperature: float = 1.0
     scale: float = 1.0
     log_probability: int = 0
+    masks_columns: bool = False
 
 
 @helper
@@ -47,6 +48,16 @@ def correct(scores: int, items: int, count: int, objective: RawObjective) -> Non
     for place in range(count):
         item = simd.int64s(items)[place]
         simd.floats(scores)[place] -= objective.temperature * log_probability[item]
+
+
+@helper
+def mask(scores: int, items: int, count: int, positive: int) -> None:
+    """Give a score of -inf to any of these items that is the positive."""
+    for start in range(0, count, LANES):
+        if start + LANES > count or simd.lanes_equal(items + 8 * start, positive):
+            for place in range(start, min(start + LANES, count)):
+                if simd.int64s(items)[place] == positive:
+                    simd.floats(scores)[place] = -np.inf
 
 
 @helper

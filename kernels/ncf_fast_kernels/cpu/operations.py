@@ -91,6 +91,7 @@ def raw_objective(objective: Objective, columns: int) -> RawObjective:
         temperature=float(objective.temperature),
         scale=float(objective.scale),
         log_probability=address_of(objective.log_probability),
+        masks_columns=objective.masks_columns,
     )
 
 

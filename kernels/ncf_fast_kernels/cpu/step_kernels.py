@@ -89,6 +89,7 @@ def _mean_objective(whole: RawObjective, first: int, positives: int) -> RawObjec
         temperature=whole.temperature,
         scale=whole.scale / (positives * whole.terms_per_user),
         log_probability=whole.log_probability,
+        masks_columns=whole.masks_columns,
     )
 
 

@@ -1,5 +1,6 @@
 """Device helpers for the activations and the losses. No other Triton file knows a loss by name."""
 
+import math
 from typing import NamedTuple
 
 import triton.language as tl
@@ -26,6 +27,7 @@ class ObjectiveArgument(NamedTuple):
     weight: Tensor | None
     log_probability: Tensor | None
     l2: float | None
+    masked_score: float | None  # of a column that repeats the positive
     inverse_temperature: float
     scale: float
 
@@ -36,6 +38,7 @@ class ObjectiveArgument(NamedTuple):
             weight=objective.weight,
             log_probability=objective.log_probability,
             l2=float(objective.l2) or None,
+            masked_score=-math.inf if objective.masks_columns else None,
             inverse_temperature=1 / objective.temperature,
             scale=float(objective.scale),
         )
@@ -181,6 +184,8 @@ def term_of(
         loss = baseline - (score * objective.inverse_temperature + logit_offset(objective, items))
         d_score = item_weight * objective.inverse_temperature * tl.exp(-loss)
         d_score = tl.where(is_positive, -tally.d_score, d_score)
+        if objective.masked_score is not None:
+            loss = tl.where(is_positive, loss, 0.0)  # a weight of zero would not cancel infinity
     else:
         tl.static_assert(KIND == "bce" or KIND == "given", "unknown loss")
         pairs = Rows(users.numbers * columns + column, items.valid)

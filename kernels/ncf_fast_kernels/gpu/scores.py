@@ -16,7 +16,7 @@ import triton.language as tl
 from .blocks import Rows, load_each, look_up, nan_where, store_each
 from .formulas import Tally, columns_ahead, inverse_norm, look_ahead, term_of
 from .launch import inline, sweep
-from .records import Sizes, pairs_at
+from .records import Sizes, items_at, pairs_at
 
 
 class Scored(NamedTuple):
@@ -53,6 +53,23 @@ def score_column(
     if PLAN.has_output:
         score += tl.load(inputs.head + PLAN.output_bias)
     return Scored(pairs, items, score, gmf, item_factor)
+
+
+@inline
+def masked_score(
+    inputs: tl.tuple,
+    sizes: Sizes,
+    objective: tl.tuple,
+    places: Rows,
+    scored: Scored,
+    column: tl.tensor,
+) -> tl.tensor:
+    score = scored.score
+    if objective.masked_score is not None:
+        positives = items_at(inputs, sizes, pairs_at(places, 0, sizes))
+        is_repeat = (scored.items.numbers == positives.numbers) & (column != 0)
+        score = tl.where(is_repeat, objective.masked_score, score)
+    return score
 
 
 @inline
@@ -143,7 +160,8 @@ def take_loss(
     baseline = nothing
     for ahead in sweep(0, columns_ahead(sizes.columns, KIND)):
         early = score_column(inputs, sizes, scratch, places, users, ahead, user_factor, PLAN)
-        baseline = look_ahead(baseline, early.score, early.items, ahead, objective, KIND)
+        score = masked_score(inputs, sizes, objective, places, early, ahead)
+        baseline = look_ahead(baseline, score, early.items, ahead, objective, KIND)
 
     tally, d_gmf_times_gmf = Tally(nothing, nothing, nothing), nothing
     for step in sweep(0, sizes.columns):
@@ -151,7 +169,7 @@ def take_loss(
         scored = score_column(inputs, sizes, scratch, places, users, column, user_factor, PLAN)
         term = term_of(
             tally,
-            scored.score,
+            masked_score(inputs, sizes, objective, places, scored, column),
             baseline,
             places,
             scored.items,

@@ -72,6 +72,12 @@ def negatives_at(
 
 
 @inline
+def masked(logits: tl.tensor, left: Rows, right: Rows) -> tl.tensor:
+    """Leave out a negative that is the positive. One side has the users' positives."""
+    return tl.where(left.numbers[:, None] == right.numbers[None, :], float("-inf"), logits)
+
+
+@inline
 def products_of(
     left: tl.tensor,
     left_rows: Rows,
@@ -173,6 +179,7 @@ def shared_users_kernel(
             PLAN.precision,
         )
         logits = products * to_logit * some.factor[None, :] + some.offset[None, :]
+        logits = masked(logits, positive.items, some.items)
         new_top = tl.maximum(top, tl.max(logits, 1))
         mass = mass * tl.exp(top - new_top) + tl.sum(tl.exp(logits - new_top[:, None]), 1)
         top = new_top
@@ -203,7 +210,8 @@ def shared_users_kernel(
                 PLAN.precision,
             )
             d_logit = to_logit * some.factor[None, :]
-            probability = tl.exp(products * d_logit + some.offset[None, :] - log_sum_exp[:, None])
+            logits = masked(products * d_logit + some.offset[None, :], positive.items, some.items)
+            probability = tl.exp(logits - log_sum_exp[:, None])
             d_products = weight[:, None] * probability * d_logit
             d_gmf_times_gmf += tl.sum(d_products * products, 1)
             add_product(
@@ -264,7 +272,9 @@ def shared_negatives_kernel(
         )
         d_logit = some.factor[:, None] * (user_factor * objective.inverse_temperature)[None, :]
         log_sum_exp = tl.load(shared.log_sum_exps + users.numbers, users.valid, other=float("inf"))
-        probability = tl.exp(products * d_logit + some.offset[:, None] - log_sum_exp[None, :])
+        positives = look_up(inputs.batch.items, users, num_items)
+        logits = masked(products * d_logit + some.offset[:, None], some.items, positives)
+        probability = tl.exp(logits - log_sum_exp[None, :])
         d_products = weight[None, :] * probability * d_logit
         d_gmf_times_gmf += tl.sum(d_products * products, 1)
         weights += weight

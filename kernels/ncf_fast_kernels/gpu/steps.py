@@ -79,6 +79,7 @@ def claim_draws(learner: Learner, draws: Draws, objective: Objective, fault: Ten
     objective = objective._replace(
         target=head.new_empty(terms) if loss_traits(objective.kind).needs_target else None,
         weight=None if draws.weights is None else head.new_empty(terms),
+        masks_columns=draws.shared,
     )
     users, items = occurrences_of(learner, 0, batch.users), occurrences_of(learner, 1, item_ids)
     sampling.draw(draws, learner.rule.step, batch, objective, (users, items), fault)

@@ -70,6 +70,19 @@ def with_bias(model: Model, scores: Tensor) -> Tensor:
     return scores + model.head[-1] if model.architecture.has_output else scores
 
 
+def corrected(objective: Objective, scores: Tensor, batch: Batch) -> Tensor:
+    """The scores of `items` and then of `shared`, with softmax's correction and its mask."""
+    items = batch.items
+    if batch.shared is not None:
+        items = torch.cat([items, batch.shared.expand(len(items), -1)], 1)
+    if objective.log_probability is not None:
+        scores = scores - objective.temperature * objective.log_probability[items]
+    if batch.shared is not None or objective.masks_columns:
+        is_positive = F.pad(items[:, 1:] == items[:, :1], (1, 0))
+        scores = scores.masked_fill(is_positive, -torch.inf)
+    return scores
+
+
 def terms(objective: Objective, scores: Tensor, p_square: Tensor, q_square: Tensor) -> Tensor:
     """The weighted terms, from scores [B, C] and squared row norms [B, 1] and [B, C]."""
     if objective.kind == "bpr":
@@ -110,11 +123,7 @@ def total_loss(
         parts = gmf_part(model, p, weighted=True), gmf_part(model, shared, weighted=False)
         scores = torch.cat([scores, linear(*parts, model.precision)], 1)
         q_square = q_square + shared.square().sum()
-    if objective.log_probability is not None:
-        items = batch.items
-        if batch.shared is not None:
-            items = torch.cat([items, batch.shared.expand(len(items), -1)], 1)
-        scores = scores - objective.temperature * objective.log_probability[items]
+    scores = corrected(objective, scores, batch)
     if not loss_traits(objective.kind).is_ranking:  # a ranking loss cancels the bias
         scores = with_bias(model, scores)
     each = terms(objective, scores, p.square().sum(1, keepdim=True), q_square)

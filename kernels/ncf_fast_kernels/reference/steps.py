@@ -118,7 +118,7 @@ def drawn_objective(learner: Learner, draws: Draws, objective: Objective) -> Obj
         target[:, 0].fill_(1)
     if draws.weights is not None:
         weight = draws.weights[draws.positions, None].to(head.dtype).repeat(1, shape[1])
-    return objective._replace(target=target, weight=weight)
+    return objective._replace(target=target, weight=weight, masks_columns=draws.shared)
 
 
 def averaged(objective: Objective, positives: int, columns: int) -> Objective:

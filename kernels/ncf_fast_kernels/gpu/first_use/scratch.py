@@ -107,7 +107,7 @@ def objective_like(
 ) -> Objective:
     target, weight = noise(generator, 2, USERS, terms_per_user(objective.kind, columns)).sigmoid()
     l2 = 0.01 if objective.l2 else 0.0
-    drawn = Objective(objective.kind, target, weight, l2, temperature=2.0)
+    drawn = objective._replace(target=target, weight=weight, l2=l2, temperature=2.0, scale=1.0)
     return placed(drawn._replace(log_probability=noise(generator, rows)), objective)
 
 
