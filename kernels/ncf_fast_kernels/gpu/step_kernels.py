@@ -128,11 +128,8 @@ def step_update_kernel(
     layer_shares: tl.int32,
     LAYERS: tl.constexpr,
     OUTPUT: tl.constexpr,
-    USER: tl.constexpr,
+    USER: tl.constexpr,  # an `UpdatePlan`, like the next
     ITEM: tl.constexpr,
-    ALONE_USER: tl.constexpr,
-    ALONE_ITEM: tl.constexpr,
-    REBUILT: tl.constexpr,  # the columns of the items' gradients that are made from `scratch`
     RULE: tl.constexpr,
     TILE: tl.constexpr,
     GROUP: tl.constexpr,
@@ -157,33 +154,9 @@ def step_update_kernel(
             shares = partials.layers
             update_head_block(head, shares, layer_shares, layers_block, head_rule, LAYERS, RULE)
     elif item_start < 0:
-        update_leaders(
-            user_table,
-            users,
-            user_start,
-            size,
-            None,
-            rule,
-            USER,
-            ALONE_USER,
-            None,
-            RULE,
-            TILE,
-            GROUP,
-        )
+        update_leaders(user_table, users, user_start, size, None, rule, USER, TILE, GROUP)
     else:
         rebuilding = Rebuilding(scratch, items.leaders, columns)
         update_leaders(
-            item_table,
-            items,
-            item_start,
-            item_count,
-            rebuilding,
-            rule,
-            ITEM,
-            ALONE_ITEM,
-            REBUILT,
-            RULE,
-            TILE,
-            GROUP,
+            item_table, items, item_start, item_count, rebuilding, rule, ITEM, TILE, GROUP
         )

@@ -24,7 +24,7 @@ from .plan import Span, aligned, padded
 from .records import Outlet, Outputs, Pass, rebuilds
 from .rules import RuleArgument, Trainable
 from .step_kernels import step_merge_kernel, step_resolve_kernel, step_update_kernel
-from .updates import span_of
+from .updates import UpdatePlan, span_of
 
 
 class Claimed(NamedTuple):
@@ -146,6 +146,12 @@ def merge_and_update(
     partials = done.partials
     gmf_span = Span(shape.mlp_dim, shape.factors, shape.width, item_span.block)
     mlp_span = Span(0, shape.mlp_dim, shape.width, padded(shape.mlp_dim))
+    kind = learner.rule.kind
+
+    def update_plan(span: Span, outlet: Outlet, rebuilt: Span | None = None) -> UpdatePlan:
+        rest = None if outlet.table.weights is None else UpdatePlan(kind, mlp_span, mlp_span)
+        return UpdatePlan(kind, span, span.scratch, rebuilt, rest)
+
     launch(
         step_update_kernel,
         1 + output.chunks + layers.chunks + table_programs,
@@ -158,12 +164,9 @@ def merge_and_update(
         0 if partials.layers is None else len(partials.layers),
         LAYERS=layers,
         OUTPUT=output,
-        USER=user_span,
-        ITEM=item_span,
-        ALONE_USER=user_span if outputs.user.table.weights is None else mlp_span,
-        ALONE_ITEM=item_span if outputs.item.table.weights is None else mlp_span,
-        REBUILT=gmf_span if rebuilds(outputs, shape) else None,
-        RULE=learner.rule.kind,
+        USER=update_plan(user_span, outputs.user),
+        ITEM=update_plan(item_span, outputs.item, gmf_span if rebuilds(outputs, shape) else None),
+        RULE=kind,
         GROUP=tiles.group(user_span.block),
         tiles=tiles,
     )

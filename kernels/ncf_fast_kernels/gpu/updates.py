@@ -1,5 +1,6 @@
 """Row updates: each leader applies the optimizer's rule to its row, once."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..contract import RowState, Rule, Trained
+from ..traits import RuleKind
 from . import tiling
 from .blocks import Rows, block_of, load_each, load_rows, locate, rows_from
 from .duplicates import ALONE, Occurrences, dequeue, enqueue, sum_into_leaders
@@ -26,6 +28,17 @@ from .rules import (
 MAX_BLOCK = 256
 
 
+@dataclass(frozen=True)
+class UpdatePlan:
+    """Which columns of a table's rows are updated, and by which rule."""
+
+    rule: RuleKind
+    span: Span
+    packed: Span  # the same columns of the gradients and of the state
+    rebuilt: Span | None = None  # where the GMF part lies in a row, unless its gradient is stored
+    rest: "UpdatePlan | None" = None  # for a row that occurs once, if the pass has updated a part
+
+
 class Rebuilding(NamedTuple):
     """What the GMF gradient of an item that occurs once is made from: see `gmf.py`."""
 
@@ -41,9 +54,10 @@ def gradient_block(
     first: tl.tensor,
     values: tl.tensor,
     rebuilding: Rebuilding,
-    PACKED: tl.constexpr,
-    REBUILT: tl.constexpr,  # where the GMF part lies in a row, or None if it is stored
+    PLAN: tl.constexpr,
 ) -> tl.tensor:
+    PACKED: tl.constexpr = PLAN.packed
+    REBUILT: tl.constexpr = PLAN.rebuilt
     if REBUILT is None:
         gradient = load_rows(gradients, PACKED, places, first)
     else:
@@ -73,49 +87,42 @@ def update_tile(
     rebuilding: Rebuilding,
     rule: tl.tuple,
     size: StepSize,
-    SPAN: tl.constexpr,
-    PACKED: tl.constexpr,  # the same columns of the gradients and of the state
-    REBUILT: tl.constexpr,
-    RULE: tl.constexpr,
+    PLAN: tl.constexpr,
 ) -> None:
+    SPAN: tl.constexpr = PLAN.span
     totals = tl.full(rows.numbers.shape, 0.0, tl.float32)
-    if RULE == "adagrad":
+    if PLAN.rule == "adagrad":
         for first in range(0, SPAN.width, SPAN.block):
             values = load_rows(table.weights, SPAN, rows, first)
-            gradient = gradient_block(gradients, places, first, values, rebuilding, PACKED, REBUILT)
+            gradient = gradient_block(gradients, places, first, values, rebuilding, PLAN)
             gradient = with_weight_decay(gradient, values, rule)
             totals += tl.sum(gradient * gradient, 1)
         totals = accumulate(table, rows, totals / SPAN.width)
     for first in range(0, SPAN.width, SPAN.block):
         values = load_rows(table.weights, SPAN, rows, first)
-        gradient = gradient_block(gradients, places, first, values, rebuilding, PACKED, REBUILT)
+        gradient = gradient_block(gradients, places, first, values, rebuilding, PLAN)
         gradient = with_weight_decay(gradient, values, rule)
-        update_block(table, rows, first, values, gradient, totals, rule, size, SPAN, PACKED, RULE)
+        update_block(
+            table, rows, first, values, gradient, totals, rule, size, SPAN, PLAN.packed, PLAN.rule
+        )
 
 
 @inline
-def update_chosen(
+def update_queued(
     table: tl.tuple,
     occurrences: tl.tuple,
     start: tl.tensor,
-    places: Rows,
-    is_chosen: tl.tensor,
+    end: tl.tensor,
     rebuilding: Rebuilding,
     rule: tl.tuple,
-    SPAN: tl.constexpr,
-    PACKED: tl.constexpr,
-    REBUILT: tl.constexpr,
-    RULE: tl.constexpr,
+    PLAN: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
-    size, gradients = step_size(rule, RULE, IS_DENSE=False), occurrences.gradients
-    end = enqueue(occurrences, start, places, is_chosen)
+    size = step_size(rule, PLAN.rule, IS_DENSE=False)
     for group in sweep(start, end, GROUP):
         chosen = dequeue(occurrences, group, end, GROUP)
         rows = Rows(load_each(occurrences.ids, chosen).to(tl.int32), chosen.valid)
-        update_tile(
-            table, rows, gradients, chosen, rebuilding, rule, size, SPAN, PACKED, REBUILT, RULE
-        )
+        update_tile(table, rows, occurrences.gradients, chosen, rebuilding, rule, size, PLAN)
 
 
 @inline
@@ -126,48 +133,21 @@ def update_leaders(
     count: tl.tensor,
     rebuilding: Rebuilding,
     rule: tl.tuple,
-    SPAN: tl.constexpr,
-    REST: tl.constexpr,  # the columns of a row that occurs once which the pass has not updated
-    REBUILT: tl.constexpr,
-    RULE: tl.constexpr,
+    PLAN: tl.constexpr,
     TILE: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
     places = rows_from(start, count, TILE)
     marks = load_each(occurrences.leaders, places)
     is_whole = places.valid & (marks == places.numbers)
-    if REST.width == SPAN.width:
+    if PLAN.rest is None:
         is_whole |= marks == ALONE
-    update_chosen(
-        table,
-        occurrences,
-        start,
-        places,
-        is_whole,
-        rebuilding,
-        rule,
-        SPAN,
-        SPAN.scratch,
-        REBUILT,
-        RULE,
-        GROUP,
-    )
-    if REST.width > 0 and REST.width < SPAN.width:
+    end = enqueue(occurrences, start, places, is_whole)
+    update_queued(table, occurrences, start, end, rebuilding, rule, PLAN, GROUP)
+    if PLAN.rest is not None and PLAN.rest.span.width > 0:
         tl.debug_barrier()
-        update_chosen(
-            table,
-            occurrences,
-            start,
-            places,
-            marks == ALONE,
-            None,
-            rule,
-            REST,
-            REST,
-            REBUILT,
-            RULE,
-            GROUP,
-        )
+        end = enqueue(occurrences, start, places, marks == ALONE)
+        update_queued(table, occurrences, start, end, None, rule, PLAN.rest, GROUP)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -176,14 +156,12 @@ def update_kernel(
     occurrences: tl.tuple,
     rule: tl.tuple,
     count: tl.int32,
-    SPAN: tl.constexpr,
-    RULE: tl.constexpr,
+    PLAN: tl.constexpr,
     TILE: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
-    start = tl.program_id(0) * TILE
     update_leaders(
-        table, occurrences, start, count, None, rule, SPAN, SPAN, None, RULE, TILE, GROUP
+        table, occurrences, tl.program_id(0) * TILE, count, None, rule, PLAN, TILE, GROUP
     )
 
 
@@ -193,13 +171,12 @@ def dense_update_kernel(
     gradients: tl.tensor,
     rule: tl.tuple,
     count: tl.int32,
-    SPAN: tl.constexpr,
-    RULE: tl.constexpr,
+    PLAN: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     rows = rows_from(tl.program_id(0) * TILE, count, TILE)
-    size = step_size(rule, RULE, IS_DENSE=True)
-    update_tile(table, rows, gradients, rows, None, rule, size, SPAN, SPAN.scratch, None, RULE)
+    size = step_size(rule, PLAN.rule, IS_DENSE=True)
+    update_tile(table, rows, gradients, rows, None, rule, size, PLAN)
 
 
 def span_of(table: Tensor) -> Span:
@@ -213,7 +190,8 @@ def update_rows(
     span, count = span_of(table), len(gradients)
     trainable, argument = Trainable.of(table, state), RuleArgument.of(rule)
     tiles = tiling.streaming(count, span.block) if ids is None else tiling.scanning(count)
-    programs, options = tiles.count(count), {"SPAN": span, "RULE": rule.kind, "tiles": tiles}
+    programs = tiles.count(count)
+    options = {"PLAN": UpdatePlan(rule.kind, span, span.scratch), "tiles": tiles}
     if ids is None:
         launch(dense_update_kernel, programs, trainable, gradients, argument, count, **options)
         return
