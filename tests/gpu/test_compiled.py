@@ -265,7 +265,7 @@ CASES = {
     (bce_on_bf16_tables, "batch_norm"): "stage dropout chained",
     (shared_negatives, "gmf"): "shared_squares shared_users shared_negatives",
     (shared_negatives, "wide_mf"): "shared_users shared_negatives",
-    (score, "paper"): "fused_score",
+    (score, "paper"): "fused",
     (score, "odd_wide"): "chained",
     (top_k, "mf"): "mark_seen tile_maxima candidates unpack",
     (top_k, "paper"): "tile_maxima",

@@ -126,27 +126,9 @@ def tower_backward(
 
 
 @triton.jit(do_not_specialize=SIZES)
-def fused_score_kernel(
-    scores: tl.tensor,
-    inputs: tl.tuple,
-    scratch: tl.tuple,
-    size: tl.int32,
-    columns: tl.int32,
-    num_users: tl.int32,
-    num_items: tl.int32,
-    PLAN: tl.constexpr,
-    TILE: tl.constexpr,
-    GROUP: tl.constexpr,
-) -> None:
-    sizes, start = Sizes(size, columns, num_users, num_items), tl.program_id(0) * TILE
-    tile_forward(inputs, sizes, scratch, None, start, PLAN, TILE, GROUP)
-    store_scores(scores, inputs, sizes, scratch, rows_from(start, size, TILE), PLAN)
-
-
-@triton.jit(do_not_specialize=SIZES)
 def fused_kernel(
-    partials: tl.tuple,
-    outputs: tl.tuple,  # or None for the loss alone
+    results: tl.tuple,  # `Partials`, or without an objective the scores
+    outputs: tl.tuple,  # or None for no gradients
     inputs: tl.tuple,
     scratch: tl.tuple,
     objective: tl.tuple,
@@ -172,9 +154,12 @@ def fused_kernel(
         prefetch_tile(inputs, sizes, rows_from(start + stride, size, TILE), PLAN)
         user_half = tile_forward(inputs, sizes, scratch, staged, start, PLAN, TILE, GROUP)
         places = rows_from(start, size, TILE)
-        tally = take_loss(inputs, sizes, scratch, objective, places, PLAN, KIND)
-        loss += tally.loss
-        d_bias += tally.d_score
+        if KIND is None:
+            store_scores(results, inputs, sizes, scratch, places, PLAN)
+        else:
+            tally = take_loss(inputs, sizes, scratch, objective, places, PLAN, KIND)
+            loss += tally.loss
+            d_bias += tally.d_score
         if HAS_GRADIENTS:
             tl.debug_barrier()
             sums = tower_backward(
@@ -186,28 +171,30 @@ def fused_kernel(
                     inputs, sizes, scratch, outputs, None, d_h, start, end, 0, PLAN, RULE
                 )
 
-    store_totals(partials, loss, d_bias, PLAN)
+    if KIND is not None:
+        store_totals(results, loss, d_bias, PLAN)
     if HAS_GRADIENTS:
-        store_layer_sums(partials.layers + tl.program_id(0) * PLAN.layers_stride, sums, PLAN)
-        store_column_sums(output_share(partials, PLAN), PLAN.tower_output, sums.output)
-        store_column_sums(output_share(partials, PLAN), PLAN.gmf_output, d_h)
+        store_layer_sums(results.layers + tl.program_id(0) * PLAN.layers_stride, sums, PLAN)
+        store_column_sums(output_share(results, PLAN), PLAN.tower_output, sums.output)
+        store_column_sums(output_share(results, PLAN), PLAN.gmf_output, d_h)
 
 
 def run(job: Pass) -> None:
     model, sizes, tiles, objective = job.model, job.sizes, job.tiles, job.objective
     plan = plan_of(model, tiling.FUSED_WIDTH, tiling.FUSED_WIDTH)
-    options = {"PLAN": plan, "GROUP": tiles.group(plan.gmf_output.block), "tiles": tiles}
-    if objective is None:
-        records = job.new_results(0, 0), job.inputs, job.scratch
-        return launch(fused_score_kernel, tiles.count(sizes.size), *records, *sizes, **options)
-    programs = tiling.persistent_programs(tiles, sizes.size, model.head.device)
+    programs = tiles.count(sizes.size)
+    if objective is not None:  # scores need no sums, so they need no persistent programs
+        programs = tiling.persistent_programs(tiles, sizes.size, model.head.device)
     launch(
         fused_kernel,
         programs,
-        job.new_results(programs, programs),
-        *(job.outputs, job.inputs, job.scratch, ObjectiveArgument.of(objective), *sizes),
-        KIND=objective.kind,
+        *(job.new_results(programs, programs), job.outputs, job.inputs, job.scratch),
+        None if objective is None else ObjectiveArgument.of(objective),
+        *sizes,
+        PLAN=plan,
+        KIND=None if objective is None else objective.kind,
         RULE=job.rule,
-        IS_STAGED=tiling.stages_weights(model),
-        **options,
+        GROUP=tiles.group(plan.gmf_output.block),
+        IS_STAGED=objective is not None and tiling.stages_weights(model),
+        tiles=tiles,
     )
