@@ -25,11 +25,6 @@ def to_bf16(values: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(values), 0x7FFF, rounded).astype(np.uint16)
 
 
-def from_tf32(bits: np.ndarray) -> np.ndarray:
-    """A tensor core ignores the low 13 bits of a float."""
-    return (bits & 0xFFFFE000).view(np.float32)
-
-
 def split(words: np.ndarray, parts: int) -> np.ndarray:
     """Cut each word into equal parts, lowest first, which gives [parts, lanes]."""
     narrow = UNSIGNED[words.itemsize // parts]
