@@ -273,7 +273,7 @@ CASES = {
     (top_k, "mlperf"): "tile_maxima",
     (top_k, "very_wide"): "stage tile_maxima",
     (top_k_of_one, "paper"): "tile_maxima",
-    (update, "paper"): "claim merge update dense_update",
+    (update, "paper"): "claim merge update",
     (update_by_sgd, "odd"): "claim merge update",
     (update_in_order, "mlperf"): "ordered_merge update",
     (sample, "mf"): "sample",

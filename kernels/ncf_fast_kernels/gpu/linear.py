@@ -62,6 +62,7 @@ class StageShape:
     source: Span
     first_unit: int = 0  # of `out`, for dropout
     is_per_pair: bool = True  # or else it has a row for each user
+    users: "StageShape | None" = None  # layer 1's other half, which reads `StageTensors.users`
 
 
 class Stage(NamedTuple):
@@ -70,24 +71,22 @@ class Stage(NamedTuple):
 
 
 @inline
-def add_layer_product(
+def add_product(
     total: tl.tensor,
     matrix: tl.tensor,
     rows: Rows,
     weights: tl.tensor,
     first: tl.tensor,
-    SOURCE: tl.constexpr,
-    LAYER: tl.constexpr,
-    IS_FORWARD: tl.constexpr,
-    PRECISION: tl.constexpr,
+    STAGE: tl.constexpr,
+    PLAN: tl.constexpr,
 ) -> tl.tensor:
-    for inner in range(0, SOURCE.width, SOURCE.block):
-        x = load_operand(matrix, SOURCE, rows, inner)
-        if IS_FORWARD:
-            block = tl.trans(load_weights(weights, LAYER, first, inner))
+    for inner in range(0, STAGE.source.width, STAGE.source.block):
+        x = load_operand(matrix, STAGE.source, rows, inner)
+        if STAGE.is_forward:
+            block = tl.trans(load_weights(weights, STAGE.layer, first, inner))
         else:
-            block = load_weights(weights, LAYER, inner, first)
-        total = dot(x, block, PRECISION, total)
+            block = load_weights(weights, STAGE.layer, inner, first)
+        total = dot(x, block, PLAN.precision, total)
     return total
 
 
@@ -138,28 +137,10 @@ def run_stage(
         for first in range(0, STAGE.out.width, STAGE.out.block):
             total = zeros(TILE, STAGE.out.block)
             if stage.users is not None:
-                total = add_layer_product(
-                    total,
-                    stage.users.matrix,
-                    users,
-                    stage.weights,
-                    first,
-                    PLAN.user.mlp,
-                    PLAN.maps[0],
-                    True,
-                    PLAN.precision,
+                total = add_product(
+                    total, stage.users.matrix, users, stage.weights, first, STAGE.users, PLAN
                 )
-            total = add_layer_product(
-                total,
-                stage.source.matrix,
-                rows,
-                stage.weights,
-                first,
-                STAGE.source,
-                STAGE.layer,
-                STAGE.is_forward,
-                PLAN.precision,
-            )
+            total = add_product(total, stage.source.matrix, rows, stage.weights, first, STAGE, PLAN)
             total = finished(total, stage, read, first, limit, STAGE, PLAN)
             store_rows(stage.out, STAGE.out, places, total, first)
 

@@ -43,19 +43,6 @@ def step_resolve_kernel(
             tl.store(this_seed, tl.load(seed) + step)
 
 
-@inline
-def merge_tile(
-    occurrences: tl.tuple,
-    start: tl.tensor,
-    count: tl.tensor,
-    SPAN: tl.constexpr,
-    TILE: tl.constexpr,
-    GROUP: tl.constexpr,
-) -> None:
-    places = rows_from(start, count, TILE)
-    merge(occurrences, start, places, load_each(occurrences.leaders, places), SPAN, GROUP)
-
-
 @triton.jit(do_not_specialize=COUNTS)
 def step_merge_kernel(
     users: tl.tuple,
@@ -68,9 +55,11 @@ def step_merge_kernel(
 ) -> None:
     start, user_end = tl.program_id(0) * TILE, tl.cdiv(size, TILE) * TILE
     if start < user_end:
-        merge_tile(users, start, size, SPAN, TILE, GROUP)
+        places = rows_from(start, size, TILE)
+        merge(users, start, places, load_each(users.leaders, places), SPAN, GROUP)
     else:
-        merge_tile(items, start - user_end, item_count, SPAN, TILE, GROUP)
+        places = rows_from(start - user_end, item_count, TILE)
+        merge(items, start - user_end, places, load_each(items.leaders, places), SPAN, GROUP)
 
 
 @inline

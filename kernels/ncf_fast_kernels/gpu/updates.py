@@ -153,30 +153,19 @@ def update_leaders(
 @triton.jit(do_not_specialize=["count"])
 def update_kernel(
     table: tl.tuple,
-    occurrences: tl.tuple,
+    gradients: tl.tuple,  # `Occurrences`, or without a GROUP a matrix that has every row
     rule: tl.tuple,
     count: tl.int32,
     PLAN: tl.constexpr,
     TILE: tl.constexpr,
-    GROUP: tl.constexpr,
+    GROUP: tl.constexpr = None,
 ) -> None:
-    update_leaders(
-        table, occurrences, tl.program_id(0) * TILE, count, None, rule, PLAN, TILE, GROUP
-    )
-
-
-@triton.jit(do_not_specialize=["count"])
-def dense_update_kernel(
-    table: tl.tuple,
-    gradients: tl.tensor,
-    rule: tl.tuple,
-    count: tl.int32,
-    PLAN: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    rows = rows_from(tl.program_id(0) * TILE, count, TILE)
-    size = step_size(rule, PLAN.rule, IS_DENSE=True)
-    update_tile(table, rows, gradients, rows, None, rule, size, PLAN)
+    start = tl.program_id(0) * TILE
+    if GROUP is None:
+        rows, size = rows_from(start, count, TILE), step_size(rule, PLAN.rule, IS_DENSE=True)
+        update_tile(table, rows, gradients, rows, None, rule, size, PLAN)
+    else:
+        update_leaders(table, gradients, start, count, None, rule, PLAN, TILE, GROUP)
 
 
 def span_of(table: Tensor) -> Span:
@@ -193,7 +182,7 @@ def update_rows(
     programs = tiles.count(count)
     options = {"PLAN": UpdatePlan(rule.kind, span, span.scratch), "tiles": tiles}
     if ids is None:
-        launch(dense_update_kernel, programs, trainable, gradients, argument, count, **options)
+        launch(update_kernel, programs, trainable, gradients, argument, count, **options)
         return
     occurrences = Occurrences.of(ids.contiguous(), gradients, table, state)
     sum_into_leaders(occurrences, span.scratch, fault)

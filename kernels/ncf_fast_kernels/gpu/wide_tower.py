@@ -49,10 +49,9 @@ class WideTower:
             users=None if layer else self.inputs[0],
             seed=None if plan.batch_norm else self.seed,  # BatchNorm comes before the dropout
         )
-        source = input_span(plan, layer + 1)
-        return Stage(
-            tensors, StageShape(True, dense, dense.outputs.scratch, source, dense.first_unit)
-        )
+        out, source = dense.outputs.scratch, input_span(plan, layer + 1)
+        users = None if layer else StageShape(True, plan.maps[0], out, plan.user.mlp)
+        return Stage(tensors, StageShape(True, dense, out, source, dense.first_unit, users=users))
 
     def backward(self, index: int) -> Stage:
         """The stage that takes a map's deltas to those of the layer before, or to a table's."""
