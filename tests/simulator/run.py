@@ -11,7 +11,7 @@ from ncf_fast_benchmarks.offline.driver import Launch, offline
 from ncf_fast_benchmarks.offline.ptx.memory import GlobalMemory
 from ncf_fast_benchmarks.offline.ptx.threads import Observer
 
-from . import products  # noqa: F401 (it registers its handlers)
+from . import instructions  # noqa: F401 (it registers its handlers)
 from .compiled import compiling
 from .machine_code import hazards
 from .races import HARMLESS, Race, RaceDetector

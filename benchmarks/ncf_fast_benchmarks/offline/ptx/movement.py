@@ -74,26 +74,6 @@ def atomic(threads: Threads, instruction: Instruction) -> None:
         threads.registers.pop(name, None)
 
 
-@handles(["cp"], ["async", "commit_group", "wait_group", *SPACES, *CACHE_HINTS])
-def copy_to_shared(threads: Threads, instruction: Instruction) -> None:
-    """The copy lands at once. Only an observer cares when it may be read."""
-    if "global" not in instruction.modifiers:
-        return
-    target, source, size, *source_size = instruction.operands
-    lanes, width = threads.running(), int(size, 0)
-    sizes = threads.read_lanes(source_size[0] if source_size else size, "u32")[lanes]
-    if not np.isin(sizes, (0, width)).all():
-        raise instruction.unknown()
-    data, readers = np.zeros((len(lanes), width), np.uint8), lanes[sizes > 0]
-    if len(readers):
-        addresses = threads.addresses(source, "global", readers)
-        memory, addresses = threads.touch("read", "global", addresses, width, readers)
-        data[sizes > 0] = memory.read(addresses, width)
-    addresses = threads.addresses(target, "shared", lanes)
-    memory, addresses = threads.touch("copy", "shared", addresses, width, lanes, data)
-    memory.write(addresses, data)
-
-
 @handles(["shfl"], ["sync", "bfly", "idx", "up"])
 def shuffle(threads: Threads, instruction: Instruction) -> None:
     target, source, selector, clamp, members = instruction.operands

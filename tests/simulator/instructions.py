@@ -1,10 +1,11 @@
-"""The values of mma and wgmma, with the fragment layouts of the PTX ISA's chapters on them.
+"""Handlers that counting a launch can do without: products' values, and pipelined loops' copies.
 
-Importing this replaces the handlers that pass over both.
+Fragments are laid out as in the PTX ISA's chapters on mma and wgmma.
 """
 
 import numpy as np
 
+from ncf_fast_benchmarks.offline.ptx.movement import CACHE_HINTS, SPACES
 from ncf_fast_benchmarks.offline.ptx.numbers import from_bf16
 from ncf_fast_benchmarks.offline.ptx.parsing import Instruction, elements
 from ncf_fast_benchmarks.offline.ptx.tensor_cores import MMA_MODIFIERS, WGMMA_MODIFIERS
@@ -104,3 +105,23 @@ def multiply_in_warp_group(threads: Threads, instruction: Instruction) -> None:
         left = described(threads, instruction, a, 64, transposed[-2])
     right = described(threads, instruction, b, 2 * len(elements(targets)), transposed[-1])
     accumulate(threads, targets, targets, left @ right.swapaxes(1, 2), threads.read(keep, "pred"))
+
+
+@handles(["cp"], ["async", "commit_group", "wait_group", *SPACES, *CACHE_HINTS])
+def copy_to_shared(threads: Threads, instruction: Instruction) -> None:
+    """The copy lands at once. Only an observer cares when it may be read."""
+    if "global" not in instruction.modifiers:
+        return
+    target, source, size, *source_size = instruction.operands
+    lanes, width = threads.running(), int(size, 0)
+    sizes = threads.read_lanes(source_size[0] if source_size else size, "u32")[lanes]
+    if not np.isin(sizes, (0, width)).all():
+        raise instruction.unknown()
+    data, readers = np.zeros((len(lanes), width), np.uint8), lanes[sizes > 0]
+    if len(readers):
+        addresses = threads.addresses(source, "global", readers)
+        memory, addresses = threads.touch("read", "global", addresses, width, readers)
+        data[sizes > 0] = memory.read(addresses, width)
+    addresses = threads.addresses(target, "shared", lanes)
+    memory, addresses = threads.touch("copy", "shared", addresses, width, lanes, data)
+    memory.write(addresses, data)
