@@ -9,7 +9,7 @@ from ..counter import drop_threshold
 from . import simd, slots, updates
 from .elementary import random_bits, row_key
 from .jit import helper, inlined
-from .matrix import Matrix, RawRows, at, load_part, prefetch_row, rows_of, store_part, whole_vectors
+from .matrix import Matrix, RawRows, at, load_part, prefetch_row, rows_of, store_part
 from .simd import LANES, int64, single
 from .slots import Summed
 from .updates import RawRule, Target
@@ -75,26 +75,16 @@ def _entry(tags: RawTags, index: int, entry: int, start: int, stop: int) -> tupl
 
 
 @inlined
-def _add_vector(
-    out: int, table: RawRows, source: int, count: int, weight: float, adds: bool
-) -> None:
-    if table.element_size == 4:
-        value = weight * load_part(source, count)
-    else:
-        value = weight * simd.load_first_bf16(source, count)
-    store_part(out, count, value + load_part(out, count) if adds else value)
-
-
-@inlined
 def _add_row(out: int, table: RawRows, row: int, weight: float, adds: bool) -> None:
     """Write a multiple of a table's row to fp32 memory, or add it."""
-    source, size = table.address + row * table.stride, table.element_size
-    whole = whole_vectors(table.width)
-    for column in range(0, whole, LANES):
-        _add_vector(out + 4 * column, table, source + size * column, LANES, weight, adds)
-    if whole < table.width:
-        rest = table.width - whole
-        _add_vector(out + 4 * whole, table, source + size * whole, rest, weight, adds)
+    source = table.address + row * table.stride
+    for column in range(0, table.width, LANES):
+        target, rest = out + 4 * column, table.width - column
+        if table.element_size == 4:
+            value = weight * load_part(source + 4 * column, rest)
+        else:
+            value = weight * simd.load_first_bf16(source + 2 * column, rest)
+        store_part(target, rest, value + load_part(target, rest) if adds else value)
 
 
 @helper

@@ -21,7 +21,6 @@ from .matrix import (
     read_row,
     rows_of,
     store_part,
-    whole_vectors,
 )
 from .simd import LANES, Vector, single
 from .slots import sum_duplicates
@@ -108,11 +107,9 @@ def step_of(rule: RawRule, step: int, sparse: bool) -> Step:
 
 
 @inlined
-def value_and_gradient(
-    row: RowAndGradient, column: int, count: int, rule: Step
-) -> tuple[Vector, Vector]:
-    value = load_part(row.values + 4 * column, count)
-    gradient = load_part(row.gradient + 4 * column, count)
+def value_and_gradient(row: RowAndGradient, column: int, rule: Step) -> tuple[Vector, Vector]:
+    value = load_part(row.values + 4 * column, row.width - column)
+    gradient = load_part(row.gradient + 4 * column, row.width - column)
     return value, gradient + rule.weight_decay * value
 
 
@@ -125,30 +122,20 @@ def moving_average(address: int, count: int, value: Vector, share: float) -> Vec
 
 
 @inlined
-def _adam_vector(
-    row: RowAndGradient, mean: int, square: int, rule: Step, column: int, count: int
-) -> None:
-    offset = 4 * column
-    value, gradient = value_and_gradient(row, column, count, rule)
-    first = moving_average(mean + offset, count, gradient, rule.mean_share)
-    second = moving_average(square + offset, count, gradient * gradient, rule.square_share)
-    store_part(row.values + offset, count, value - rule.lr * first / (sqrt(second) + rule.eps))
-
-
-@inlined
 def adam(row: RowAndGradient, mean: int, square: int, rule: Step) -> None:
-    whole = whole_vectors(row.width)
-    for column in range(0, whole, LANES):
-        _adam_vector(row, mean, square, rule, column, LANES)
-    if whole < row.width:
-        _adam_vector(row, mean, square, rule, whole, row.width - whole)
+    for column in range(0, row.width, LANES):
+        rest, offset = row.width - column, 4 * column
+        value, gradient = value_and_gradient(row, column, rule)
+        first = moving_average(mean + offset, rest, gradient, rule.mean_share)
+        second = moving_average(square + offset, rest, gradient * gradient, rule.square_share)
+        store_part(row.values + offset, rest, value - rule.lr * first / (sqrt(second) + rule.eps))
 
 
 @inlined
 def elementwise_adagrad(row: RowAndGradient, square: int, rule: Step) -> None:
     for column in range(0, row.width, LANES):
         rest, offset = row.width - column, 4 * column
-        value, gradient = value_and_gradient(row, column, rest, rule)
+        value, gradient = value_and_gradient(row, column, rule)
         total = load_part(square + offset, rest) + gradient * gradient
         store_part(square + offset, rest, total)
         store_part(row.values + offset, rest, value - rule.lr * gradient / (sqrt(total) + rule.eps))
@@ -156,26 +143,18 @@ def elementwise_adagrad(row: RowAndGradient, square: int, rule: Step) -> None:
 
 @inlined
 def add_mean_square(row: RowAndGradient, square: int, rule: Step) -> None:
-    whole = whole_vectors(row.width)
     squares = simd.splat(0)
-    for column in range(0, whole, LANES):
-        gradient = value_and_gradient(row, column, LANES, rule)[1]
-        squares += gradient * gradient
-    if whole < row.width:
-        gradient = value_and_gradient(row, whole, row.width - whole, rule)[1]
+    for column in range(0, row.width, LANES):
+        gradient = value_and_gradient(row, column, rule)[1]
         squares += gradient * gradient
     simd.floats(square)[0] += simd.total(squares) * single(1 / row.width)
 
 
 @inlined
 def descend(row: RowAndGradient, rate: float, rule: Step) -> None:
-    whole = whole_vectors(row.width)
-    for column in range(0, whole, LANES):
-        value, gradient = value_and_gradient(row, column, LANES, rule)
-        simd.store_all(row.values + 4 * column, value - rate * gradient)
-    if whole < row.width:
-        value, gradient = value_and_gradient(row, whole, row.width - whole, rule)
-        store_part(row.values + 4 * whole, row.width - whole, value - rate * gradient)
+    for column in range(0, row.width, LANES):
+        value, gradient = value_and_gradient(row, column, rule)
+        store_part(row.values + 4 * column, row.width - column, value - rate * gradient)
 
 
 @inlined
@@ -189,29 +168,9 @@ def prefetch(target: Target, kind: int, index: int) -> None:
         simd.prefetch(target.square + 4 * index)
 
 
-@inlined
-def _row_in_turn(
-    target: Target, ids: int, sums: int, gradients: Matrix, turn: int
-) -> tuple[int, RowAndGradient]:
-    """A row's index, and the row in fp32."""
-    table = target.table
-    index = simd.int64s(ids)[turn] if ids else turn
-    gradient = simd.int64s(sums)[turn] if sums else at(gradients, turn, 0)
-    if table.element_size == 2:
-        read_row(target.staging, table, index)
-        return index, RowAndGradient(target.staging, gradient, table.width)
-    return index, RowAndGradient(table.address + index * table.stride, gradient, table.width)
-
-
 @helper
 def update_owned(
-    target: Target,
-    raw: RawRule,
-    step: int,
-    ids: int,
-    sums: int,
-    count: int,
-    gradients: Matrix,
+    target: Target, raw: RawRule, step: int, ids: int, sums: int, count: int, gradients: Matrix
 ) -> None:
     """Update `count` distinct rows: `ids`, or 0, 1, 2, ... Any `sums` point to their gradients."""
     table = target.table
@@ -225,13 +184,15 @@ def update_owned(
             prefetch(target, kind, simd.int64s(ids)[ahead])
             if sums:
                 prefetch_bytes(simd.int64s(sums)[ahead], 4 * table.width)
-        # A turn early, so that no row waits for its own sum.
-        if kind == ADAGRAD and not target.elementwise and 0 <= turn + 1 < count:
-            index, row = _row_in_turn(target, ids, sums, gradients, turn + 1)
-            add_mean_square(row, target.square + 4 * index, rule)
         if turn < 0:
             continue
-        index, row = _row_in_turn(target, ids, sums, gradients, turn)
+        index = simd.int64s(ids)[turn] if ids else turn
+        values = table.address + index * table.stride
+        if table.element_size == 2:
+            values = target.staging
+            read_row(values, table, index)
+        gradient = simd.int64s(sums)[turn] if sums else at(gradients, turn, 0)
+        row = RowAndGradient(values, gradient, table.width)
         offset = 4 * index * table.width
         if kind == ADAM:
             adam(row, target.mean + offset, target.square + offset, rule)
@@ -240,6 +201,7 @@ def update_owned(
         elif kind == ADAGRAD and target.elementwise:
             elementwise_adagrad(row, target.square, rule)
         elif kind == ADAGRAD:
+            add_mean_square(row, target.square + 4 * index, rule)
             root = np.sqrt(simd.floats(target.square)[index])
             descend(row, rule.lr / (root + rule.eps), rule)
         else:
