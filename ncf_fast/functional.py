@@ -8,22 +8,34 @@ of row numbers. Below, s is a logit, p a user's row and q an item's row.
 since few of torch's operations can pass a sparse one on.
 """
 
+from dataclasses import dataclass
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ncf_fast_kernels.contract import Batch, Objective
+from ncf_fast_kernels.architecture import Architecture
+from ncf_fast_kernels.contract import Batch, Model, Objective
 from ncf_fast_kernels.reference.formulas import corrected, terms
 from ncf_fast_kernels.traits import loss_traits
 
-from .common.limits import REDUCTIONS, check_choice
-from .ops import arguments, autograd, backends
+from .common.limits import MAX_K, REDUCTIONS, check_choice, checked_count
+from .ops import arguments, autograd, backends, ranking
 from .ops.allocation import compute_dtype
 from .ops.arguments import TableLike, is_fusable
 from .ops.autograd import SCORES, Call, Tensors, known_model
 from .ops.head import Head, flatten, track_statistics, training_modes
 
-__all__ = ["bce_with_logits_loss", "bpr_loss", "check_indices", "score", "softmax_loss"]
+__all__ = [
+    "bce_with_logits_loss",
+    "bpr_loss",
+    "check_indices",
+    "retrieval_loss",
+    "score",
+    "softmax_loss",
+    "top_k",
+]
+_SCORES = Objective(SCORES)  # type: ignore[arg-type]
 
 
 def score(
@@ -47,7 +59,7 @@ def score(
         sparse: Whether the tables get sparse gradients.
         backend: "auto", "triton", "numba" or "reference".
     """
-    operands = _Operands(user_table, item_table, head, sparse=sparse, backend=backend)
+    operands = _operands(user_table, item_table, head, sparse, backend)
     return operands.fused(arguments.paired(users, items)).view(items.shape)
 
 
@@ -80,7 +92,7 @@ def bpr_loss(
         sparse: Whether the tables get sparse gradients.
         backend: "auto", "triton", "numba" or "reference".
     """
-    operands = _Operands(user_table, item_table, head, sparse=sparse, backend=backend)
+    operands = _operands(user_table, item_table, head, sparse, backend)
     objective = Objective("bpr", weight=weight, l2=l2)
     batch, objective = arguments.ranked(objective, users, positives, negatives, may_share=False)
     loss = operands.loss(batch, objective, reduction)
@@ -116,7 +128,7 @@ def bce_with_logits_loss(
         sparse: Whether the tables get sparse gradients.
         backend: "auto", "triton", "numba" or "reference".
     """
-    operands = _Operands(user_table, item_table, head, sparse=sparse, backend=backend)
+    operands = _operands(user_table, item_table, head, sparse, backend)
     batch, objective = arguments.labelled(
         Objective("bce", weight=weight, l2=l2), users, items, labels
     )
@@ -156,12 +168,90 @@ def softmax_loss(
         sparse: Whether the tables get sparse gradients.
         backend: "auto", "triton", "numba" or "reference".
     """
-    operands = _Operands(user_table, item_table, head, sparse=sparse, backend=backend)
+    operands = _operands(user_table, item_table, head, sparse, backend)
     objective = Objective("softmax", weight=weight, l2=l2, temperature=temperature)
     may_share = head.architecture.shares_negatives and arguments.is_fusable(objective, reduction)
     batch, objective = arguments.ranked(objective, users, positives, negatives, may_share=may_share)
     loss = operands.loss(batch, objective, reduction)
     return loss[:, 0] if reduction == "none" else loss
+
+
+def retrieval_loss(
+    queries: Tensor,
+    items: Tensor,
+    positives: Tensor,
+    negatives: Tensor | str | None = None,
+    *,
+    temperature: float = 1.0,
+    log_probability: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    sparse: bool = False,
+    backend: str = "auto",
+) -> Tensor:
+    """One term for each query: the softmax cross-entropy of its dot products with some items.
+
+    A negative that is the query's own positive is left out. Any other counts as often as it occurs.
+
+    Args:
+        queries: [B, D] vectors, from any encoder.
+        items: The [N, D] table.
+        positives: [B] item rows, one for each query.
+        negatives: None for the whole catalog, "batch" for the other queries' positives, or item
+            rows: [1, K] for one set for all queries, or [B, K].
+        temperature: What the dot products are divided by, to give the logits.
+        log_probability: [N], the log of each item's chance of being drawn as a negative. It is
+            taken from every logit, the positive's too.
+        weight: A factor for each query, [B].
+        reduction: "mean", "sum", or "none" for the terms themselves.
+        sparse: Whether `items` gets a sparse gradient. That of `queries` is always dense.
+        backend: "auto", "triton", "numba" or "reference".
+    """
+    queries, shape = arguments.dot_products(queries, items)
+    operands = _Operands([queries], [items], shape, None, sparse, backend, negatives is None)
+    rows = torch.arange(queries.shape[0], device=queries.device)
+    positives = arguments.indices("positives", positives, (1,))
+    if positives.shape != rows.shape:
+        raise ValueError(f"positives has {len(positives)} rows, but queries has {len(rows)}")
+    negatives = arguments.negatives_of(negatives, positives, items.shape[0])
+    arguments.check_constant("temperature", temperature, ())
+    if log_probability is not None:
+        arguments.check_constant("log_probability", log_probability, (items.shape[0],))
+        log_probability = log_probability.to(compute_dtype(items))
+    objective = Objective("softmax", weight=weight, temperature=temperature, masks_columns=True)
+    objective = objective._replace(log_probability=log_probability)
+    batch, objective = arguments.ranked(objective, rows, positives, negatives, may_share=True)
+    loss = operands.loss(batch, objective, reduction)
+    return loss[:, 0] if reduction == "none" else loss
+
+
+def top_k(
+    queries: Tensor,
+    items: Tensor,
+    k: int,
+    *,
+    seen: tuple[Tensor, Tensor] | None = None,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """Each query's largest dot products and their item rows, both [B, k], with no gradient.
+
+    Where fewer than k items remain, the scores are padded with -inf and the rows with -1.
+
+    Args:
+        queries: [B, D] vectors, from any encoder.
+        items: The [N, D] table.
+        k: How many items to find for each query.
+        seen: Item rows to leave out, as CSR (offsets, indices) with a row for each query.
+        backend: "auto", "triton", "numba" or "reference".
+    """
+    k = checked_count("k", k, MAX_K)
+    queries, shape = arguments.dot_products(queries, items)
+    user, item = (arguments.table_of(table.detach(), None, shape) for table in (queries, items))
+    precision = backends.autocast_precision(items) or backends.matmul_precision(items)
+    model = Model(shape, user, item, queries.new_empty(0), precision)
+    rows = torch.arange(len(queries), device=queries.device)
+    lists = None if seen is None else arguments.seen_lists(seen, rows, len(rows))
+    return ranking.padded_to(k, *ranking.top_k(model, rows, k, backend, lists))
 
 
 def check_indices(device: torch.device | str | None = None) -> None:
@@ -175,30 +265,32 @@ def check_indices(device: torch.device | str | None = None) -> None:
     backends.raise_pending_index_error(device)
 
 
+def _operands(
+    user: TableLike, item: TableLike, head: Head, sparse: bool, backend: str
+) -> "_Operands":
+    if not isinstance(head, Head):
+        raise TypeError(f"head must be an ncf_fast.nn.Head, not {type(head).__name__}")
+    user_parts = arguments.table_parts("user_table", user, head.architecture)
+    item_parts = arguments.table_parts("item_table", item, head.architecture)
+    return _Operands(user_parts, item_parts, head.architecture, head, sparse, backend)
+
+
+@dataclass
 class _Operands:
     """The checked tables and head of one call."""
 
-    def __init__(
-        self,
-        user_table: TableLike,
-        item_table: TableLike,
-        head: Head,
-        *,
-        sparse: bool,
-        backend: str,
-    ) -> None:
-        if not isinstance(head, Head):
-            raise TypeError(f"head must be an ncf_fast.nn.Head, not {type(head).__name__}")
-        self.user_parts = arguments.table_parts("user_table", user_table, head.architecture)
-        self.item_parts = arguments.table_parts("item_table", item_table, head.architecture)
-        self.head = head
-        self.sparse = sparse
-        self.backend = backend
+    user_parts: list[Tensor]
+    item_parts: list[Tensor]
+    shape: Architecture
+    head: Head | None  # None if the users' table is the batch's queries
+    sparse: bool
+    backend: str
+    whole_catalog: bool = False  # the shared negatives are all the items, in order
 
     def loss(self, batch: Batch, objective: Objective, reduction: str) -> Tensor:
-        """A scalar, or the terms. Shared negatives are only for a loss that `is_fusable`."""
+        """A scalar, or the terms. With shared negatives and l2, the loss must be fusable."""
         if is_fusable(objective, reduction):
-            return self.fused(batch, objective, mean=reduction == "mean")
+            return self.fused(batch, objective, reduction)
         check_choice("reduction", reduction, REDUCTIONS)
         each = self._terms(batch, objective)
         if reduction == "none":
@@ -206,8 +298,11 @@ class _Operands:
         return each.mean() if reduction == "mean" and each.numel() else each.sum()
 
     def _terms(self, batch: Batch, objective: Objective) -> Tensor:
-        """The reference's formula, on fused scores."""
+        """The reference's formula, on fused scores. With shared negatives those are never held."""
         arguments.check_one_device([batch.items, objective.target, objective.weight])
+        if batch.shared is not None:
+            each = self.fused(batch, objective._replace(weight=None))[:, None]
+            return each if objective.weight is None else each * objective.weight
         scores = self.fused(batch, with_bias=not loss_traits(objective.kind).is_ranking)
         # A GPU reports a bad index later. Until then torch must not follow it, which would end the
         # CUDA context, and its NaN must reach no gradient of its user's other pairs.
@@ -228,23 +323,23 @@ class _Operands:
     def fused(
         self,
         batch: Batch,
-        objective: Objective | None = None,
-        *,
-        mean: bool = False,
+        objective: Objective = _SCORES,
+        reduction: str = "none",
         with_bias: bool = True,
     ) -> Tensor:
-        """The loss, or without an objective the scores."""
-        shape = self.head.architecture
-        user, item = self.user_parts, self.item_parts
+        """The loss, or by default the scores."""
+        user, item, shape, head = self.user_parts, self.item_parts, self.shape, self.head
         pairs = batch.items.numel()
-        batch_norm, dropout = training_modes(self.head, pairs)
-        known = known_model(user, item, self.head) if with_bias else None
-        flat = known.flat_head() if known else flatten(self.head, user[0], batch_norm)
+        batch_norm, dropout = training_modes(head, pairs) if head else (False, 0.0)
+        known = known_model(user, item, head) if head and with_bias else None
+        if head is None:
+            flat = user[0].new_empty(0)
+        else:
+            flat = known.flat_head() if known else flatten(head, user[0], batch_norm)
         if shape.has_output and not with_bias:
             # Left to cancel, the bias would get rounding noise, which Adam turns into full steps.
             flat = torch.cat([flat[:-1], 0 * flat[-1:]])
-        target = None if objective is None else objective.target
-        weight = None if objective is None else objective.weight
+        target, weight = objective.target, objective.weight
         tensors = Tensors(
             user_first=user[0],
             user_second=user[1] if len(user) == 2 else None,
@@ -257,6 +352,7 @@ class _Operands:
             seed=torch.randint(1 << 31, (), device=flat.device) if dropout else None,
             target=None if target is None else target.to(flat.dtype),
             weight=None if weight is None else weight.to(flat.dtype),
+            log_probability=objective.log_probability,
         )
         arguments.check_one_device(tensors)
         weights = known.weights if known else [flat]
@@ -269,17 +365,19 @@ class _Operands:
             cosine=shape.cosine,
             batch_norm=batch_norm,
             dropout=dropout,
-            kind=SCORES if objective is None else objective.kind,
-            l2=0.0 if objective is None else float(objective.l2),
-            temperature=1.0 if objective is None else float(objective.temperature),
-            masks_columns=objective is not None and objective.masks_columns,
-            mean=mean,
-            gradients=objective is not None and learns and torch.is_grad_enabled(),
+            kind=objective.kind,
+            l2=float(objective.l2),
+            temperature=float(objective.temperature),
+            masks_columns=objective.masks_columns,
+            has_queries=head is None,
+            whole_catalog=self.whole_catalog,
+            reduction=reduction,
+            gradients=reduction != "none" and learns and torch.is_grad_enabled(),
             sparse=[self.sparse and part is not None and part.is_leaf for part in tensors[:4]],
             backend=self.backend,
             precision=backends.autocast_precision(flat),
         )
         value, statistics = autograd.apply(tensors, call, known)
-        if batch_norm:
-            track_statistics(self.head, statistics, pairs)
+        if head and batch_norm:
+            track_statistics(head, statistics, pairs)
         return value

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ncf_fast_kernels.contract import Model, Objective, Precision
@@ -145,11 +144,8 @@ class NCF(nn.Module):
         if exclude is not None:
             exclude = arguments.rows_below("exclude", exclude, self.num_items, device)
         candidates = ranking.candidates_of(model, allowed=items, denied=exclude)
-        scores, best = ranking.top_k(model, users, k, self.backend, lists, candidates)
-        if scores.shape[1] == k:
-            return scores, best
-        padding = (0, k - scores.shape[1])
-        return F.pad(scores, padding, value=-torch.inf), F.pad(best, padding, value=-1)
+        found = ranking.top_k(model, users, k, self.backend, lists, candidates)
+        return ranking.padded_to(k, *found)
 
     @classmethod
     def from_pretrained(cls, gmf: "NCF", mlp: "NCF", *, alpha: float = 0.5) -> "NCF":

@@ -4,7 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from ncf_fast import functional
 from ncf_fast_kernels.contract import Model, Table
+
+NEGATIVES = ["catalog", "batch", "shared", "own"]
 
 
 class Oracle(nn.Module):
@@ -137,3 +140,49 @@ def assert_matches(actual, expected, name="values"):
     torch.testing.assert_close(
         actual.cpu().double(), expected, rtol=1e-4, atol=1e-6, msg=lambda text: f"{name}: {text}"
     )
+
+
+def retrieval_terms(queries, items, positives, negatives, temperature=1.0, log_probability=0.0):
+    """Query by query, from a list of the negatives that count."""
+    logits = queries.double() @ items.double().T / temperature - log_probability
+    if not torch.is_tensor(negatives):
+        negatives = positives if negatives == "batch" else torch.arange(len(items))
+    lists = negatives.expand(len(queries), -1).tolist()
+    terms = [
+        row[[positive, *(item for item in others if item != positive)]].logsumexp(0) - row[positive]
+        for row, positive, others in zip(logits, positives.tolist(), lists, strict=True)
+    ]
+    return torch.stack(terms)
+
+
+def retrieval_batch(kind, rows=9, count=31, factors=7, device="cpu"):
+    """Queries, items, positives and negatives. Positives repeat, and are among the negatives."""
+    queries, items = (torch.randn(size, factors) / factors**0.25 for size in (rows, count))
+    positives, drawn = torch.randint(count, (rows,)), torch.randint(count, (rows, 19))
+    positives[-1] = drawn[0, 2] = drawn[0, -1] = positives[0].clone()
+    negatives = {"catalog": None, "batch": "batch"}.get(kind, drawn[:1].to(device))
+    if kind == "own":
+        negatives = drawn[:, :3].to(device)
+    leaves = (table.to(device).requires_grad_() for table in (queries, items))
+    return *leaves, positives.to(device), negatives
+
+
+def check_retrieval(kind, backend, *sizes, loss=functional.retrieval_loss, device="cpu", **options):
+    """The loss and both gradients, with every option, under an uneven incoming gradient."""
+    batch = queries, items, positives, _ = retrieval_batch(kind, *sizes, device=device)
+    weight, probe = torch.rand(2, len(queries)) + 0.5
+    constants = {"temperature": 0.7, "log_probability": torch.randn(len(items)).log_softmax(0)}
+    given = {"weight": weight, **constants}
+    given = {name: x.to(device) if torch.is_tensor(x) else x for name, x in given.items()}
+    value = loss(*batch, **given, backend=backend, **options)
+    on_host = (x.cpu() if torch.is_tensor(x) else x for x in batch)
+    expected = weight * retrieval_terms(*on_host, **constants)
+    if (reduction := options.get("reduction", "mean")) != "none":
+        expected, probe = getattr(expected, reduction)(), probe[0]
+    assert_matches(value, expected.detach(), "loss")
+    probe = probe / (1 if reduction == "mean" else len(positives))
+    found = torch.autograd.grad(value, (queries, items), probe.to(device))
+    exact = torch.autograd.grad(expected, (queries, items), probe.double())
+    assert [each.is_sparse for each in found] == [False, options.get("sparse", False)]
+    for name, ours, theirs in zip(("queries", "items"), found, exact, strict=True):
+        assert_matches(ours.to_dense(), theirs.cpu().double(), name)

@@ -65,7 +65,8 @@ class Batch(NamedTuple):
 
     users: Tensor  # [B]
     items: Tensor  # [B, C]; under BPR and softmax, column 0 is the positive
-    # [K] negatives of every user, with C = 1: only under softmax, if `shares_negatives`.
+    # [K] negatives of every user, with C = 1: only under softmax, and without a tower. In a
+    # step, only if the architecture `shares_negatives`.
     shared: Tensor | None = None
     # Int64 scalar, with dropout. Unit u of pair b * C + c is kept when `counter.keeps` says so.
     seed: Tensor | None = None
@@ -104,6 +105,8 @@ class Objective(NamedTuple):
     scale: float = 1.0
     log_probability: Tensor | None = None  # [item rows], as `target`; only under softmax
     masks_columns: bool = False  # only under softmax
+    # Otherwise `loss` gives the [B] summands: only with `Batch.shared`, no l2 and no gradients.
+    is_summed: bool = True
 
 
 class Gradients(NamedTuple):
@@ -294,6 +297,7 @@ class Backend(Protocol):
 
     NAME: str
     CHUNK_FACTOR: int  # how many times the usual chunk of items `top_k` is given at once
+    MOST_SHARED: int  # negatives that `loss` takes well at once; more come in chunks
 
     def unsupported_table(self, table: Tensor) -> str | None:
         """Why no operation can take a table of this device and dtype, or None."""
@@ -336,7 +340,7 @@ class Backend(Protocol):
     def bind_loss(self, model: Model, dense: bool) -> BoundLoss:
         """`loss` on these tables, with fresh gradients, which may be summed by id.
 
-        They have no indices only if `dense`.
+        They have no indices only if `dense`. Ids that are distinct and ascend keep their order.
         """
 
     def bind_updates(self, tables: Sequence[Trained]) -> BoundUpdates:

@@ -1,5 +1,6 @@
 """From what callers pass to the contract's forms, with errors in the callers' own terms."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch import Tensor
 from ncf_fast_kernels.architecture import Architecture
 from ncf_fast_kernels.contract import Batch, Objective, Seen, Table, check_indices
 from ncf_fast_kernels.traits import loss_traits, terms_per_user
+
+from .allocation import compute_dtype
 
 TableLike = Tensor | Sequence[Tensor | None]
 
@@ -160,13 +163,48 @@ def _checked(objective: Objective, items: Tensor) -> Objective:
     """With a weight for each term, if it has weights."""
     if not objective.l2 >= 0:
         raise ValueError(f"l2 must be at least 0, not {objective.l2}")
-    if not objective.temperature > 0:
-        raise ValueError(f"temperature must be above 0, not {objective.temperature}")
+    if not 0 < objective.temperature < math.inf:
+        raise ValueError(f"temperature must be above 0 and finite, not {objective.temperature}")
     if objective.weight is None:
         return objective
     count = terms_per_user(objective.kind, items.shape[1])
     weight = per_term("weight", objective.weight, items.shape[0], count)
     return objective._replace(weight=weight)
+
+
+def dot_products(queries: Tensor, items: Tensor) -> tuple[Tensor, Architecture]:
+    """The queries as the user table of an MF on these items, and that model's shape."""
+    check_tensor("items", items)
+    if items.ndim != 2 or not items.shape[1]:
+        raise ValueError(f"items must be [rows, at least one factor], not {list(items.shape)}")
+    factors = items.shape[1]
+    _checked_part("items", items, factors)
+    _checked_part("queries", queries, factors)
+    return queries.to(compute_dtype(items)), Architecture(factors, 0, (), has_output=False)
+
+
+def check_constant(name: str, values: Any, shape: tuple[int, ...]) -> None:
+    if shape or isinstance(values, Tensor):
+        check_tensor(name, values)
+        if values.shape != shape:
+            raise ValueError(f"{name} must be {list(shape)}, not {list(values.shape)}")
+        if values.requires_grad:
+            raise ValueError(f"{name} gets no gradient here, so it must not require one")
+
+
+def negatives_of(negatives: Tensor | str | None, positives: Tensor, num_items: int) -> Tensor:
+    """Return `retrieval_loss`'s negatives as [1, K] or [B, K] indices."""
+    rows = positives.shape[0]
+    if negatives is None:
+        return torch.arange(num_items, device=positives.device)[None]
+    if isinstance(negatives, str):
+        if negatives != "batch":
+            raise ValueError(f'negatives must be None, "batch" or a tensor, not {negatives!r}')
+        return positives[None] if rows else positives[:, None]
+    negatives = indices("negatives", negatives, (1, 2))
+    if negatives.ndim != 2 or negatives.shape[0] not in (1, rows):
+        raise ValueError(f"negatives must be [1, K] or [{rows}, K], not {list(negatives.shape)}")
+    return negatives
 
 
 def paired(users: Tensor, items: Tensor) -> Batch:
@@ -201,7 +239,7 @@ def ranked(
     if len(shape) == 2 and shape[0] == 1:
         if loss_traits(objective.kind).takes_shared_negatives:
             objective = objective._replace(masks_columns=True)
-        if may_share and users.shape[0] != 1:
+        if may_share:
             items = positives.unsqueeze(1)
             return Batch(users, items, negatives[0]), _checked(objective, items)
         negatives = negatives.expand(users.shape[0], -1)

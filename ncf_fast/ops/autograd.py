@@ -4,8 +4,8 @@ Eager code takes the Function, which costs less per call. torch.compile takes th
 cannot trace a Function that returns sparse gradients.
 
 The forward of a loss also computes its gradients, while the rows are still in registers, and its
-backward hands them on. The backward of `score` runs the fused pass again, with the incoming
-gradient as the objective.
+backward hands them on. The backward of scores, or of terms that are not reduced, runs the fused
+pass again, with the incoming gradient in the objective.
 """
 
 from collections.abc import Callable
@@ -108,6 +108,7 @@ class Tensors(NamedTuple):
     seed: Tensor | None
     target: Tensor | None
     weight: Tensor | None
+    log_probability: Tensor | None
 
 
 DIFFERENTIABLE = Tensors._fields.index("head") + 1
@@ -127,7 +128,9 @@ class Call(NamedTuple):
     l2: float
     temperature: float
     masks_columns: bool
-    mean: bool
+    has_queries: bool  # the users are every row of their table, in order
+    whole_catalog: bool  # the shared negatives are all the items, in order
+    reduction: str  # "none" for SCORES
     gradients: bool
     sparse: list[bool]  # for each of the four tensors of the tables
     backend: str
@@ -174,8 +177,10 @@ def _objective(tensors: Tensors, call: Call) -> Objective:
         weight=contiguous(tensors.weight),
         l2=call.l2,
         temperature=call.temperature,
-        scale=1 / terms if call.mean and terms else 1.0,
+        scale=1 / terms if call.reduction == "mean" and terms else 1.0,
+        log_probability=contiguous(tensors.log_probability),
         masks_columns=call.masks_columns,
+        is_summed=call.reduction != "none",
     )
 
 
@@ -201,11 +206,11 @@ def differentiate(tensors: Tensors, call: Call, known: KnownModel | None = None)
 _INPUTS = len(Tensors._fields)
 _SCHEMA = (
     "(Tensor user_first, Tensor? user_second, Tensor item_first, Tensor? item_second, Tensor head,"
-    " Tensor users, Tensor items, Tensor? shared, Tensor? seed, Tensor? target, Tensor? weight, *,"
-    " int factors, int mlp_dim, int[] hidden, bool has_output, bool cosine, bool batch_norm,"
-    " float dropout, str kind, float l2, float temperature, bool masks_columns, bool mean,"
-    " bool gradients, bool[] sparse, str backend, str? precision)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+    " Tensor users, Tensor items, Tensor? shared, Tensor? seed, Tensor? target, Tensor? weight,"
+    " Tensor? log_probability, *, int factors, int mlp_dim, int[] hidden, bool has_output,"
+    " bool cosine, bool batch_norm, float dropout, str kind, float l2, float temperature,"
+    " bool masks_columns, bool has_queries, bool whole_catalog, str reduction, bool gradients,"
+    " bool[] sparse, str backend, str? precision) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
 
 
@@ -214,9 +219,12 @@ Derivatives = tuple[TableGradient, TableGradient, Tensor]  # of the users, the i
 Derive = Callable[[Any, Tensors, tuple[Tensor, ...], Tensor], Derivatives]
 
 
-def _of_scores(tensors: Tensors, call: Call, incoming: Tensor) -> tuple[Tensors, Call]:
-    """The loss whose gradient is that of the scores, times `incoming`."""
-    return tensors._replace(target=incoming), call._replace(kind="given", gradients=True)
+def _summed(tensors: Tensors, call: Call, incoming: Tensor) -> tuple[Tensors, Call]:
+    """The loss whose gradient is that of the scores or of unweighted terms, times `incoming`."""
+    call = call._replace(reduction="sum", gradients=True)
+    if call.kind == SCORES:
+        return tensors._replace(target=incoming), call._replace(kind="given")
+    return tensors._replace(weight=incoming[:, None]), call
 
 
 def _scatter(table: Tensor, indices: Tensor | None, rows: Tensor, sparse: bool) -> Tensor:
@@ -265,6 +273,13 @@ def _first_derivatives(
 ) -> list[Tensor | None]:
     tensors, sparse, needed = Tensors(*saved[:_INPUTS]), ctx.call.sparse, ctx.needs_input_grad
     user, item, head = derive(ctx, tensors, saved[_INPUTS:], incoming)
+    if ctx.call.has_queries:
+        user = TableGradient(None, user.rows)
+    if ctx.call.whole_catalog and item.indices is not None and not sparse[2]:
+        # The negatives' rows are a dense gradient already, which saves a copy of the table.
+        positives = tensors.items.shape[0]
+        own, dense = item.rows[:positives], item.rows[positives:]
+        item = TableGradient(None, dense.index_add_(0, item.indices[0, :positives], own))
     return [
         *_table_gradients(tensors.user_first, tensors.user_second, user, sparse[:2], needed[:2]),
         *_table_gradients(tensors.item_first, tensors.item_second, item, sparse[2:], needed[2:4]),
@@ -292,8 +307,8 @@ def _backward(ctx: Any, incoming: Tensor | None, derive: Derive) -> list[Tensor 
 
 def _hand_over(ctx: Any, tensors: Tensors, kept: tuple[Any, ...], incoming: Tensor) -> Derivatives:
     """The forward's own memory becomes `.grad`, so a second backward computes it anew."""
-    if ctx.call.kind == SCORES:
-        return differentiate(*_of_scores(tensors, ctx.call, incoming))[2:]
+    if ctx.call.reduction == "none":
+        return differentiate(*_summed(tensors, ctx.call, incoming))[2:]
     if ctx.has_handed_over:
         user, item, head = differentiate(tensors, ctx.call)[2:]
     else:
@@ -348,8 +363,9 @@ def _op_shapes(*inputs: Any, **keywords: Any) -> tuple[Tensor, ...]:
     width = call.mlp_dim + call.factors
     item_rows = tensors.items.numel() + (0 if tensors.shared is None else tensors.shared.shape[0])
     gradients = [(tensors.users.shape[0], width), (item_rows, width), tensors.head.shape]
+    unreduced = tensors.items.shape if call.kind == SCORES else tensors.users.shape
     shapes = [
-        tensors.items.shape if call.kind == SCORES else (),
+        unreduced if call.reduction == "none" else (),
         (2, sum(call.hidden)) if call.batch_norm else (0,),
         *(gradients if call.gradients else [(0,)] * 3),
     ]
@@ -371,8 +387,8 @@ def _op_remember(ctx: Any, inputs: Any, keyword_only_inputs: Any, output: Any) -
 
 def _op_derive(ctx: Any, tensors: Tensors, kept: tuple[Any, ...], incoming: Tensor) -> Derivatives:
     """A traced graph may not write to what it saved, nor look at a value."""
-    if ctx.call.kind == SCORES:
-        _, _, *rows = _op_forward(*_of_scores(tensors, ctx.call, incoming))
+    if ctx.call.reduction == "none":
+        _, _, *rows = _op_forward(*_summed(tensors, ctx.call, incoming))
     else:
         rows = [gradient * incoming for gradient in kept]
     user_rows, item_rows, head = rows

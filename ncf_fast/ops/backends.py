@@ -35,12 +35,14 @@ from ncf_fast_kernels.contract import (
     SortedPairs,
     Trained,
 )
+from ncf_fast_kernels.reference.steps import PLAIN, bind_loss
 from ncf_fast_kernels.screen import Request
 
 from ..common.limits import BACKENDS, check_choice
 from . import checks
 from .checks import GradientForm
 from .guard import are_same
+from .softmax import loss_in_chunks
 
 _MODULES = {"triton": "gpu", "numba": "cpu", "reference": "reference"}
 _FUSED = {"cuda": "triton", "cpu": "numba"}
@@ -153,6 +155,13 @@ class CheckedBackend(NamedTuple):
         """Kernels expect at least one item per user, which the reference does not."""
         return self if batch.items.shape[1] else CheckedBackend("reference")
 
+    def _chunk_size(self, model: Model, batch: Batch, objective: Objective) -> int:
+        """Of the shared negatives, or 0 if the back end should take them all at once."""
+        if batch.shared is None or objective.l2:
+            return 0
+        most = choose(self.requested, model).MOST_SHARED
+        return most // 2 if len(batch.shared) > most else 0
+
     def score(self, model: Model, batch: Batch) -> Result:
         checks.check_model(model)
         checks.check_batch(model.architecture, batch, model.head.device)
@@ -161,6 +170,8 @@ class CheckedBackend(NamedTuple):
     def loss(self, model: Model, batch: Batch, objective: Objective, gradients: bool) -> Result:
         checks.check_model(model)
         checks.check_loss(model, batch, objective)
+        if size := self._chunk_size(model, batch, objective):
+            return loss_in_chunks(self.loss, size, model, batch, objective, gradients)
         return self._for(batch)._call(model, "loss", model, batch, objective, gradients)
 
     def top_k(
@@ -207,8 +218,9 @@ class CheckedBackend(NamedTuple):
         def loss(head: Tensor, batch: Batch, objective: Objective) -> Differentiated:
             checks.check_contiguous("the head", head, *form)
             checks.check_loss(model, batch, objective)
-            bound = run if batch.items.shape[1] else load("reference").bind_loss(model, dense)
-            return bound(head, batch, objective)
+            if batch.items.shape[1] and not self._chunk_size(model, batch, objective):
+                return run(head, batch, objective)
+            return bind_loss(model, dense, PLAIN._replace(loss=self.loss))(head, batch, objective)
 
         return loss
 

@@ -122,8 +122,8 @@ def check_batch(shape: Architecture, batch: Batch, device: torch.device) -> None
     check_contiguous("items", batch.items, (batch.users.shape[0], columns), torch.int64, device)
     if batch.shared is not None:
         _check_vector("the shared negatives", batch.shared, torch.int64, device)
-        if columns != 1 or not shape.shares_negatives:
-            raise ValueError("shared negatives need one item per user, and a model that takes them")
+        if columns != 1 or shape.hidden:
+            raise ValueError("shared negatives need one item per user, and a model with no tower")
     if shape.dropout or batch.seed is not None:
         check_contiguous("the dropout seed", batch.seed, (), torch.int64, device)
 
@@ -158,6 +158,8 @@ def check_loss(model: Model, batch: Batch, objective: Objective) -> None:
         _check_terms("the weights", objective.weight, objective, batch, model.head)
     if batch.shared is not None or objective.masks_columns:
         _check_may_share(objective)
+    if not objective.is_summed and (batch.shared is None or objective.l2):
+        raise ValueError("only a loss with shared negatives and no l2 can give its terms")
 
 
 def check_halves(name: str, halves: Halves, model: Model) -> None:

@@ -103,6 +103,12 @@ def _for_halves_with_bias(model: Model) -> Model:
     return model._replace(architecture=wider, user=table, item=table, head=head)
 
 
+def padded_to(k: int, scores: Tensor, best: Tensor) -> tuple[Tensor, Tensor]:
+    """What `top_k` gave, with k columns."""
+    padding = (0, k - scores.shape[1])
+    return F.pad(scores, padding, value=-torch.inf), F.pad(best, padding, value=-1)
+
+
 @torch.no_grad()
 def top_k(
     model: Model,

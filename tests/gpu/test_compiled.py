@@ -28,7 +28,7 @@ from ncf_fast_kernels.contract import (
 from ncf_fast_kernels.gpu.first_use.comparison import TensorCoreRounding, head_slices, row_slices
 from ncf_fast_kernels.reference.ranking import all_scores
 from ncf_fast_kernels.traits import OPTIMIZERS
-from oracle import Oracle, assert_matches
+from oracle import NEGATIVES, Oracle, assert_matches, check_retrieval
 from simulator import HARMLESS, simulated
 
 MODELS = {
@@ -38,6 +38,7 @@ MODELS = {
     "batch_norm": Architecture(3, 16, (16,), batch_norm=True, dropout=0.1),
     "gmf": Architecture(33, 0, (), cosine=True),
     "wide_mf": Architecture(96, 0, (), has_output=False, cosine=True),
+    "widest_mf": Architecture(520, 0, (), has_output=False),
     "very_wide": Architecture(3, 4, (20, 200)),
 }
 
@@ -120,6 +121,13 @@ def bce_on_bf16_tables(shape, precision):
 
 def shared_negatives(shape, precision):
     loss(shape, precision, "softmax", columns=1, shared=75, l2=0.01)
+
+
+def retrieval(shape, precision):
+    """Each kind of negatives through the public function, and one of them unreduced."""
+    assert precision == "fp32"
+    for kind, reduction in [*product(NEGATIVES, ["mean"]), ("catalog", "none")]:
+        check_retrieval(kind, "triton", 35, 45, shape.factors, reduction=reduction)
 
 
 def top_k(shape, precision, users=3):
@@ -266,6 +274,8 @@ CASES = {
     (shared_negatives, "gmf"): "shared_squares shared_users shared_negatives",
     (shared_negatives, "wide_mf"): "shared_users shared_negatives",
     (score, "paper"): "fused",
+    (retrieval, "mf"): "shared_users shared_negatives chained",
+    (retrieval, "widest_mf"): "shared_users shared_negatives chained",
     (score, "odd_wide"): "chained",
     (top_k, "mf"): "mark_seen tile_maxima candidates unpack",
     (top_k, "paper"): "tile_maxima",

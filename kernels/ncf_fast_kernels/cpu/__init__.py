@@ -9,6 +9,7 @@ from .steps import bind_steps, steps_per_call
 
 NAME = "numba"
 CHUNK_FACTOR = 1
+MOST_SHARED = 16384  # beyond this, a thread's scratch leaves the cache
 
 
 def unsupported_table(table: Tensor) -> str | None:

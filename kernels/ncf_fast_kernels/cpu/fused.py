@@ -30,7 +30,7 @@ class RawInputs(NamedTuple):
 class RawOutputs(NamedTuple):
     """`shared_rows` and `head` receive sums over the users of one call."""
 
-    scores: int = 0
+    scores: int = 0  # or under softmax, if it is given, each user's term
     user_rows: Sink = Sink()
     item_rows: Sink = Sink()
     shared_rows: Sink = Sink()
@@ -54,16 +54,6 @@ def forward(
         clear(ws.scores, users * columns)
     if net.num_projections:
         tower.forward(ws, ws.norms, users, columns, first * columns, extras)
-
-
-@helper
-def mask_positives(ws: Workspace, inputs: RawInputs, first: int, users: int) -> None:
-    columns = inputs.columns
-    for user in range(users):
-        items = inputs.items + 8 * (first + user) * columns
-        positive = simd.int64s(items)[0]
-        losses.mask(ws.scores + 4 * (user * columns + 1), items + 8, columns - 1, positive)
-        losses.mask(at(ws.shared_scores, user, 0), inputs.shared, inputs.shared_count, positive)
 
 
 @helper
@@ -123,8 +113,14 @@ def run(
         if objective.log_probability:
             losses.correct(ws.scores, inputs.items + 8 * first * columns, pairs, objective)
         if shared or objective.masks_columns:
-            mask_positives(ws, inputs, first, users)
+            for user in range(users):
+                items = inputs.items + 8 * (first + user) * columns
+                positive = simd.int64s(items)[0]
+                losses.mask(ws.scores + 4 * (user * columns + 1), items + 8, columns - 1, positive)
+                losses.mask(at(ws.shared_scores, user, 0), inputs.shared, shared, positive)
         loss += losses.tile_loss(ws, objective, first, users, columns, shared)
+        if out.scores:
+            copy(Matrix(out.scores + 4 * first, 0), Matrix(ws.margins, 0), 1, users)
         if not objective.is_ranking:
             for pair in range(pairs):
                 bias_gradient += simd.floats(ws.d_scores)[pair]

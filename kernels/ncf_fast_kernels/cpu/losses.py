@@ -180,7 +180,7 @@ def shift(address: int, count: int, amount: float) -> None:
 
 @helper
 def softmax(ws: Workspace, temperature: float, users: int, columns: int, shared: int) -> float:
-    """The scores of the `shared` negatives are replaced by their gradients."""
+    """The scores of the `shared` negatives become their gradients, and `margins` the terms."""
     inverse_temperature = 1 / temperature
     loss = 0.0
     for user in range(users):
@@ -191,15 +191,18 @@ def softmax(ws: Workspace, temperature: float, users: int, columns: int, shared:
         weight = simd.floats(ws.term_weights)[user]
 
         max_score = largest(shared_scores, shared, largest(scores, columns, positive))
-        sum_exp = exponentiate(d_scores, scores, columns, max_score, inverse_temperature)
-        sum_exp += exponentiate(
-            shared_scores, shared_scores, shared, max_score, inverse_temperature
-        )
-        loss += weight * (np.log(sum_exp) + (max_score - positive) * inverse_temperature)
+        # The negatives' sum is kept apart, or a small one would be lost beside the positive's 1.
+        others = exponentiate(d_scores, scores, columns, max_score, inverse_temperature)
+        others -= simd.floats(d_scores)[0]
+        others += exponentiate(shared_scores, shared_scores, shared, max_score, inverse_temperature)
+        sum_exp = np.float64(simd.floats(d_scores)[0]) + others
+        term = weight * (np.log(sum_exp) + (max_score - positive) * inverse_temperature)
+        simd.floats(ws.margins)[user] = term
+        loss += term
 
         rescale(d_scores, columns, weight * inverse_temperature / sum_exp)
         rescale(shared_scores, shared, weight * inverse_temperature / sum_exp)
-        simd.floats(d_scores)[0] -= weight * inverse_temperature
+        simd.floats(d_scores)[0] = -others * weight * inverse_temperature / sum_exp
         simd.floats(ws.users.l2_weights)[user] = weight
         for pair in range(user * columns, (user + 1) * columns):
             simd.floats(ws.items.l2_weights)[pair] = weight

@@ -240,8 +240,10 @@ def loss(model: Model, batch: Batch, objective: Objective, gradients: bool) -> R
     if gradients:
         return _by_position(shape, inputs, objective, users, threads)
     raw, statistics = raw_objective(objective, inputs.columns), new_statistics(shape)
-    outputs = [RawOutputs(statistics=address_of(statistics))] * threads
-    return Result(holding(run_pass(shape, inputs, raw, users, outputs)), statistics)
+    terms = None if objective.is_summed else empty(users)
+    outputs = [RawOutputs(scores=address_of(terms), statistics=address_of(statistics))] * threads
+    total = run_pass(shape, inputs, raw, users, outputs)
+    return Result(holding(total) if terms is None else terms, statistics)
 
 
 @kernel

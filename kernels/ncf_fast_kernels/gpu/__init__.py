@@ -30,6 +30,7 @@ NAME = "triton"
 CHUNK_FACTOR = 32  # each chunk of items costs a dozen launches
 SMALL_TABLE = 1 << 16  # elements; below this, a launch costs more than its arithmetic
 MAX_ROWS = 2**31 - 1024  # row numbers are 32 bits wide, also those that a last tile masks
+MOST_SHARED = 1 << 30  # the kernels sweep the negatives themselves
 
 
 @cache

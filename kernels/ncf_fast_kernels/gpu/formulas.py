@@ -1,6 +1,5 @@
 """Device helpers for the activations and the losses. No other Triton file knows a loss by name."""
 
-import math
 from typing import NamedTuple
 
 import triton.language as tl
@@ -38,7 +37,7 @@ class ObjectiveArgument(NamedTuple):
             weight=objective.weight,
             log_probability=objective.log_probability,
             l2=float(objective.l2) or None,
-            masked_score=-math.inf if objective.masks_columns else None,
+            masked_score=float("-inf") if objective.masks_columns else None,
             inverse_temperature=1 / objective.temperature,
             scale=float(objective.scale),
         )

@@ -69,12 +69,14 @@ def loss(model: Model, batch: Batch, objective: Objective, gradients: bool) -> R
     if not batch.items.numel():
         rows = (head.new_zeros(len(ids), width) for ids in (batch.users, batch.item_ids))
         nothing = Gradients(next(rows), next(rows), torch.zeros_like(head))
-        return Result(head.new_zeros(()), no_statistics(model), nothing if gradients else None)
+        value = head.new_zeros(() if objective.is_summed else (0,))
+        return Result(value, no_statistics(model), nothing if gradients else None)
     with watching_indices(head, lambda: check_batch(model, batch)) as fault:
         if gradients:
             return loss_and_gradients(model, batch, objective, fault)
         done = run_pass(model, batch, fault, objective)
-        return Result(done.partials.losses.sum(), done.statistics)
+        value = done.partials.losses.sum() if done.terms is None else done.terms
+        return Result(value, done.statistics)
 
 
 def update_rows(

@@ -143,6 +143,7 @@ class Pass:
 
     scores: Tensor  # without an objective
     partials: Partials  # with one
+    terms: Tensor | None = None  # with one that is not summed
     statistics: Tensor | None = None
 
     def __init__(

@@ -56,17 +56,9 @@ def score_column(
 
 
 @inline
-def masked_score(
-    inputs: tl.tuple,
-    sizes: Sizes,
-    objective: tl.tuple,
-    places: Rows,
-    scored: Scored,
-    column: tl.tensor,
-) -> tl.tensor:
+def masked(scored: Scored, positives: Rows, column: tl.tensor, objective: tl.tuple) -> tl.tensor:
     score = scored.score
     if objective.masked_score is not None:
-        positives = items_at(inputs, sizes, pairs_at(places, 0, sizes))
         is_repeat = (scored.items.numbers == positives.numbers) & (column != 0)
         score = tl.where(is_repeat, objective.masked_score, score)
     return score
@@ -157,10 +149,10 @@ def take_loss(
     users = look_up(inputs.batch.users, places, sizes.num_users, inputs.fault)
     user_factor = inverse_norm(scratch.user.gmf_squares, places, PLAN)
     nothing = tl.full(user_factor.shape, 0.0, tl.float32)
-    baseline = nothing
+    baseline, positives = nothing, items_at(inputs, sizes, pairs_at(places, 0, sizes))
     for ahead in sweep(0, columns_ahead(sizes.columns, KIND)):
         early = score_column(inputs, sizes, scratch, places, users, ahead, user_factor, PLAN)
-        score = masked_score(inputs, sizes, objective, places, early, ahead)
+        score = masked(early, positives, ahead, objective)
         baseline = look_ahead(baseline, score, early.items, ahead, objective, KIND)
 
     tally, d_gmf_times_gmf = Tally(nothing, nothing, nothing), nothing
@@ -169,7 +161,7 @@ def take_loss(
         scored = score_column(inputs, sizes, scratch, places, users, column, user_factor, PLAN)
         term = term_of(
             tally,
-            masked_score(inputs, sizes, objective, places, scored, column),
+            masked(scored, positives, column, objective),
             baseline,
             places,
             scored.items,

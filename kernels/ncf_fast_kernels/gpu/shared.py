@@ -46,6 +46,7 @@ class SharedScratch(NamedTuple):
     log_sum_exps: Tensor  # [users]
     weights: Tensor  # [users]: of their terms, or zero after a bad index
     d_weighted: Tensor | None  # [users, factors]
+    terms: Tensor | None  # [users], if the loss is not to be summed
 
 
 class Negatives(NamedTuple):
@@ -152,6 +153,7 @@ def shared_users_kernel(
     CHUNK: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
+    weighted, table = scratch.weighted, inputs.item.gmf
     sizes, start = Sizes(size, 1, num_users, num_items), tl.program_id(0) * TILE
     end = tl.minimum(start + TILE, size)
     rows_forward(inputs, sizes, scratch, start, end, PLAN, GROUP)
@@ -170,13 +172,7 @@ def shared_users_kernel(
         chunk = rows_from(first, negatives, CHUNK)
         some = negatives_at(inputs, shared, objective, chunk, num_items, PLAN)
         products = products_of(
-            scratch.weighted,
-            places,
-            inputs.item.gmf,
-            some.items,
-            SPAN.scratch,
-            SPAN,
-            PLAN.precision,
+            weighted, places, table, some.items, SPAN.scratch, SPAN, PLAN.precision
         )
         logits = products * to_logit * some.factor[None, :] + some.offset[None, :]
         logits = masked(logits, positive.items, some.items)
@@ -201,13 +197,7 @@ def shared_users_kernel(
             chunk = rows_from(first, negatives, CHUNK)
             some = negatives_at(inputs, shared, objective, chunk, num_items, PLAN)
             products = products_of(
-                scratch.weighted,
-                places,
-                inputs.item.gmf,
-                some.items,
-                SPAN.scratch,
-                SPAN,
-                PLAN.precision,
+                weighted, places, table, some.items, SPAN.scratch, SPAN, PLAN.precision
             )
             d_logit = to_logit * some.factor[None, :]
             logits = masked(products * d_logit + some.offset[None, :], positive.items, some.items)
@@ -219,12 +209,14 @@ def shared_users_kernel(
                 places,
                 first > 0,
                 d_products,
-                inputs.item.gmf,
+                table,
                 some.items,
                 SPAN,
                 PLAN.precision,
             )
     loss += settle_row(scratch.user, places, weight, d_gmf_times_gmf, user_factor, objective, PLAN)
+    if shared.terms is not None:
+        store_each(shared.terms, places, loss)
     store_totals(partials, loss, tl.full((TILE,), 0.0, tl.float32), PLAN)
     if shared.d_weighted is not None:
         tl.debug_barrier()
@@ -258,6 +250,7 @@ def shared_negatives_kernel(
     TILE: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
+    weighted, table = scratch.weighted, inputs.item.gmf
     places = rows_from(tl.program_id(0) * TILE, negatives, TILE)
     some = negatives_at(inputs, shared, objective, places, num_items, PLAN)
     own = Rows(size + tl.program_id(1) * negatives + places.numbers, places.valid)
@@ -268,7 +261,7 @@ def shared_negatives_kernel(
         weight = load_each(shared.weights, users)
         user_factor = inverse_norm(scratch.user.gmf_squares, users, PLAN)
         products = products_of(
-            inputs.item.gmf, some.items, scratch.weighted, users, SPAN, SPAN.scratch, PLAN.precision
+            table, some.items, weighted, users, SPAN, SPAN.scratch, PLAN.precision
         )
         d_logit = some.factor[:, None] * (user_factor * objective.inverse_temperature)[None, :]
         log_sum_exp = tl.load(shared.log_sum_exps + users.numbers, users.valid, other=float("inf"))
@@ -279,14 +272,7 @@ def shared_negatives_kernel(
         d_gmf_times_gmf += tl.sum(d_products * products, 1)
         weights += weight
         add_product(
-            gradients,
-            own,
-            first > start,
-            d_products,
-            scratch.weighted,
-            users,
-            SPAN.scratch,
-            PLAN.precision,
+            gradients, own, first > start, d_products, weighted, users, SPAN.scratch, PLAN.precision
         )
 
     if shared.squares is not None:
@@ -296,7 +282,7 @@ def shared_negatives_kernel(
         if PLAN.cosine:
             decay -= d_gmf_times_gmf * some.factor * some.factor
         for first in range(0, SPAN.width, SPAN.block):
-            q = load_rows(inputs.item.gmf, SPAN, some.items, first)
+            q = load_rows(table, SPAN, some.items, first)
             gradient = load_rows(gradients, SPAN.scratch, own, first) + decay[:, None] * q
             tl.debug_barrier()
             store_rows(gradients, SPAN.scratch, own, gradient, first)
@@ -316,7 +302,9 @@ def run(job: Pass) -> None:
         log_sum_exps=head.new_empty(size),
         weights=head.new_empty(size),
         d_weighted=None if outputs is None else head.new_empty(size, shape.factors),
+        terms=None if objective.is_summed else head.new_empty(size),
     )
+    job.terms = shared.terms
     if shared.squares is not None:
         few = tiling.streaming(negatives, span.block)
         arguments = shared.squares, model.item.gmf, batch.shared, negatives, model.item.rows

@@ -127,7 +127,7 @@ def total_loss(
     if not loss_traits(objective.kind).is_ranking:  # a ranking loss cancels the bias
         scores = with_bias(model, scores)
     each = terms(objective, scores, p.square().sum(1, keepdim=True), q_square)
-    return objective.scale * each.sum(), statistics
+    return objective.scale * (each.sum() if objective.is_summed else each[:, 0]), statistics
 
 
 def loss(model: Model, batch: Batch, objective: Objective, gradients: bool) -> Result:
