@@ -14,6 +14,9 @@ import torch
 from ncf_fast import Interactions, Recommender, evaluate, split
 from ncf_fast.common.limits import checked_count
 from ncf_fast.data import planted_interactions
+from ncf_fast.data.interactions import rows_of
+from ncf_fast.data.lists import seen_in
+from ncf_fast.fitted.evaluation import Evaluation
 from ncf_fast.fitted.record import Fitted, fitted_of
 from ncf_fast.options import TERMS
 from ncf_fast.training import validation
@@ -21,7 +24,7 @@ from ncf_fast.training.device_lists import on_device
 from ncf_fast.training.settings import device_of
 from ncf_fast_kernels.contract import Batch
 
-from . import corpora, measure, report, rivals
+from . import corpora, measure, plugins, report, rivals
 from .corpora import Corpus
 from .recipes import RECIPES, Recipe
 from .rivals import YARDSTICK, Rival
@@ -139,6 +142,22 @@ def rival_rows(
     return [row | {"settings": each if len(each) > 1 else each[0]} for row in rows]
 
 
+def plugin_rows(name: str, make: Callable[[], Any], recipe: Recipe, corpus: Corpus) -> list[Row]:
+    """On the held-out pairs that count for the other models. A user with no list scores 0."""
+    if recipe.metrics[0].startswith("sampled"):
+        measure.note(f"skipped {name}: finished lists cannot rank sampled negatives")
+        return []
+    windows = []
+    for train, test in corpus.folds():
+        _, *seconds = _timed((model := make()).fit, train)
+        users, items = rows_of(test, train.user_ids, train.item_ids)
+        held = test.select((users >= 0) & (seen_in(train).find(users, items) < 0))
+        task = Evaluation(held, [], recipe.k, exclude_seen=True, items=None, unknown="skip")
+        sums = task.of_lists(model.recommend_many(k=recipe.k)).sum()
+        windows.append(SeedResult((sums / held.num_users).to_dict(), *seconds))
+    return _rows(name, "a plug-in, fitted once", recipe._replace(published=()), [_mean_of(windows)])
+
+
 def all_rival_rows(
     name: str, recipe: Recipe, corpus: Corpus, seeds: int, tuned: list[Row], measured: list[Row]
 ) -> list[Row]:
@@ -165,15 +184,13 @@ def ratio_rows(name: str, ours: Row, theirs: list[Row]) -> list[Row]:
     if alike:
         best = max(row["value"] for row in alike.values())
         metric = RECALL_RATIO if ours["metric"].startswith("recall") else NDCG_RATIO
-        rows.append({"name": name, "metric": metric, "value": ours["value"] / best})
+        rows.append({"metric": metric, "value": ours["value"] / best})
     if name.startswith("windows/") and (recent := alike.get(f"{name}, recent-popularity")):
-        rows.append(
-            {"name": name, "metric": RECENT_RATIO, "value": ours["value"] / recent["value"]}
-        )
+        rows.append({"metric": RECENT_RATIO, "value": ours["value"] / recent["value"]})
     if yardstick is not None:
         ratio = ours["cpu_seconds"] / yardstick["cpu_seconds"]
-        rows.append({"name": name, "metric": TIME_RATIO, "value": ratio, "better": "lower"})
-    return rows
+        rows.append({"metric": TIME_RATIO, "value": ratio, "better": "lower"})
+    return [{"name": ours["name"]} | row for row in rows]
 
 
 def mean_rows(rows: list[Row]) -> list[Row]:
@@ -241,6 +258,7 @@ def run(arguments: Namespace) -> list[Row]:
     only = arguments.only or (["generated", "race/generated"] if arguments.quick else None)
     names = measure.chosen([*RECIPES, "race/generated", "race/ml-1m"], only)
     earlier = _rows_in(arguments.tuned), _rows_in(arguments.rivals)
+    outside = plugins.load(arguments.plugin)
     warm_up = planted_interactions(200, 100, 10)
     Recommender(device=device).fit(warm_up, show_progress=False)  # compiles
     rows: list[Row] = []
@@ -256,5 +274,12 @@ def run(arguments: Namespace) -> list[Row]:
         else:
             ours = [] if arguments.rivals_only else our_rows(name, recipe, corpus, device, seeds)
             theirs = all_rival_rows(name, recipe, corpus, seeds, *earlier)
-            rows += ours + theirs + (ratio_rows(name, ours[0], theirs) if ours else [])
-    return rows + mean_rows(rows)
+            for plugin, make in outside.items():
+                with plugins.blaming(plugin):
+                    theirs += plugin_rows(f"{name}, {plugin}", make, recipe, corpus)
+            rows += ours + theirs
+            for row in ours + theirs:
+                is_rated = row in ours or plugins.PREFIX in row["name"]
+                if is_rated and row["metric"] == recipe.metrics[0]:
+                    rows += ratio_rows(name, row, [each for each in theirs if each is not row])
+    return rows + mean_rows([row for row in rows if plugins.PREFIX not in row["name"]])

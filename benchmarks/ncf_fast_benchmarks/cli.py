@@ -53,6 +53,8 @@ def build_parser() -> ArgumentParser:
             add("--only", nargs="+", metavar="NAME", help="run just these implementations")
             add("--precision", choices=("fp32", "tf32", "bf16"), help="on a GPU; default: tf32")
             add_read_flags(suite)
+        if name in ("train", "accuracy"):
+            add("--plugin", nargs="+", default=[], metavar="MODULE:NAME", help="add your own code")
         if name in ("serve", "scale", "accuracy", "features"):
             add("--data-dir", type=Path, default=data_folder(), help="default: $NCF_FAST_DATA")
         if name in ("scale", "accuracy", "features"):

@@ -22,6 +22,8 @@ import torch
 
 from ncf_fast.cli.info import gpu_name, versions
 
+from .plugins import PREFIX
+
 Repeatable = Callable[[int], Any]  # does its work that many times
 QUICK, FULL = (5, 0.1), (7, 0.15)  # rounds, and the seconds that each implementation gets in one
 WARM_UP_CALLS = 5  # a CUDA graph is recorded by the fourth, which must not set the repeat count
@@ -155,11 +157,11 @@ def is_ours(implementation: str) -> bool:
 
 
 def add_ratios(rows: list[dict[str, Any]], rate: str) -> None:
-    """Give each of our rows its ratio to the fastest baseline, and to the fastest plain PyTorch."""
-    others = [row for row in rows if not is_ours(row["implementation"])]
-    plain = [row for row in others if row["implementation"].startswith("torch_")]
+    """Give our rows and plug-ins their ratios to the fastest baseline and to plain PyTorch."""
+    plain = [row for row in rows if row["implementation"].startswith("torch_")]
     for row in rows:
-        if others and row not in others:
+        others = [each for each in rows if each is not row and not is_ours(each["implementation"])]
+        if others and (is_ours(row["implementation"]) or row["implementation"].startswith(PREFIX)):
             best = max(others, key=lambda other: other[rate])
             row |= {"speedup": row[rate] / best[rate], "best_baseline": best["implementation"]}
             if plain:

@@ -68,10 +68,10 @@ def accuracy(rows: list[dict[str, Any]], hardware: str, path: str) -> None:
     for place, (name, models) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(lines, columns, place, title=name.rpartition("/")[2])
         for rival, row in models.items():
-            marks[LABELS[rival]] = axes.scatter(
+            marks[LABELS.get(rival, rival)] = axes.scatter(
                 row["cpu_seconds"],
                 row["value"],
-                color=f"C{list(LABELS).index(rival)}",
+                color=f"C{list(LABELS | models).index(rival)}",
                 marker="o" if rival else "*",
                 s=50 if rival else 200,
             )

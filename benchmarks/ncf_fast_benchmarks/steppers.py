@@ -1,6 +1,7 @@
 """Ways to take a training step, all on the workload's own weights."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -106,6 +107,11 @@ def torch_sparse(work: Workload, compiled: bool = False) -> Stepper:
     return looping(work, "lazy adam", loss_of, optimizers)
 
 
+def triples_of(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    negatives = batch.items[:, 1:] if batch.shared is None else batch.shared[None]
+    return batch.users, batch.items[:, 0], negatives
+
+
 def ncf_fast_modules(work: Workload, fused: bool = False) -> Stepper:
     """One of `nn`'s losses and `LazyAdam`, in the usual loop or in `FusedStep`, which updates."""
     module, objective = work.module, work.trainer.objective
@@ -120,16 +126,27 @@ def ncf_fast_modules(work: Workload, fused: bool = False) -> Stepper:
     labels = work.labels[: work.batch_size] if objective.kind == "bce" else None
 
     def loss_of(batch: Batch) -> Tensor:
-        if labels is not None:
-            return call(batch.users, batch.items, labels)
-        negatives = batch.items[:, 1:] if batch.shared is None else batch.shared[None]
-        return call(batch.users, batch.items[:, 0], negatives)
+        return call(*(triples_of(batch) if labels is None else (batch.users, batch.items, labels)))
 
     if not fused:
         return looping(work, "lazy adam", loss_of, [adam])
     if work.case.precision == "bf16":
         loss_of = torch.autocast(work.case.device.type, torch.bfloat16)(loss_of)
     return Stepper("lazy adam", repeating(lambda: loss_of(work.take())), loss_of)
+
+
+def plugin_stepper(make_step: Callable[..., Any], work: Workload) -> Stepper:
+    """Its module has the workload's weights, but layers of its own, whose options it may change."""
+    module = deepcopy(work.module, {id(each): each for each in work.module.parameters()})
+    take_step, weights = make_step(module, LEARNING_RATE), list(module.parameters())
+
+    def step(batch: Batch) -> Tensor:
+        loss = take_step(*triples_of(batch))
+        for weight in weights:
+            weight.grad = None  # or the next implementation would add to it
+        return torch.as_tensor(loss).detach()
+
+    return Stepper("its own", repeating(lambda: step(work.take())), step)
 
 
 def optimizer_label(trainer: Trainer) -> str:

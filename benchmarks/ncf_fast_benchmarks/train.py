@@ -13,10 +13,10 @@ from torch._inductor import config as inductor_config
 
 from ncf_fast.training.settings import device_of
 
-from . import measure, plain
+from . import measure, plain, plugins
 from .libraries import LIBRARIES
 from .shapes import TABLES
-from .steppers import STEPPERS, VARIANTS, Stepper, applicable
+from .steppers import STEPPERS, VARIANTS, Stepper, applicable, plugin_stepper
 from .workload import DEFAULT, Case, Workload, cases
 
 QUICK = ("ncf_fast", "torch_dense", "torch_sparse", "torch_compile_dense", "torch_compile_adagrad")
@@ -43,10 +43,12 @@ def check(name: str, stepper: Stepper, work: Workload, head: Tensor) -> None:
     def plain_loss() -> float:
         return float(plain.loss_of_tables(module.head, work.trainer.objective, batch, *tables))
 
-    before, given, after = plain_loss(), float(stepper.step(batch)), plain_loss()
+    with plugins.blaming(name):
+        before, given, after = plain_loss(), float(stepper.step(batch)), plain_loss()
     tolerance = {"fp32": 1e-4, "tf32": 2e-3, "bf16": 2e-2}[work.case.precision]
     if not math.isclose(given, before, rel_tol=tolerance) or (work.updates and not after < before):
-        raise RuntimeError(f"{name} is wrong: it gave {given} for {before}, and left {after}")
+        error = ValueError if name.startswith(plugins.PREFIX) else RuntimeError
+        raise error(f"{name} is wrong: it gave a loss of {given} for {before}, and left {after}")
 
 
 def _steppers(
@@ -90,10 +92,8 @@ def _first_calls(steppers: dict[str, Stepper], work: Workload, quick: bool) -> d
     return seconds
 
 
-def run_case(
-    work: Workload, quick: bool, only: Sequence[str] | None, skip: Sequence[str]
-) -> list[dict[str, Any]]:
-    device, case, steppers = work.case.device, work.case, _steppers(work, only, skip)
+def run_case(work: Workload, quick: bool, steppers: dict[str, Stepper]) -> list[dict[str, Any]]:
+    device, case = work.case.device, work.case
     first_calls = _first_calls(steppers, work, quick)
     steppers = {name: stepper for name, stepper in steppers.items() if name in first_calls}
     timings = measure.interleaved({name: s.run for name, s in steppers.items()}, device, quick)
@@ -127,7 +127,10 @@ def run(arguments: Namespace) -> list[dict[str, Any]]:
     shapes = ["paper"] if quick else ["paper", "mlperf", "mf"]
     flags = ("loss", "negatives", "shared_negatives", "batch_norm")
     options = {name: value for name in flags if (value := getattr(arguments, name)) is not False}
-    if not (quick or any(options.values())):
+    if arguments.plugin and arguments.no_update:
+        raise ValueError("a plug-in's step updates the weights, so --no-update cannot time it")
+    outside = plugins.load(arguments.plugin)
+    if not (quick or outside or any(options.values())):
         shapes.append(DEFAULT)
     tables = ["ml-1m"] if quick else ["ml-1m", "10m" if on_gpu else "1m"]
     sizes = [1024, 65_536] if on_gpu else [256, 8192]
@@ -141,8 +144,11 @@ def run(arguments: Namespace) -> list[dict[str, Any]]:
                 work = Workload(case, batch_size, updates=not arguments.no_update, **options)
                 sides = f"{case.num_users:,} x {case.num_items:,}"
                 measure.note(f"{case.shape}, {sides}, batch {work.batch_size:,}")
-                rows += run_case(work, quick, only, arguments.skip)
-                del work
+                steppers = _steppers(work, only, arguments.skip)
+                for name, make_step in outside.items():
+                    steppers[name] = plugins.blaming(name)(plugin_stepper)(make_step, work)
+                rows += run_case(work, quick, steppers)
+                del work, steppers
                 torch.compiler.reset()
                 gc.collect()
     finally:
