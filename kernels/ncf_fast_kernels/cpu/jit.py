@@ -109,17 +109,6 @@ _SOURCES = sorted([*_HERE.glob("*.py"), *_HERE.parent.glob("*.py")])
 _VERSION = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
 
 
-class _KernelLibrary(JITCodeLibrary):
-    """It is optimised once, as a whole. Numba would make two rougher passes first."""
-
-    def _optimize_functions(self, module: Any) -> None:
-        module.data_layout = self._codegen._data_layout
-
-    def _optimize_final_module(self) -> None:
-        passes, builder = self._codegen._module_pass_manager()
-        passes.run(self._final_module, builder)
-
-
 class _HelperLibrary(JITCodeLibrary):
     """A helper's code, which is only ever linked into kernels and optimised there.
 
@@ -146,26 +135,10 @@ class _HelperLibrary(JITCodeLibrary):
         passes.run(self._final_module, self._codegen._pass_builder())
 
 
-class _Compiler(Compiler):
-    def define_pipelines(self) -> Any:
-        """Less the passes for closures and for array expressions, of which kernels have none."""
-        (pipeline,) = super().define_pipelines()
-        unused = "inline_closure_likes", "nopython_rewrites"
-        pipeline.passes = [each for each in pipeline.passes if each[0].name() not in unused]
-        return [pipeline]
-
-
-class _KernelCompiler(_Compiler):
-    def compile_extra(self, function: Callable[..., Any]) -> Any:
-        self.state.library = _KernelLibrary(self.state.targetctx.codegen(), function.__qualname__)
-        self.state.library.enable_object_caching()
-        return super().compile_extra(function)
-
-
 _HELPERS: dict[Hashable, Any] = {}
 
 
-class _HelperCompiler(_Compiler):
+class _HelperCompiler(Compiler):
     def compile_extra(self, function: Callable[..., Any]) -> Any:
         """Numba would compile a helper anew for each set of options that its callers have."""
         state = self.state
@@ -209,9 +182,7 @@ def kernel(function: Callable[..., Any]) -> Any:
     """Called from Python, and cached on disk. Inside another kernel its source is pasted in."""
     # Numba files its cache under this name, and by itself would miss a change in another module.
     function.__qualname__ += f"_{_VERSION:08x}"
-    compiled: Any = njit(nogil=True, inline="always", pipeline_class=_KernelCompiler, **_OPTIONS)(
-        function
-    )
+    compiled: Any = njit(nogil=True, inline="always", **_OPTIONS)(function)
     compiled._cache = DiskCache(function)
     return compiled
 
