@@ -1,4 +1,5 @@
-"""Handlers that counting a launch can do without: products' values, and pipelined loops' copies.
+"""Handlers that counting a launch can do without: products' values, and the instructions that
+no counted kernel has.
 
 Fragments are laid out as in the PTX ISA's chapters on mma and wgmma.
 """
@@ -6,7 +7,7 @@ Fragments are laid out as in the PTX ISA's chapters on mma and wgmma.
 import numpy as np
 
 from ncf_fast_benchmarks.offline.ptx.movement import CACHE_HINTS, SPACES
-from ncf_fast_benchmarks.offline.ptx.numbers import from_bf16
+from ncf_fast_benchmarks.offline.ptx.numbers import UNSIGNED, from_bf16, join
 from ncf_fast_benchmarks.offline.ptx.parsing import Instruction, elements
 from ncf_fast_benchmarks.offline.ptx.tensor_cores import MMA_MODIFIERS, WGMMA_MODIFIERS
 from ncf_fast_benchmarks.offline.ptx.threads import Threads, handles
@@ -125,3 +126,26 @@ def copy_to_shared(threads: Threads, instruction: Instruction) -> None:
     addresses = threads.addresses(target, "shared", lanes)
     memory, addresses = threads.touch("copy", "shared", addresses, width, lanes, data)
     memory.write(addresses, data)
+
+
+@handles(["shf"], ["l", "r", "wrap"])
+def funnel_shift(threads: Threads, instruction: Instruction) -> None:
+    low, high, amount = (threads.read(name, "u32") for name in instruction.operands[1:])
+    both, places = join([low, high]), amount & 31
+    shifted = both << places >> 32 if "l" in instruction.modifiers else both >> places
+    threads.write(instruction.operands[0], shifted.astype(np.uint32))
+
+
+@handles(["bfi"], [])
+def insert_bits(threads: Threads, instruction: Instruction) -> None:
+    target, *sources, start, length = instruction.operands
+    bits, values = (threads.read(name, instruction.type) for name in sources)
+    field = values.dtype.type((2 ** int(length) - 1) << int(start))
+    threads.write(target, values & ~field | (bits << int(start)) & field)
+
+
+@handles(["popc"], [])
+def count_bits(threads: Threads, instruction: Instruction) -> None:
+    target, source = instruction.operands
+    counts = np.bitwise_count(threads.read(source, instruction.type))
+    threads.write(target, counts.astype(UNSIGNED[4]))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .numbers import TYPES, UNSIGNED, from_bf16, join, split, to_bf16
+from .numbers import TYPES, from_bf16, join, split, to_bf16
 from .parsing import Instruction, elements
 from .threads import Threads, handles
 
@@ -107,28 +107,12 @@ def shift(threads: Threads, instruction: Instruction) -> None:
     threads.write(target, values << places if instruction.opcode == "shl" else values >> places)
 
 
-@handles(["shf"], ["l", "r", "wrap"])
-def funnel_shift(threads: Threads, instruction: Instruction) -> None:
-    low, high, amount = (threads.read(name, "u32") for name in instruction.operands[1:])
-    both, places = join([low, high]), amount & 31
-    shifted = both << places >> 32 if "l" in instruction.modifiers else both >> places
-    threads.write(instruction.operands[0], shifted.astype(np.uint32))
-
-
 @handles(["bfe"], [])
 def extract_bits(threads: Threads, instruction: Instruction) -> None:
     target, source, start, length = instruction.operands
     values = threads.read(source, instruction.type)
     spare = 8 * values.itemsize - int(length)
     threads.write(target, values << (spare - int(start)) >> spare)
-
-
-@handles(["bfi"], [])
-def insert_bits(threads: Threads, instruction: Instruction) -> None:
-    target, *sources, start, length = instruction.operands
-    bits, values = (threads.read(name, instruction.type) for name in sources)
-    field = values.dtype.type((2 ** int(length) - 1) << int(start))
-    threads.write(target, values & ~field | (bits << int(start)) & field)
 
 
 @handles(["prmt"], [])
@@ -186,10 +170,3 @@ def convert(threads: Threads, instruction: Instruction) -> None:
     else:
         whole = np.trunc(values[0]) if "rzi" in instruction.modifiers else values[0]
         threads.write(target, whole.astype(TYPES[to_kind]))
-
-
-@handles(["popc"], [])
-def count_bits(threads: Threads, instruction: Instruction) -> None:
-    target, source = instruction.operands
-    counts = np.bitwise_count(threads.read(source, instruction.type))
-    threads.write(target, counts.astype(UNSIGNED[4]))
