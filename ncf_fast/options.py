@@ -62,6 +62,7 @@ class Options:
     smoothing: float | None = _number(
         "weight of the pass over the neighbours; 0 is off", below=limits.SMOOTHING_BELOW
     )
+    smoothing_ridge: float | None = _number("penalty of the users' part of it", positive=True)
     popularity_boost: float | None = _number(
         "scale an item by its number of users to this power", below=limits.BOOST_BELOW
     )

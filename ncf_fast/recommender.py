@@ -58,8 +58,8 @@ class Recommender(Options, HoldsFitted):
     Each user and each item has a row of weights. Its GMF part is multiplied with the other's, and
     its MLP part goes through a tower of layers. All weights outside the rows are the head.
 
-    An option left at None is the library's choice, which `settings_` shows after a fit. Options
-    for a part that the model lacks have no effect.
+    An option left at None is the library's choice, which `settings_` shows after a fit. A width
+    for a part that the model lacks has no effect.
 
     Args:
         model: "mf" (a dot product), "gmf" (a weighted one), "mlp" (the tower) or "neumf" (both).
@@ -73,6 +73,7 @@ class Recommender(Options, HoldsFitted):
             pairs' matrix, and "random" from noise.
         smoothing: Weight of a last pass that moves each GMF part towards those of its neighbours:
             a user's items, an item's users. 0 leaves it out.
+        smoothing_ridge: Penalty of the regression by which smoothing moves a user's GMF part.
         popularity_boost: After training, each item's GMF part is multiplied by its number of
             users to this power.
         recency: Weight of a user's latest items in their GMF part, against 1 for the trained row.

@@ -34,7 +34,7 @@ class Interactions:
         users: A user id for each pair, as integers or text.
         items: An item id for each pair.
         weights: A factor on each pair's loss, finite and at least 0. A 0 drops the pair.
-        timestamps: A number or a date for each pair, which splits use.
+        timestamps: A number or a date for each pair, which splits and a fit use.
         ordered: Whether each user's rows are in time order, for data with no timestamps.
     """
 

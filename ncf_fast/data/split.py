@@ -33,8 +33,8 @@ def split(
     Args:
         data: The pairs to divide.
         method: "random" and "last" hold out each user's random or latest pairs, and leave every
-            user one to train on. "time" holds out the latest pairs of all. None is "last" if
-            there are timestamps that differ, and else "random".
+            user one to train on. "time" holds out the latest pairs of all, for times from one
+            clock. None is "last" if there are timestamps that differ, and else "random".
         test_size: A float is a share. An integer is a count per user, or for "time" a count in all.
         random_state: A seed or a NumPy generator, for "random".
     """

@@ -21,6 +21,7 @@ WITHOUT_THE_OPTION: dict[str, Any] = {
     "cosine": False,
     "initialization": "random",
     "smoothing": 0.0,
+    "smoothing_ridge": 0.2,
     "popularity_boost": 0.0,
     "recency": 0.0,
     "item_to_item": 0.0,

@@ -132,6 +132,7 @@ def resolve(options: Options, sizes: DataSizes) -> Settings:
             _default(values, name, value)
     _default(values, "cosine", False)
     _default(values, "initialization", "random")
+    _default(values, "smoothing_ridge", recipe.smoothing_ridge(sizes))
     values.update(smoothing=0.0, popularity_boost=0.0, recency=0.0, item_to_item=0.0, trend=0.0)
     shape = architecture_of(**{name: values[name] for name in SHAPE_OPTIONS})
     values.update(factors=shape.factors, mlp_dim=shape.mlp_dim, hidden=shape.hidden)

@@ -246,7 +246,7 @@ class Fit:
     def _smooth(self, fitted: Fitted, smoothing: float, boost: float) -> None:
         if smoothing or boost:
             self.display.stage("smoothing")
-            Smoother(fitted, self.pairs).apply(smoothing, boost)
+            Smoother(fitted, self.pairs, self.weights).apply(smoothing, boost)
             self.display.say(f"smoothed by {smoothing:g}, with a popularity boost of {boost:g}")
 
     def _unjudged_terms(self) -> TermWeights:
@@ -262,7 +262,7 @@ class Fit:
         smoothing, boost = self._wanted_smoothing()
         smoother = None
         if smoothing or boost:
-            smoother = Smoother(fitted, held_out.seen)
+            smoother = Smoother(fitted, held_out.seen, weights)
             trials.choose_smoothing(smoother, smoothing, self.options)
         if self.schedule.trains_gmf_first:
             record = trials.try_tower(weights)

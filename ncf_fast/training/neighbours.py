@@ -66,6 +66,7 @@ class Side(NamedTuple):
 
     table: Tensor
     lists: DeviceLists  # for each row, rows of the other side
+    masses: Tensor | None = None  # by which each entry of those counts in a sum
 
     def degree_to(self, power: float) -> Tensor:
         """Each row's number of pairs, counted as at least one, to this power."""
@@ -85,7 +86,10 @@ class Side(NamedTuple):
                 last = int(torch.searchsorted(offsets, stop))
                 starts = (offsets[first:last] - start).clamp(min=0)
                 ids = self.lists.items[start:stop].long()
-                sums[first:last] += _bag_sums(other, ids, starts, weights.index_select(0, ids))
+                factors = weights.index_select(0, ids)
+                if self.masses is not None:
+                    factors *= self.masses[start:stop]
+                sums[first:last] += _bag_sums(other, ids, starts, factors)
             yield rows, sums
 
 

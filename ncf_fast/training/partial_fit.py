@@ -25,7 +25,7 @@ from ..fitted.record import KINDS, Fitted, PairValues
 from ..nn import INITIAL_STD, NCF, module_holding
 from ..ops import allocation
 from ..options import SHAPE_OPTIONS, Options, check_has_gmf_part, checked_values
-from . import memory, placement, tag_rows, tower
+from . import memory, placement, retuning, tag_rows, tower
 from .defaults import continuing_rate_share
 from .device_lists import on_device
 from .examples import Examples, examples_of
@@ -119,7 +119,8 @@ def _grown(fitted: Fitted, settings: Settings, num_users: int, num_items: int) -
         state, **shape, device=device, copy_tables=False, backend=settings.backend
     ).eval()
     if fitted.settings["smoothing"] or fitted.settings["popularity_boost"]:
-        Smoother(replace(fitted, module=module), fitted.seen, len(fitted.item_ids)).undo()
+        grown = replace(fitted, module=module)
+        Smoother(grown, fitted.seen, fitted.values.weights, len(fitted.item_ids)).undo()
     return module
 
 
@@ -276,8 +277,12 @@ def continued(
     is_mf = not settings.hidden or tower.was_trained_gmf_first(fitted)
     is_placed = is_mf and settings.cosine
     can_refit = is_placed and settings.initialization == "spectral" and not sizes
-    if epochs is None and can_refit and _has_outgrown(fitted, size):
-        return _refitted(result, options, None if times is None else times[1], show_progress)
+    term_weights = term_weights_of(fitted, settings)
+    if epochs is None and can_refit:
+        if _has_outgrown(fitted, size):
+            return _refitted(result, options, None if times is None else times[1], show_progress)
+        if retuning.is_due(fitted, options, size):
+            settings, term_weights = retuning.retuned(fitted, options, settings, users, items)
 
     result = with_features(replace(result, module=_grown(fitted, settings, *rows)), features)
     added = placement.NewPairs.among(pairs, old, new, len(item_ids))
@@ -302,8 +307,8 @@ def continued(
     if not (is_placed or is_served_form or result.tags):
         placement.hold_back(result, fitted, added)
     if settings.smoothing or settings.popularity_boost:
-        Smoother(result, pairs).apply(settings.smoothing, settings.popularity_boost)
-    TermMaker(result, pairs, timeline).add_terms(term_weights_of(fitted, settings))
+        Smoother(result, pairs, weights).apply(settings.smoothing, settings.popularity_boost)
+    TermMaker(result, pairs, timeline).add_terms(term_weights)
     result = with_cold_ids(result, earlier)
     report_unused(result, features)
     return result

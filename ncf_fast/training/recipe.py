@@ -2,7 +2,7 @@
 
 It starts from the spectrum and trains by cosine for a few epochs, and its rows are then
 smoothed. Its numbers follow from the sizes of the data alone, so they are the same on every
-machine. docs/models.md has them as a table.
+machine. docs/models.md has the main ones.
 """
 
 import math
@@ -108,6 +108,11 @@ def epochs(factors: int, sizes: DataSizes) -> int:
     """An epoch in which each row takes many steps does the work of more than one."""
     has_long_epochs = sizes.pairs >= 50 * (sizes.users + sizes.items)
     return regime_of(factors, sizes).epochs - has_long_epochs
+
+
+def smoothing_ridge(sizes: DataSizes) -> float:
+    """Few users leave the items' weaker directions noisy, which a regression would magnify."""
+    return round(min(3.0, max(0.2, 1200 / sizes.users)), 1)
 
 
 def _shared_negatives(regime: Regime, sizes: DataSizes, batch_size: int) -> int:

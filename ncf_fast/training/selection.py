@@ -14,7 +14,7 @@ from ncf_fast_kernels.compiling import working_time
 
 from ..fitted.record import Fitted
 from ..fitted.scorer import Scorer
-from ..fitted.terms import MOST_ITEMS
+from ..fitted.terms import MOST_ITEMS, NO_TERMS
 from ..options import Options
 from . import tower
 from .defaults import tower_settings
@@ -33,7 +33,7 @@ RECENCIES = (0.0, 0.3, 1.0, 3.0)
 ITEM_TO_ITEMS = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0)
 JUDGED_SHARE = 0.4  # of the pairs, at most, whose neighbours are summed to choose that weight
 TRENDS = (0.0, 0.5, 1.0, 2.0, 4.0)
-SHORT_HALF_LIFE = 0.025
+HALF_LIVES = NO_TERMS.half_life, 0.025
 USUAL_TREND = 2.5  # for the next period, if the items drift
 # A boost this far from the shortlist's own would lift items that it lacks, and needs a new one.
 FAR_BOOST = 0.25
@@ -43,6 +43,7 @@ FEWEST_IN_A_FIRST_LOOK = 500  # users
 STANDARD_ERRORS = 1
 # A few users' next weeks say little about the weeks after those.
 SMALL_PERIOD_ERRORS, SMALL_PERIOD_USERS = 3, 500
+UNSMOOTHED_ERRORS = 2  # the best of several boosts flatters rows that are seldom the better
 TOWER_ERRORS = 2  # a tower also makes ranking several times slower
 KEPT = "kept the tower, which raised the validation score"
 DROPPED = "left the tower out, since it gave no clear rise in the validation score"
@@ -77,7 +78,10 @@ def _best_of(
 
 
 class Trials:
-    """Works on a model that was trained on `validation.seen`, and leaves it as it is served."""
+    """Works on a model that was trained on `validation.seen`, and leaves it as it is served.
+
+    The weights in its settings are the usual choices, which stand unless others clearly do better.
+    """
 
     def __init__(
         self,
@@ -96,7 +100,7 @@ class Trials:
         self.display = display
         self._shortlist: Shortlist | None = None
 
-    def _best_boost(self, validation: Validation, boosts: tuple[float, ...]) -> Candidate:
+    def best_boost(self, validation: Validation, boosts: tuple[float, ...]) -> Candidate:
         """The boost that the tables hold, unless one of these does better."""
         self._shortlist = shortlist = validation.shortlist(self.fitted.scorer())
         settings = self.fitted.settings
@@ -125,7 +129,7 @@ class Trials:
         # A tower adds to the score what the boost does not multiply.
         boosts = BOOSTS if given_boost is None and not self.fitted.scorer().has_tower else ()
         for _ in range(MOST_SHORTLISTS):
-            best = self.processes.once(lambda: self._best_boost(validation, boosts))
+            best = self.processes.once(lambda: self.best_boost(validation, boosts))
             smoother.boost(best.boost)
             if abs(best.boost - boost) < FAR_BOOST:
                 break
@@ -143,13 +147,13 @@ class Trials:
         without = self._try(smoother, 0.0, boost, step)
         smoother.undo()
         best = self._try(smoother, smoothing, boost)
-        margin = self.margin if step == 1 else 0
-        if not without.scores.beat(best.scores.of_every(step), margin):
+        margin = max(self.margin, UNSMOOTHED_ERRORS)
+        if not without.scores.beat(best.scores.of_every(step), margin if step == 1 else 0):
             return best
         if step > 1:
             smoother.undo()
             without = self._try(smoother, 0.0, boost)
-        best = without if without.scores.beat(best.scores, self.margin) else best
+        best = without if without.scores.beat(best.scores, margin) else best
         smoother.undo()
         smoother.apply(best.smoothing, best.boost)
         self._shortlist = None  # which may be the loser's
@@ -202,13 +206,12 @@ class Trials:
     def _trend(
         self, maker: TermMaker, lists: Shortlist, usual: TermWeights, weights: Iterable[float]
     ) -> tuple[TermWeights, Shortlist]:
-        half_lives = usual.half_life, SHORT_HALF_LIFE
-        lifts = {h: maker.spread * maker.trend(h).log_ratios[lists.items] for h in half_lives}
+        lifts = {h: maker.spread * maker.trend(h).log_ratios[lists.items] for h in HALF_LIVES}
 
         def scores_at(each: TermWeights) -> Tensor:
             return lists.scores + each.trend * lifts[each.half_life]
 
-        others = (TermWeights(trend=w, half_life=h) for h in half_lives for w in weights)
+        others = (TermWeights(trend=w, half_life=h) for h in HALF_LIVES for w in weights)
         best, _ = _best_of(lists, scores_at, usual, others, self.margin)
         return best, lists._replace(scores=scores_at(best))
 
@@ -216,11 +219,11 @@ class Trials:
         self, maker: TermMaker, given: Mapping[str, float | None]
     ) -> tuple[TermWeights, Shortlist]:
         """The recency and the trend, and a shortlist that holds the best items with and without."""
-        validation, plain = self.validation, maker.scorer
+        validation, plain, usual = self.validation, maker.scorer, self.fitted.settings
         recency, trend = given["recency"], given["trend"]
         if trend is None:
-            trend = USUAL_TREND * (self.is_period and drifts(maker.items_in_time))
-        weights = TermWeights(trend=trend)
+            trend = usual["trend"] or USUAL_TREND * (self.is_period and drifts(maker.items_in_time))
+        weights = TermWeights(trend=trend, half_life=self.fitted.terms.half_life)
         both = plain._replace(terms=maker.terms(weights._replace(recency=float(recency != 0))))
         shortlists = self._shortlist or validation.shortlist(plain), validation.shortlist(both)
         without = validation.shortlist_of(torch.cat([each.items for each in shortlists], 1), plain)
@@ -230,9 +233,9 @@ class Trials:
             halfway = lists.scored_by(plain._replace(terms=maker.terms(TermWeights(1.0))))
             moves = 2 * (halfway - without.scores).nan_to_num(0)
             # Last items gain from some recency unless the order is noise, so they need no margin.
-            margin = self.margin * self.is_period
+            margin, held = self.margin * self.is_period, usual["recency"]
             recency, _ = _best_of(
-                lists, lambda w: lists.scores + w / (1 + w) * moves, 0.0, RECENCIES, margin
+                lists, lambda w: lists.scores + w / (1 + w) * moves, held, RECENCIES, margin
             )
         return weights._replace(recency=recency, is_sequential=recency > 0), lists
 
@@ -256,8 +259,9 @@ class Trials:
         dense = scorer._replace(terms=unit._replace(neighbours=None))
         lists, lifts = validation.shortlist_of(torch.cat(rows), dense), torch.cat(values)
         others = ITEM_TO_ITEMS if given is None else ()
+        usual = given or self.fitted.settings["item_to_item"]
         best, scores = _best_of(
-            lists, lambda w: lists.scores + w * lifts, given or 0.0, others, self.margin
+            lists, lambda w: lists.scores + w * lifts, usual, others, self.margin
         )
         return weights._replace(item_to_item=best), scores
 

@@ -34,6 +34,7 @@ class Settings:
     initialization: str
     smoothing: float  # with the next, what the tables hold now: both are 0 during training
     popularity_boost: float
+    smoothing_ridge: float
     recency: float  # with the next two, what the terms hold now
     item_to_item: float
     trend: float

@@ -6,15 +6,16 @@ With s the smoothing, b the popularity boost, and unit(x) = x / |x|:
     q += 0.15 s * mean |p| * unit((P'P + ridge)^-1 times the sum of its users' p / degree^0.5)
     q *= degree^b
 
-A row's degree is its number of pairs. The first two lines point a row at the least-squares fit to
-its neighbours, which discounts what all rows of their table have in common. Each changes one table
-by a function of the other alone, so the same lines, backwards and subtracting, give the trained
-rows back: `partial_fit` needs no second copy.
+A row's degree is its number of pairs, and a user's item counts by the root of its pair's weight.
+The first two lines point a row at the least-squares fit to its neighbours, which discounts what all
+rows of their table have in common. Each changes one table by a function of the other alone, so the
+same lines, backwards and subtracting, give the trained rows back: an update needs no second copy.
 """
 
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -33,8 +34,11 @@ class Move(NamedTuple):
     ridge: float  # as a share of the mean eigenvalue of the neighbours' Gram matrix
 
 
-USER_MOVE = Move(share=1.0, power=-0.25, ridge=0.2)
 ITEM_MOVE = Move(share=0.15, power=-0.5, ridge=1.0)
+
+
+def _user_move(fitted: Fitted) -> Move:
+    return Move(share=1.0, power=-0.25, ridge=fitted.settings["smoothing_ridge"])
 
 
 def gmf_sides(
@@ -81,7 +85,7 @@ def smooth_newcomer(fitted: Fitted, row: Tensor, history: Lists) -> None:
         return
     with torch.autocast(row.device.type, enabled=False):
         if fitted.whitening is None:
-            fitted.whitening = whitening(items, USER_MOVE.ridge, of_unit_rows=True).cpu()
+            fitted.whitening = whitening(items, _user_move(fitted).ridge, of_unit_rows=True).cpu()
         liked = items[torch.from_numpy(history.items).to(row.device)].float()
         direction = F.normalize(liked).sum(0, keepdim=True) @ fitted.whitening.to(row.device)
     length = 1 if fitted.settings["cosine"] else liked.norm(dim=1).mean()
@@ -96,10 +100,17 @@ class Smoother:
     """
 
     def __init__(
-        self, fitted: Fitted, seen: Lists | DeviceLists, num_items: int | None = None
+        self,
+        fitted: Fitted,
+        seen: Lists | DeviceLists,
+        weights: Tensor | np.ndarray | None,
+        num_items: int | None = None,
     ) -> None:
         self.fitted = fitted
         self.users, self.items = gmf_sides(fitted.module, seen, num_items)
+        if weights is not None:
+            roots = torch.asarray(weights, device=self.users.table.device, copy=True).sqrt_()
+            self.users = self.users._replace(masses=roots.div_(roots.mean()))
 
     def apply(self, smoothing: float, boost: float) -> None:
         """From the trained form to the served one."""
@@ -109,7 +120,7 @@ class Smoother:
                     for rows in blocks_of(table):
                         table[rows] = F.normalize(table[rows].float())
             if smoothing:
-                _move(self.users, self.items, USER_MOVE, smoothing)
+                _move(self.users, self.items, _user_move(self.fitted), smoothing)
                 _move(self.items, self.users, ITEM_MOVE, smoothing)
         self._record(smoothing=smoothing)
         self.boost(boost)
@@ -128,7 +139,7 @@ class Smoother:
         if smoothing := self.fitted.settings["smoothing"]:
             with torch.autocast(self.users.table.device.type, enabled=False):
                 _move(self.items, self.users, ITEM_MOVE, -smoothing)
-                _move(self.users, self.items, USER_MOVE, -smoothing)
+                _move(self.users, self.items, _user_move(self.fitted), -smoothing)
         self._record(smoothing=0.0)
 
     def _record(self, **changes: float) -> None:

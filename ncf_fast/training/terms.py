@@ -28,11 +28,24 @@ WINDOW = 8  # places before and after an item, where there is an order
 BACKWARD_SHARE = 0.5
 PARTNERS = 32  # of an item among its user's others, where there is none
 MOST_OCCURRENCES = 256  # of one item, evenly spaced among its users
-OWN_POWER, NEIGHBOUR_POWER = -0.6, -0.3  # of the two items' degrees
 CPU_OCCURRENCES = 1 << 13  # summed at a time
 GPU_OCCURRENCES = 1 << 18
 DRIFT_ERRORS = 3.5
 SAMPLED_USERS, SAMPLED_ITEMS = 128, 512
+
+
+class Scaling(NamedTuple):
+    """An affinity is the two items' count and their degrees, each to a power."""
+
+    power: float  # of the count
+    own: float
+    neighbour: float
+    prior: int  # added to each degree
+
+
+IN_ORDER = Scaling(power=1.0, own=-0.6, neighbour=-0.3, prior=0)
+# Two items may well share one user by chance, so small counts are discounted.
+WITHOUT_ORDER = Scaling(power=1.5, own=-1.0, neighbour=-0.6, prior=10)
 
 
 class TermWeights(NamedTuple):
@@ -58,7 +71,7 @@ def _partners(places: Tensor, counts: Tensor, is_sequential: bool) -> tuple[Tens
         return others, weights * ((others >= 0) & (others < counts))
     steps = torch.arange(PARTNERS, device=places.device)
     others = (places + 1 + steps * (counts - 1).clamp(min=PARTNERS) // PARTNERS) % counts
-    return others, counts.rsqrt() * (steps < counts - 1)
+    return others, counts**-0.25 * (steps < counts - 1)
 
 
 def item_neighbours(
@@ -75,8 +88,9 @@ def item_neighbours(
     by_item = DeviceLists(pairs.offsets, items).transposed(num_items, entries)
     degrees = by_item.counts
     taken = degrees.clamp(max=MOST_OCCURRENCES)
-    own_scales = degrees.clamp(min=1) ** (1 + OWN_POWER) / taken.clamp(min=1)
-    scales = degrees.clamp(min=1) ** NEIGHBOUR_POWER
+    scaling = WITHOUT_ORDER if ages is None else IN_ORDER
+    sizes = degrees.clamp(min=1) + scaling.prior
+    own_scales, scales = sizes**scaling.own * degrees / taken.clamp(min=1), sizes**scaling.neighbour
     firsts, counts = F.pad(taken.cumsum(0), (1, 0)), pairs.counts
 
     width = min(NEIGHBOURS, num_items)
@@ -95,7 +109,7 @@ def item_neighbours(
         partners = items.take(first + others * (weights > 0))
         sums = SparseRows.summing(rows[:, None], partners, weights)
         if len(sums.keys):
-            values = sums.values * own_scales[block][sums.rows] * scales[sums.items]
+            values = sums.values**scaling.power * own_scales[block][sums.rows] * scales[sums.items]
             best = SparseRows(sums.keys, values).largest(block.stop - start, width)
             neighbours[block], affinities[block] = best
         start = block.stop

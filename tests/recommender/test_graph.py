@@ -84,7 +84,7 @@ def test_the_start_and_the_smoothing_allocate_nothing_as_large_as_a_table(monkey
     fitted = fitted_of(Recommender(factors=64, epochs=0, smoothing=0, device="cpu").fit(data))
     with torch.profiler.profile(profile_memory=True) as profile:
         start_spectrally(*smoothing.gmf_sides(fitted.module, fitted.seen))
-        smoothing.Smoother(fitted, fitted.seen).apply(1.0, 0.2)
+        smoothing.Smoother(fitted, fitted.seen, None).apply(1.0, 0.2)
     largest = max(event.cpu_memory_usage for event in profile.events())
     assert 0 < largest < 5000 * 64 * 4 / 4
 
@@ -104,7 +104,7 @@ def test_smoothing_is_its_formula_and_can_be_undone(halves, cosine):
         return rows.norm(dim=1).mean() * F.normalize(sums @ gram.inverse())
 
     matrix = matrix_of(halves[0])
-    moved_users = users + 0.7 * step(matrix, items, -0.25, 0.2)
+    moved_users = users + 0.7 * step(matrix, items, -0.25, model.settings_["smoothing_ridge"])
     moved_items = items + 0.15 * 0.7 * step(matrix.T, moved_users, -0.5, 1)
     moved_items *= matrix.sum(0)[:, None] ** 0.3
     torch.testing.assert_close(gmf_tables(model), [moved_users, moved_items], rtol=0, atol=1e-4)

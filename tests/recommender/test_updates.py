@@ -128,3 +128,41 @@ def test_a_model_that_its_pairs_have_outgrown_is_fitted_anew_with_its_rows_in_pl
     assert model.settings_["factors"] == factors
     refit = Recommender(random_state=0, factors=factors).fit(pairs(log[:3100]))
     assert model.score(halves[1]) > 0.9 * refit.score(halves[1])
+
+
+@pytest.fixture(scope="module")
+def craze():
+    """Steady tastes, until everybody takes to five items that few had. Then the day after."""
+    log = planted_interactions(800, 300, 12).to_frame().sample(frac=1, random_state=0)
+    rng, items = np.random.default_rng(0), log.item.value_counts().index[100:105]
+    days = [pd.DataFrame({"user": log.user.unique(), "item": rng.choice(items, 800)}) for _ in "ab"]
+    log = pd.concat([log, days[0][:100], days[1]], ignore_index=True)
+    return log.assign(timestamp=log.index)[:-800], log.assign(timestamp=log.index)[-800:]
+
+
+def test_an_update_chooses_the_weights_again_by_the_pairs_that_it_has_yet_to_learn(craze):
+    before, day = craze
+    model = Recommender(random_state=0, trend=0, item_to_item=0).fit(before)
+    model.set_params(trend=None).partial_fit(day[:300])
+    assert model.settings_["trend"] == 0  # too few users to judge by
+    model = Recommender(random_state=0, trend=0, item_to_item=0).fit(before)
+    boost = model.settings_["popularity_boost"]
+    model.set_params(trend=None, popularity_boost=boost).partial_fit(day)
+    assert model.history_[-1]["phase"] == "partial"
+    assert model.settings_["trend"] > 0
+    assert (model.settings_["item_to_item"], model.settings_["popularity_boost"]) == (0, boost)
+
+
+def test_an_update_undoes_the_smoothing_with_the_ridge_and_the_weights_that_made_it(halves):
+    log = halves[0].to_frame()
+    log["weight"] = 1.0 + log.index % 7
+
+    def updated(ridge):
+        model = Recommender(random_state=0, smoothing=1.0, smoothing_ridge=ridge, epochs=1)
+        served = model.fit(pairs(log)).user_vectors()
+        model.set_params(smoothing_ridge=1.0).partial_fit(pairs(log[:50]))
+        return served, model.user_vectors()
+
+    (first, first_after), (second, second_after) = updated(0.1), updated(3.0)
+    assert not np.allclose(first, second, atol=0.01)
+    np.testing.assert_allclose(first_after, second_after, atol=1e-3)
