@@ -76,7 +76,7 @@ def build_parser() -> ArgumentParser:
     add("--tuned", metavar="FILE", help="take the rivals' settings from this earlier result")
     add("--rivals", metavar="FILE", help="take the rivals' figures from it, and do not run them")
     add("--rivals-only", action="store_true", help="measure none of our own models")
-    add("--plot", metavar="FILE", help="draw recall against CPU seconds (needs matplotlib)")
+    add("--plot", metavar="FILE", help="draw accuracy against CPU seconds (needs matplotlib)")
     suites["features"].add_argument("--seeds", type=int, metavar="N", help="default: 3")
     add = suites["cost"].add_argument
     add("--only", nargs="+", metavar="CASE", help="count just these cases")

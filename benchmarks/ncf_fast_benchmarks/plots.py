@@ -10,6 +10,9 @@ LABELS = {
     "bm25": "implicit's BM25 kNN, tuned",
     "als-192": "implicit's ALS, 192 factors, not tuned",
     "als-gpu": "implicit's GPU ALS, tuned",
+    "recent-popularity": "recent popularity, tuned",
+    "decayed-ease": "EASE on a decayed history, tuned",
+    "sasrec": "SASRec, lightly tuned",
 }
 
 
@@ -49,24 +52,24 @@ def train(rows: list[dict[str, Any]], hardware: str, path: str) -> None:
 
 
 def accuracy(rows: list[dict[str, Any]], hardware: str, path: str) -> None:
-    """Recall against CPU seconds: a panel for each data set on which the defaults met rivals."""
+    """The first metric against CPU seconds: a panel for each case that has rivals."""
     from matplotlib.figure import Figure
 
     panels: dict[str, dict[str, dict[str, Any]]] = {}
     for row in rows:
-        if row["metric"].startswith("recall@") and "cpu_seconds" in row:
+        if "cpu_seconds" in row:
             name, _, rival = row["name"].partition(", ")
-            panels.setdefault(name, {})[rival] = row
+            panels.setdefault(name, {}).setdefault(rival, row)
     panels = {name: models for name, models in panels.items() if len(models) > 1}
     if not panels:
         raise ValueError("--plot draws the rows that have rivals, and these results hold none")
 
-    columns = min(COLUMNS, len(panels))
-    lines = -(-len(panels) // columns)
+    lines = -(-len(panels) // COLUMNS)
+    columns = -(-len(panels) // lines)
     figure = Figure(figsize=(max(6, 3.4 * columns), 1.2 + 2.6 * lines), layout="constrained")
     marks = {}
     for place, (name, models) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(lines, columns, place, title=name.rpartition("/")[2])
+        axes = figure.add_subplot(lines, columns, place, title=name.removeprefix("defaults/"))
         for rival, row in models.items():
             marks[LABELS.get(rival, rival)] = axes.scatter(
                 row["cpu_seconds"],
