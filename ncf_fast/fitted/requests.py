@@ -74,6 +74,7 @@ def _check_values_are_ids(ids: Ids, given: Any) -> None:
 
 def requested_rows(ids: Ids, wanted: Any, kind: str, unknown: str) -> np.ndarray:
     """The row of each id in a list. An unknown one raises, or else is counted and has row -1."""
+    check_choice("unknown", unknown, UNKNOWN)
     _check_values_are_ids(ids, wanted)
     rows = ids.find(wanted)
     if count := int(np.count_nonzero(rows < 0)):

@@ -11,7 +11,6 @@ import torch
 
 from ncf_fast_kernels.contract import Table
 
-from ..common.limits import check_choice
 from ..data import Ids
 from ..data.arrays import TEXT, id_column
 from ..data.ids import number_ids
@@ -22,7 +21,6 @@ from .caps import Caps
 from .record import Fitted
 from .requests import (
     NO_ROWS,
-    UNKNOWN,
     ListsByUser,
     RequestOptions,
     as_list,
@@ -166,7 +164,6 @@ class Ranker:
 
 
 def pair_scores(fitted: Fitted, users: Any, items: Any, unknown: str) -> np.ndarray:
-    check_choice("unknown", unknown, UNKNOWN)
     user_rows = requested_rows(fitted.user_ids, as_list(users), "user", unknown)
     item_rows = requested_rows(fitted.item_ids, as_list(items), "item", unknown)
     lengths = len(user_rows), len(item_rows)

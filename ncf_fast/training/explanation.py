@@ -6,10 +6,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from ..common.limits import MAX_K, check_choice, checked_count
+from ..common.limits import MAX_K, checked_count
 from ..fitted.cache import cache_of
 from ..fitted.record import Fitted
-from ..fitted.requests import UNKNOWN, requested_rows
+from ..fitted.requests import requested_rows
 from ..fitted.terms import WeightedItems
 from ..fitted.visitors import MOST_FITTED
 from .smoothing import whitening
@@ -17,7 +17,6 @@ from .terms import RIDGE
 
 
 def history_of(fitted: Fitted, user: Any, unknown: str) -> np.ndarray:
-    check_choice("unknown", unknown, UNKNOWN)
     rows = requested_rows(fitted.user_ids, [user], "user", unknown)
     _, entries = fitted.seen.entries_of(rows[rows >= 0])
     if fitted.values.ages is not None:
@@ -29,7 +28,6 @@ def explanation(
     fitted: Fitted, user: Any, item: Any, k: int, unknown: str
 ) -> tuple[np.ndarray, np.ndarray]:
     """With the user's row in a visitor's closed form, a score is a sum over their items."""
-    check_choice("unknown", unknown, UNKNOWN)
     checked_count("k", k, MAX_K)
     scorer = fitted.scorer(cache_of(fitted.module).model)
     model, terms, device = scorer.model, scorer.terms, scorer.model.head.device

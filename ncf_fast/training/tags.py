@@ -17,12 +17,11 @@ from torch import Tensor
 
 from ncf_fast_kernels.counter import random_bits
 
-from ..common.limits import check_choice
 from ..common.messages import shown, warn_of
 from ..data import Features, Ids
 from ..data.lists import Lists, pair_keys
 from ..fitted.record import KINDS, Fitted, Population
-from ..fitted.requests import UNKNOWN, as_list, requested_rows
+from ..fitted.requests import as_list, requested_rows
 from ..fitted.tags import Tags
 from ..nn import module_holding
 from ..ops import allocation
@@ -218,7 +217,6 @@ def _renumbered(fitted: Fitted, user_ids: Ids, item_ids: Ids) -> Fitted:
 
 def without_ids(fitted: Fitted, kind: str, removed: Any, unknown: str) -> Fitted:
     """A copy that lacks these users or items, their pairs and their tags."""
-    check_choice("unknown", unknown, UNKNOWN)
     ids, _, tags = fitted.sides[KINDS.index(kind)]
     rows = requested_rows(ids, as_list(removed), kind, unknown)
     stays = ~np.isin(np.arange(len(ids)), rows)
