@@ -281,7 +281,7 @@ CASES = {
     (top_k, "paper"): "tile_maxima",
     (top_k, "mid"): "tile_maxima",
     (top_k, "mlperf"): "tile_maxima",
-    (top_k, "very_wide"): "stage tile_maxima",
+    (top_k, "very_wide"): "tile_maxima",
     (top_k_of_one, "paper"): "tile_maxima",
     (update, "paper"): "claim merge update",
     (update_by_sgd, "odd"): "claim merge update",

@@ -8,13 +8,13 @@ from dataclasses import replace
 from functools import cache
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..architecture import Architecture
 from ..contract import Halves, Model, Precision, Seen
 from . import tiling
 from .launch import launch
-from .linear import RowSource, Stage, StageShape, StageTensors, launch_stage
 from .plan import Plan, lay_out, padded
 from .rank_kernels import (
     RankInputs,
@@ -23,7 +23,6 @@ from .rank_kernels import (
     tile_maxima_kernel,
     unpack_kernel,
 )
-from .records import Sizes
 
 BLOCK_SCORES = 1 << 25  # four-byte words of scratch at once; more only if one user needs more
 BLOCK_ACTIVATIONS = 1 << 24
@@ -48,22 +47,15 @@ def ranking_plan(shape: Architecture, precision: Precision, first_block: int) ->
 
 
 def wide_tower_logits(model: Model, users: Tensor, items: Tensor) -> Tensor:
-    """For later layers too wide for registers: a launch a layer, on a bounded block of pairs."""
+    """For later layers too wide for registers: torch's products, on a bounded block of pairs."""
     shape, head = model.architecture, model.head
     logits = head.new_empty(len(users), len(items))
     step = max(1, BLOCK_ACTIVATIONS // (len(users) * max(shape.hidden)))
     for start in range(0, len(items), step):
-        x = (users[:, None] + items[start : start + step]).relu_().flatten(0, 1)
-        tiles = tiling.of_layer(model, len(x))
-        plan = lay_out(shape, NO_STRIDES, model.precision, tiles.block, tiles.block)
-        for layer in plan.maps[2:]:
-            out = head.new_empty(len(x), layer.outputs.width)
-            spans = StageShape(True, layer, layer.outputs.scratch, layer.inputs.scratch)
-            stage = Stage(StageTensors(out, RowSource(x), head, head), spans)
-            launch_stage(stage, Sizes(len(x), 1, 0, 0), plan, tiles)
-            x = out
-        products = x.mul_(head[shape.tower_output : shape.gmf_output])
-        logits[:, start : start + step] = products.sum(1).view(len(users), -1)
+        x = (users[:, None] + items[start : start + step]).relu_()
+        for layer in shape.layers[1:]:
+            x = F.linear(x, layer.weight_of(head), layer.bias_of(head)).relu_()
+        logits[:, start : start + step] = x @ head[shape.tower_output : shape.gmf_output]
     return logits
 
 

@@ -190,9 +190,3 @@ def hoists_tower(model: Model) -> bool:
         max(shape.hidden, default=0) <= 64 and sum(padded_weights(shape)[1:]) <= STAGED_WEIGHTS
     )
     return bool(shape.hidden) and is_small and model.precision != "fp32"
-
-
-def of_layer(model: Model, size: int) -> Tiling:
-    if not REAL_TILES:
-        return for_interpreter(size, 256)
-    return fixed_pass("layered", model.architecture, model.precision)
