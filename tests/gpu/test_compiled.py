@@ -285,7 +285,7 @@ CASES = {
     (top_k_of_one, "paper"): "tile_maxima",
     (update, "paper"): "claim merge update",
     (update_by_sgd, "odd"): "claim merge update",
-    (update_in_order, "mlperf"): "ordered_merge update",
+    (update_in_order, "mlperf"): "claim update",
     (sample, "mf"): "sample",
     (step, "mf"): STEP,
     (step, "paper"): STEP,

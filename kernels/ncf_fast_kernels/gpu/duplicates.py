@@ -8,19 +8,19 @@ since only the end of a launch orders all programs.
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..contract import RowState
 from . import tiling
-from .blocks import Rows, load_each, load_rows, locate, look_up, rows_from, store_each, store_rows
+from .blocks import Rows, load_each, load_rows, locate, look_up, rows_from, store_each
 from .launch import inline, launch, sweep
 from .plan import Span
 
 ALONE = tl.constexpr(-1)  # the id occurs only here
 IDLE = tl.constexpr(-2)  # this place has no row to update
-FAN_IN = 32  # gradients that one place adds up in a round of the deterministic sum
 
 
 class Occurrences(NamedTuple):
@@ -123,62 +123,32 @@ def merge_kernel(
     merge(occurrences, start, places, resolve(occurrences, places, limit, count), SPAN, GROUP)
 
 
-@triton.jit(do_not_specialize=["count", "limit", "gap"])
-def ordered_merge_kernel(
-    occurrences: tl.tuple,
-    ids: tl.tensor,  # sorted
-    order: tl.tensor,  # their places in the batch
-    starts: tl.tensor,  # where each one's run of equal ids starts
-    fault: tl.tensor,
-    count: tl.int32,
-    limit: tl.int32,
-    gap: tl.int64,
-    SPAN: tl.constexpr,
-    FAN_IN: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    """Do one level of a fixed tree over each run: add FAN_IN entries that are `gap` apart."""
-    entries, first = rows_from(tl.program_id(0) * TILE, count, TILE), tl.program_id(1) * SPAN.block
-    rows = look_up(ids, entries, limit, fault)
-    rank = entries.numbers - load_each(starts, entries)
-    places = Rows(load_each(order, entries), entries.valid)
-    store_each(
-        occurrences.leaders, places, tl.where(rows.valid & (rank == 0), places.numbers, IDLE)
-    )
-
-    partner = entries.numbers + gap
-    has_more = rows.valid & (rank % (gap * FAN_IN) == 0) & (partner < count)
-    has_more &= tl.load(ids + partner, has_more, other=-1) == rows.numbers
-    sums = Rows(places.numbers, has_more)
-    total = load_rows(occurrences.gradients, SPAN, sums, first)
-    while tl.max(has_more.to(tl.int32)) > 0:
-        addends = Rows(load_each(order, Rows(partner, has_more)), has_more)
-        total += load_rows(occurrences.gradients, SPAN, addends, first)
-        partner += gap
-        has_more &= (partner < count) & (partner < entries.numbers + gap * FAN_IN)
-        has_more &= tl.load(ids + partner, has_more, other=-1) == rows.numbers
-    tl.debug_barrier()
-    store_rows(occurrences.gradients, SPAN, sums, total, first)
-
-
 def launch_claim(occurrences: Occurrences, fault: Tensor) -> None:
     count, limit = len(occurrences.ids), len(occurrences.owners)
     tiles = tiling.streaming(count, 1)
     launch(claim_kernel, tiles.count(count), occurrences, fault, count, limit, tiles=tiles)
 
 
+def merge_in_order(occurrences: Occurrences) -> None:
+    """Each id's first place leads, and sums its gradients in the batch's order, without atomics."""
+    count = len(occurrences.ids)
+    ids, order = occurrences.ids.sort(stable=True)
+    # A run of equal ids is the bag of its first entry, and the bags of its others are empty.
+    bounds = F.pad(torch.searchsorted(ids, ids, right=True), (1, 0))
+    rows = occurrences.gradients.view(count, -1)
+    sums = F.embedding_bag(order, rows, bounds, mode="sum", include_last_offset=True)
+    firsts = torch.searchsorted(ids, occurrences.ids)
+    torch.index_select(sums, 0, firsts, out=rows)
+    is_follower = order[firsts] != torch.arange(count, device=ids.device)
+    occurrences.leaders.masked_fill_(is_follower, IDLE.value)
+
+
 def sum_into_leaders(occurrences: Occurrences, span: Span, fault: Tensor) -> None:
     count, limit = len(occurrences.ids), len(occurrences.owners)
+    launch_claim(occurrences, fault)
     if not torch.are_deterministic_algorithms_enabled():
-        launch_claim(occurrences, fault)
         tiles = tiling.scanning(count)
         options = {"SPAN": span, "GROUP": tiles.group(2 * span.block), "tiles": tiles}
         launch(merge_kernel, tiles.count(count), occurrences, count, limit, **options)
-        return
-    ids, order = occurrences.ids.sort(stable=True)
-    starts, tiles, gap = torch.searchsorted(ids, ids), tiling.streaming(count, span.block), 1
-    grid = tiles.count(count), span.chunks
-    while gap <= count:
-        arguments = occurrences, ids, order, starts, fault, count, limit, gap
-        launch(ordered_merge_kernel, grid, *arguments, SPAN=span, FAN_IN=FAN_IN, tiles=tiles)
-        gap *= FAN_IN
+    elif count:
+        merge_in_order(occurrences)
