@@ -182,9 +182,6 @@ def divide_as(monkeypatch, division):
         (MF, "softmax", "shared", Division(3, 6)),
         (NEUMF, "bce", "draws", Division(2, 6, by_user=True)),
         (MF, "softmax", "shared", Division(3, 6, by_user=True)),
-        (MF, "bpr", "draws", Division(1, 1, stretch=1)),
-        (MF, "bce", "batch", Division(1, 1, stretch=3)),
-        (replace(MF, cosine=True), "softmax", "draws", Division(1, 1, stretch=3)),
     ],
 )
 def test_every_division_of_a_cpu_step_follows_the_float64_model(
@@ -211,42 +208,6 @@ def test_a_divided_step_leaves_the_weights_and_state_that_a_whole_one_does(
         cpu.bind_steps(learner)(draws_on("cpu"), objective, BATCH_SIZE)
         results.append([learner.parameters, [(s.mean, s.square) for s in learner.states]])
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("optimizer", ["sgd", "lazy_adam", "rowwise_adagrad"])
-def test_updates_at_last_uses_give_the_bits_of_one_at_the_end(monkeypatch, optimizer, dtype):
-    results = []
-    for division in (Division(1, 1, stretch=3), Division(1, 1)):
-        divide_as(monkeypatch, division)
-        learner = learner_of(Oracle(MF), optimizer=optimizer)
-        user, item, head = learner.parameters
-        learner = learner._replace(parameters=(user.to(dtype), item.to(dtype), head))
-        cpu.bind_steps(learner)(draws_on("cpu"), Objective("bpr", l2=0.01), BATCH_SIZE)
-        results.append([learner.parameters, [(s.mean, s.square) for s in learner.states]])
-    torch.testing.assert_close(*results, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize(
-    ("shape", "threads", "rows", "positives", "shared", "is_stretched"),
-    [
-        (MF, 1, 10**7, 10**5, None, True),
-        (MF, 1, 10**4, 10**5, None, False),
-        (MF, 1, 10**7, 256, None, False),
-        (MF, 1, 10**7, 10**5, torch.arange(4), False),
-        (MF, 2, 10**7, 10**5, None, False),
-        (GMF, 1, 10**7, 10**5, None, False),
-    ],
-)
-def test_only_a_large_step_of_a_large_mf_on_one_thread_updates_at_last_uses(
-    monkeypatch, shape, threads, rows, positives, shared, is_stretched
-):
-    monkeypatch.setattr(cpu.steps, "threads_for", lambda _: threads)
-    table = torch.empty(rows, shape.width, device="meta")
-    learner = learner_of(Oracle(shape))._replace(parameters=(table, table, None))
-    ids = torch.zeros(positives, 2, dtype=torch.int64)
-    division = cpu.steps.division_of(learner, Batch(ids[:, 0], ids, shared), positives)
-    assert bool(division.stretch) == is_stretched
 
 
 @pytest.mark.parametrize(

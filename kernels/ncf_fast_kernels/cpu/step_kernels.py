@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import last_uses, simd, slots, threads, updates
+from . import simd, slots, threads, updates
 from .fused import RawInputs, RawOutputs
 from .jit import call_code, helper, inlined, kernel
-from .last_uses import Uses
 from .losses import RawObjective
 from .matrix import Matrix, RawRows, at, corner, start_of
 from .rows import Sink
@@ -52,7 +51,6 @@ class Steps(NamedTuple):
     threads: int
     shares: int  # of each phase: a multiple of the threads
     by_user: bool  # a share has all of a user's positives, and updates that user at once
-    stretch: int  # if not 0, rows are updated at their `last_uses`, after every so many positives
     rule: RawRule
     head_rule: RawRule
     buffers: Buffers
@@ -103,19 +101,6 @@ def _start_of_part(steps: Steps, users: int, positives: int, part: int) -> int:
 
 
 @helper
-def _uses(steps: Steps, targets: Targets, positives: int) -> tuple[Uses, Uses]:
-    """Of the users and of the items, in a step of one share."""
-    buffers, columns = steps.buffers, steps.inputs.columns
-    users, items = buffers.users, buffers.items
-    last = buffers.scratch.address + 16 * positives * columns  # past two lists for the update
-    user_rows, item_rows = Sink(users.rows, users.slots), Sink(items.rows, items.slots)
-    return (
-        Uses(targets.user, users.ids, user_rows, int64(1), last),
-        Uses(targets.item, items.ids, item_rows, columns, last + 4 * positives),
-    )
-
-
-@helper
 def differentiate(
     ws: Workspace, steps: Steps, targets: Targets, number: int, share: int, worker: int
 ) -> tuple[float, int, int]:
@@ -162,20 +147,10 @@ def differentiate(
         gradients=True,
     )
     objective = _mean_objective(steps.objective, first, positives)
-    loss, step, stretch = 0.0, step_at(steps, number), steps.stretch or positives
-    if steps.stretch:
-        for uses in _uses(steps, targets, positives):
-            last_uses.find(uses, positives)
-        users = items = 0
-    for low in range(start, max(stop, start + 1), stretch):  # an empty share clears its gradients
-        high = min(low + stretch, stop)
-        arguments = ws, inputs, objective, outputs, low, high
-        loss += positives * call_code(steps.fused_pass, arguments)  # type: ignore[call-arg]
-        if steps.stretch:
-            for uses in _uses(steps, targets, positives):
-                last_uses.update(uses, steps.rule, step, low, high, scratch)
+    arguments = ws, inputs, objective, outputs, start, stop
+    loss = positives * call_code(steps.fused_pass, arguments)  # type: ignore[call-arg]
     if steps.by_user:
-        ids, null = buffers.users.ids + 8 * start, int64(0)
+        ids, null, step = buffers.users.ids + 8 * start, int64(0), step_at(steps, number)
         updates.update(targets.user, steps.rule, step, ids, users, user_rows, null, null, int64(1))
         users = 0
     return loss, users, items

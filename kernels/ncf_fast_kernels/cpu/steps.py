@@ -37,9 +37,6 @@ LEAST_STEP_FLOPS = 4e6  # for each thread, which meets the others twice in a ste
 # A share that sums its own rows and head leaves more for the update to sum, so it must be larger.
 LEAST_SUMMING_FLOPS = 4e8
 MOST_SHARES = 16  # for each thread
-# `last_uses` pays where the rows of a step would leave the cache, and those of the tables have.
-LARGE_STEP_BYTES, LARGE_TABLES_BYTES = 1 << 20, 1 << 26
-STRETCH_BYTES = 1 << 16  # of rows, which with their gradients stay in L2
 
 
 class Division(NamedTuple):
@@ -48,7 +45,6 @@ class Division(NamedTuple):
     threads: int
     shares: int
     by_user: bool = False  # only for batches in their users' order
-    stretch: int = 0  # only for an MF in one share, not by user and without shared negatives
 
 
 class StepScratch(NamedTuple):
@@ -62,7 +58,7 @@ def new_scratch(
     shape: Architecture, positives: int, columns: int, shared: int, division: Division
 ) -> StepScratch:
     arena = Arena()
-    threads, shares, by_user, _ = division
+    threads, shares, by_user = division
     item_rows = positives * columns + shares * shared
 
     def summed(rows: int) -> Summed:
@@ -81,16 +77,6 @@ def new_scratch(
     return StepScratch(buffers, workspaces, staging, (arena, *arenas))
 
 
-def _stretch(learner: Learner, positives: int, columns: int) -> int:
-    """The positives between two updates by `last_uses`, or 0 if the step is too small to gain."""
-    user, item, _ = learner.parameters
-    bytes_per_positive = 4 * learner.architecture.width * (1 + columns)
-    is_large_step = positives * bytes_per_positive > LARGE_STEP_BYTES
-    if is_large_step and user.nbytes + item.nbytes > LARGE_TABLES_BYTES:
-        return max(1, STRETCH_BYTES // bytes_per_positive)
-    return 0
-
-
 def division_of(learner: Learner, batch: Batch, batch_size: int, by_user: bool = False) -> Division:
     """It follows from sizes alone, so that the order of every sum does too."""
     shape = learner.architecture
@@ -103,9 +89,6 @@ def division_of(learner: Learner, batch: Batch, batch_size: int, by_user: bool =
     threads = max(1, min(threads_for(positives * flops), int(step_flops / LEAST_STEP_FLOPS)))
     if any(learner.tags):
         return Division(threads, shares=threads)
-    may_stretch = threads == 1 and not (shape.has_output or shared)
-    if may_stretch and (stretch := _stretch(learner, min(batch_size, positives), columns)):
-        return Division(threads=1, shares=1, stretch=stretch)
     each = min(MOST_SHARES, max(1, int(step_flops / threads / LEAST_SUMMING_FLOPS)))
     return Division(threads, threads * each if threads > 1 else 1, by_user)
 
@@ -234,7 +217,6 @@ class FusedSteps:
             threads=division.threads,
             shares=division.shares,
             by_user=division.by_user,
-            stretch=division.stretch,
             rule=raw_rule(learner.rule),
             head_rule=raw_rule(learner.head_rule),
             buffers=self.scratch.buffers,
