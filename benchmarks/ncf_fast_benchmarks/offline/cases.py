@@ -83,11 +83,13 @@ def step(
     return Work(run, BATCH_SIZE * (1 if shared else negatives))
 
 
-def ranking(shape: Architecture, optimizer: str, *, users: int) -> Work:
+def ranking(
+    shape: Architecture, optimizer: str, *, users: int, precision: Precision = "tf32"
+) -> Work:
     """The call that `recommend` makes: ten of 1M items, for users who have each seen 100."""
     items = TABLES["1m"][1]
     user, item = (Table.from_packed(untouched(n, shape.width), shape) for n in (users, items))
-    model = Model(shape, user, item, torch.ones(shape.head_size), "tf32")
+    model = Model(shape, user, item, torch.ones(shape.head_size), precision)
     starts = 100 * torch.arange(users)
     indices = zipf(items, 100 * users, np.random.default_rng(0)).astype(np.int32)
     seen = Seen(starts, starts + 100, torch.from_numpy(indices))
