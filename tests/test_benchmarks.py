@@ -67,8 +67,8 @@ def test_train_gives_ratios_to_the_best_baseline_which_report_and_compare_read(t
 @pytest.mark.parametrize(
     ("flags", "names"),
     [
-        ("--shape paper --loss bce", "ncf_fast_fused_step ncf_fast_autograd torch_four_tables"),
-        ("--shape paper --batch-norm", "ncf_fast_reference torch_four_tables"),
+        ("--shape paper --loss bce", "ncf_fast_fused_step ncf_fast_autograd"),
+        ("--shape paper --batch-norm", "ncf_fast_reference"),
         ("--shape 8 --loss softmax --shared-negatives --negatives 9", "ncf_fast_fused_step"),
         ("--shape 8", "ncf_fast_sgd ncf_fast_adagrad ncf_fast_one_thread"),
         ("--shape default --tables 200x200", ""),

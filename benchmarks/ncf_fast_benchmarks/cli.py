@@ -40,7 +40,7 @@ def build_parser() -> ArgumentParser:
     suites = {name: command(name, summary) for name, summary in SUITES.items()}
     for name, suite in suites.items():
         add = suite.add_argument
-        add("--quick", action="store_true", help="a small run, of under a minute")
+        add("--quick", action="store_true", help="a small run, of about a minute")
         add("--json", metavar="FILE", help="also write the environment and the results")
         if name not in OFFLINE:
             if name != "serve":

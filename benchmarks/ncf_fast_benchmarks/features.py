@@ -7,8 +7,6 @@ a random fifth of the pairs, and ranks the whole catalog. Both give the model ev
 from argparse import Namespace
 from collections.abc import Callable
 from functools import cache, partial
-from importlib.util import find_spec
-from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -83,53 +81,32 @@ def ours(task: Task, seed: int, device: Any, model: str, tagged: bool = True) ->
     return metrics[f"recall@{K}"], described(recommender)
 
 
-def _tag_matrices(task: Task, norm: int, *, by_idf: bool) -> list[csr_matrix]:
-    """The training items by tags, and the test's. Each row has a length of one in this norm."""
-    features = task.features
-    tags = csr_matrix(
-        (np.ones(len(features), np.float32), (features.id_rows, features.tag_rows)),
-        (len(features.ids), len(features.tags)),
-    )
-    if by_idf:
-        tags = tags @ diags(1 + np.log((1 + tags.shape[0]) / (1 + tags.getnnz(0))))
-    lengths = np.asarray(tags.power(norm).sum(1)).ravel() ** (1 / norm)
-    tags = csr_matrix(diags(1 / np.maximum(lengths, 1e-9)) @ tags)
-    return [tags[features.ids.find(side.item_ids)] for side in (task.train, task.test)]
-
-
-def _cold_recall(task: Task, scores: np.ndarray, seed: int) -> float:
-    """From each training user's score for each test item. Ties fall at random."""
-    users = task.train.user_ids.find(task.test.user_ids)
-    relevant, scores = matrix_of(task.test)[users >= 0].toarray(), scores[users[users >= 0]]
-    best = np.lexsort((np.random.default_rng(seed).random(scores.shape), -scores))[:, :K]
-    return float((np.take_along_axis(relevant, best, 1).sum(1) / relevant.sum(1)).mean())
-
-
 def chance(task: Task, seed: int, device: Any) -> tuple[float, str]:
     return K / task.test.num_items, "the expectation for a random list"
 
 
 def tf_idf(task: Task, seed: int, device: Any) -> tuple[float, str]:
-    known, cold = _tag_matrices(task, 2, by_idf=True)
-    scores = (matrix_of(task.train) @ known @ cold.T).toarray()
-    return _cold_recall(task, scores, seed), "cosine with the sum of the user's TF-IDF vectors"
-
-
-def lightfm(task: Task, seed: int, device: Any) -> tuple[float, str]:
-    from lightfm import LightFM
-
-    known, cold = _tag_matrices(task, 1, by_idf=False)
-    model = LightFM(128, loss="warp", random_state=seed)
-    model.fit(matrix_of(task.train), item_features=known, epochs=20)
-    biases, items = model.get_item_representations(cold)
-    recall = _cold_recall(task, model.user_embeddings @ items.T + biases, seed)
-    return recall, "LightFM on the mean of the tags: WARP, 128 components, 20 epochs, not tuned"
+    """Ties fall at random."""
+    train, test, features, _ = task
+    tags = csr_matrix(
+        (np.ones(len(features), np.float32), (features.id_rows, features.tag_rows)),
+        (len(features.ids), len(features.tags)),
+    )
+    tags = tags @ diags(1 + np.log((1 + tags.shape[0]) / (1 + tags.getnnz(0))))
+    lengths = np.sqrt(np.asarray(tags.power(2).sum(1)).ravel())
+    tags = csr_matrix(diags(1 / np.maximum(lengths, 1e-9)) @ tags)
+    known, cold = (tags[features.ids.find(side.item_ids)] for side in (train, test))
+    users = train.user_ids.find(test.user_ids)
+    scores = (matrix_of(train)[users[users >= 0]] @ known @ cold.T).toarray()
+    best = np.lexsort((np.random.default_rng(seed).random(scores.shape), -scores))[:, :K]
+    relevant = matrix_of(test)[users >= 0].toarray()
+    recall = float((np.take_along_axis(relevant, best, 1).sum(1) / relevant.sum(1)).mean())
+    return recall, "cosine with the sum of the user's TF-IDF vectors"
 
 
 MODELS: dict[str, Callable[..., tuple[float, str]]] = {
     "cold/chance": chance,
     "cold/tf-idf": tf_idf,
-    "cold/lightfm": lightfm,
     "cold/default": partial(ours, model="neumf"),
     "cold/mf": partial(ours, model="mf"),
     "known/without-features": partial(ours, model="neumf", tagged=False),
@@ -142,9 +119,6 @@ def _recall_rows(name: str, root: Path, seeds: int, device: Any) -> list[Row]:
     corpus, protocol, model = name.split("/")
     if corpus in FILES and not (root / FILES[corpus][0]).is_dir():
         measure.note(f"skipped {name}: {FILES[corpus][0]} is not in {root}")
-        return []
-    if model == "lightfm" and not find_spec("lightfm"):
-        measure.note(f"skipped {name}: lightfm is not installed")
         return []
     trial = partial(MODELS[f"{protocol}/{model}"], task_of(corpus, protocol, root))
     values, notes = zip(*(trial(seed, device) for seed in range(seeds)), strict=True)
@@ -177,36 +151,24 @@ def _random_tags(case: StepCase, width: int) -> TagRows:
     return TagRows(Lists.of(items, tags, case.sizes.items), weights)
 
 
-def _steps(trainer: Trainer) -> tuple[measure.Repeatable, int]:
-    """What takes as many steps at a time as a fit does, and their number."""
-    order = trainer.examples.shuffled(0).long()
-    size = trainer.settings.batch_size
-    count = min(trainer.steps_per_call, len(order) // size)
-    calls = cycle(part for part in order.split(count * size) if len(part) == count * size)
-
-    def run(repeats: int) -> None:
-        for positions in islice(calls, repeats):
-            if trainer.graph is None:
-                trainer.step(positions)
-            else:
-                trainer.graph(trainer.step, positions)
-
-    return run, count
+def _epoch(trainer: Trainer) -> int:
+    return max(trainer.epoch(0))
 
 
 def _step_rows(name: str, case: StepCase, device: torch.device, quick: bool) -> list[Row]:
-    """The step that a default fit takes on generated pairs, with tags and with none."""
+    """The mean step of a default fit's epoch on generated pairs, with tags and with none."""
     users, items, _ = case.sizes
     options = Options("mf", factors=case.factors, device=device, random_state=0)
     settings = resolve(options, case.sizes)
     examples = examples_of(zipf_lists(*case.sizes), items, settings)
+    steps = -(-examples.count // settings.batch_size)
     runs = {}
     for kind, tags in (
         ("without", NO_TAGS),
         ("with", (None, _random_tags(case, settings.factors))),
     ):
         trainer = Trainer(new_module(settings, users, items), examples, settings, tags)
-        runs[kind], steps = _steps(trainer)
+        runs[kind] = measure.repeating(partial(_epoch, trainer))
         runs[kind](1)  # compiles
     timings = measure.interleaved(runs, device, quick)
     negatives = f"{settings.negatives} {'shared' if settings.shared_negatives else 'own'} negatives"

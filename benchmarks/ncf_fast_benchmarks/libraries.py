@@ -7,17 +7,13 @@ triple is one negative with its positive.
 import copy
 from collections.abc import Callable
 from importlib.util import find_spec
-from types import SimpleNamespace
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ncf_fast_kernels.contract import Batch
-
 from . import plain
-from .steppers import MOST_DENSE_ROWS, Stepper, looping
+from .steppers import Stepper, looping
 from .workload import LEARNING_RATE, Workload
 
 
@@ -49,65 +45,6 @@ def fbgemm(work: Workload) -> Stepper | None:
     )._replace(step=None)
 
 
-def _pointwise(work: Workload, model: torch.nn.Module, loss: Callable[..., Tensor]) -> Stepper:
-    model.to(work.case.device)
-    labels = torch.zeros(work.batch_size, 1 + work.negatives, device=work.case.device)
-    labels[:, 0] = 1
-
-    def loss_of(batch: Batch) -> Tensor:
-        users = batch.users.repeat_interleave(1 + work.negatives)
-        return loss(users, batch.items.flatten(), labels.flatten())
-
-    adam = torch.optim.Adam(model.parameters(), lr=LEARNING_RATE)
-    return looping(work, "dense adam", loss_of, [adam])._replace(step=None)
-
-
-def _has_small_neumf(work: Workload) -> bool:
-    return (
-        work.settings.model == "neumf"
-        and work.case.num_users + work.case.num_items <= MOST_DENSE_ROWS
-    )
-
-
-def recbole(work: Workload) -> Stepper | None:
-    if not _has_small_neumf(work):
-        return None
-    from recbole.model.general_recommender.neumf import NeuMF
-
-    shape = work.settings.architecture
-    sizes = {"user": work.case.num_users, "item": work.case.num_items}
-    config = {
-        **{f"{name.upper()}_ID_FIELD": name for name in sizes},
-        **dict.fromkeys(
-            ("use_pretrain", "mf_pretrain_path", "mlp_pretrain_path", "dropout_prob"), 0
-        ),
-        **{"LABEL_FIELD": "label", "NEG_PREFIX": "neg_", "device": work.case.device},
-        **{"mf_train": True, "mf_embedding_size": shape.factors},
-        **{
-            "mlp_train": True,
-            "mlp_embedding_size": shape.mlp_dim,
-            "mlp_hidden_size": [*shape.hidden],
-        },
-    }
-    model = NeuMF(config, SimpleNamespace(num=sizes.get))
-    return _pointwise(
-        work, model, lambda u, i, y: model.calculate_loss({"user": u, "item": i, "label": y})
-    )
-
-
-def cornac(work: Workload) -> Stepper | None:
-    shape, case = work.settings.architecture, work.case
-    if not _has_small_neumf(work) or shape.hidden[-1] != shape.factors:  # it insists on that
-        return None
-    from cornac.models.ncf.backend_pt import NeuMF
-
-    layers = [2 * shape.mlp_dim, *shape.hidden]
-    model = NeuMF(case.num_users, case.num_items, shape.factors, layers, "relu")
-    return _pointwise(
-        work, model, lambda u, i, y: F.binary_cross_entropy(model(u, i).view(-1).float(), y)
-    )
-
-
 def implicit(work: Workload) -> Stepper | None:
     """Its BPR has no batches: plain SGD on one triple at a time, which it also draws."""
     if work.settings.model != "mf" or work.case.device.type != "cpu":
@@ -128,5 +65,5 @@ def implicit(work: Workload) -> Stepper | None:
 
 
 EPOCHS_A_CALL = 3  # over which its set-up is spread
-_BY_PACKAGE = {"fbgemm_gpu": fbgemm, "recbole": recbole, "cornac": cornac, "implicit": implicit}
+_BY_PACKAGE = {"fbgemm_gpu": fbgemm, "implicit": implicit}
 LIBRARIES = {make.__name__: make for package, make in _BY_PACKAGE.items() if find_spec(package)}

@@ -197,5 +197,5 @@ def environment(arguments: Namespace) -> dict[str, Any]:
         "cores": os.cpu_count(),
         "threads": torch.get_num_threads(),
         "system": f"{platform.system()} {platform.machine()}",
-        "versions": versions("implicit", "recbole", "cornac", "torchrec"),
+        "versions": versions("implicit", "torchrec"),
     }

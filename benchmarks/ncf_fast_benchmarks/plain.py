@@ -8,24 +8,19 @@ from ncf_fast.nn import Head
 from ncf_fast_kernels.contract import Batch, Objective
 
 
-def logits_of_parts(head: Head, p_mlp: Tensor, q_mlp: Tensor, product: Tensor) -> Tensor:
-    """Of each pair's two MLP parts and its GMF product, all [B, C, their width]."""
-    if head.output is None:
-        return product.sum(-1)
-    x = torch.cat([p_mlp, q_mlp], -1)
-    for index, layer in enumerate(head.layers):
-        x = F.relu(layer(x), inplace=True)
-        if head.architecture.batch_norm:
-            x = head.norms[index](x.flatten(0, 1)).view_as(x)
-    return head.output(torch.cat([x, product], -1))[..., 0]
-
-
 def logits(head: Head, p: Tensor, q: Tensor) -> Tensor:
     """Of packed user rows [B, width] and item rows [B, C, width]."""
     split = head.architecture.mlp_dim
     p = p[:, None].expand_as(q)
     product = p[..., split:] * q[..., split:] if split else p * q
-    return logits_of_parts(head, p[..., :split], q[..., :split], product)
+    if head.output is None:
+        return product.sum(-1)
+    x = torch.cat([p[..., :split], q[..., :split]], -1)
+    for index, layer in enumerate(head.layers):
+        x = F.relu(layer(x), inplace=True)
+        if head.architecture.batch_norm:
+            x = head.norms[index](x.flatten(0, 1)).view_as(x)
+    return head.output(torch.cat([x, product], -1))[..., 0]
 
 
 def loss_of_scores(objective: Objective, scores: Tensor) -> Tensor:
@@ -73,13 +68,3 @@ def loss_of_tables(
 ) -> Tensor:
     p, q = F.embedding(batch.users, user_table), F.embedding(item_ids(batch), item_table)
     return loss(head, objective, batch, p, q)
-
-
-def loss_of_four_tables(
-    head: Head, objective: Objective, batch: Batch, tables: list[Tensor]
-) -> Tensor:
-    """The paper's layout, in which no row is sliced: user MLP, user GMF, item MLP, item GMF."""
-    p_mlp, p_gmf = (F.embedding(batch.users, table)[:, None] for table in tables[:2])
-    q_mlp, q_gmf = (F.embedding(batch.items, table) for table in tables[2:])
-    scores = logits_of_parts(head, p_mlp.expand_as(q_mlp), q_mlp, p_gmf * q_gmf)
-    return loss_of_scores(objective, scores)

@@ -22,7 +22,6 @@ from . import plain
 from .measure import Repeatable, on_one_thread, repeating
 from .workload import LEARNING_RATE, Workload
 
-MOST_DENSE_ROWS = 200_000  # beyond this, a step with dense Adam measures little else
 ADAGRAD_EPS = 1e-20  # under the root
 
 
@@ -215,29 +214,6 @@ STEPPERS: dict[str, Callable[[Workload], Stepper]] = {
 }
 
 
-def torch_four_tables(work: Workload) -> Stepper | None:
-    """It trains a copy of the tables, which it exchanges with the workload's only when checked."""
-    shape, case = work.settings.architecture, work.case
-    if not (shape.factors and shape.hidden) or case.num_users + case.num_items > MOST_DENSE_ROWS:
-        return None
-    head, objective = work.module.head, work.trainer.objective
-    packed = work.trainer.model.user.parts + work.trainer.model.item.parts
-    tables = [part.contiguous().requires_grad_() for part in packed]
-    adam = torch.optim.Adam([*tables, *head.parameters()], lr=LEARNING_RATE, fused=True)
-    loss_of = partial(plain.loss_of_four_tables, head, objective, tables=tables)
-    stepper: Any = looping(work, "dense adam", loss_of, [adam])
-
-    def step(batch: Batch) -> Tensor:
-        for table, part in zip(tables, packed, strict=True):
-            table.detach().copy_(part)
-        loss = stepper.step(batch)
-        for table, part in zip(tables, packed, strict=True):
-            part.copy_(table.detach())
-        return loss
-
-    return stepper._replace(step=step)
-
-
 def torch_compile_adagrad(work: Workload) -> Stepper:
     """The compiled loss and row-wise Adagrad by `index_add_`, all in one graph on a GPU.
 
@@ -301,7 +277,6 @@ def _on_one_thread(make: Callable[[Workload], Stepper | None], work: Workload) -
 
 
 VARIANTS: dict[str, Callable[[Workload], Stepper | None]] = {
-    "torch_four_tables": torch_four_tables,
     "torch_compile_adagrad": torch_compile_adagrad,
     "ncf_fast_fit": whole_epochs,
     "ncf_fast_sgd": partial(ncf_fast, optimizer="sgd"),
@@ -324,7 +299,7 @@ def applicable(work: Workload, is_asked_for: bool) -> list[str]:
         return [name for name in names if name != "ncf_fast_fused_step"]
     if is_asked_for:
         return [*names, *VARIANTS]
-    names += ["torch_four_tables", "torch_compile_adagrad"]
+    names.append("torch_compile_adagrad")
     if work.case.data is not None:
         names.append("ncf_fast_fit")
     if work.is_plain and work.settings.model == "mf":  # implicit's BPR keeps no moments either

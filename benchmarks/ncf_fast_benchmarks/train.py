@@ -15,9 +15,8 @@ from ncf_fast.training.settings import device_of
 
 from . import measure, plain, plugins
 from .libraries import LIBRARIES
-from .shapes import TABLES
 from .steppers import STEPPERS, VARIANTS, Stepper, applicable, plugin_stepper
-from .workload import DEFAULT, Case, Workload, cases
+from .workload import DEFAULT, Workload, cases
 
 QUICK = ("ncf_fast", "torch_dense", "torch_sparse", "torch_compile_dense", "torch_compile_adagrad")
 
@@ -64,28 +63,13 @@ def _steppers(
     return {name: stepper for name, stepper in made.items() if stepper is not None}
 
 
-def _compile(names: list[str], case: Case, batch_size: int, negatives: int, updates: bool) -> None:
-    work = Workload(case, batch_size, negatives=negatives, updates=updates)
-    for name in names:
-        STEPPERS[name](work).run(1)
-
-
 def _first_calls(steppers: dict[str, Stepper], work: Workload, quick: bool) -> dict[str, float]:
     """Check each and time that call, which compiles."""
     head, device = work.trainer.model.head.clone(), work.case.device
     checks = {name: partial(check, name, stepper, work, head) for name, stepper in steppers.items()}
-    ours = {name: checks[name] for name in checks if measure.is_ours(name)}
-    with measure.fresh_process() as other:
-        # From cold caches Numba and Inductor would take over a minute, one after the other.
-        if quick and device.type == "cpu" and any("compile" in name for name in steppers):
-            names = [name for name in ours if name in STEPPERS]
-            small = Case(work.case.shape, *TABLES["ml-1m"], device)
-            other.submit(_compile, names, small, work.batch_size, work.negatives, work.updates)
-        # Inductor's trial builds for each instruction set are a quarter of its first compile.
-        with inductor_config.patch({"cpp.vec_isa_ok": True} if quick else {}):
-            theirs = {name: checks[name] for name in checks if name not in ours}
-            seconds = measure.first_calls(theirs, device)
-    seconds |= measure.first_calls(ours, device)
+    # Inductor's trial builds for each instruction set are a quarter of its first compile.
+    with inductor_config.patch({"cpp.vec_isa_ok": True} if quick else {}):
+        seconds = measure.first_calls(checks, device)
     if device.type == "cuda":  # until it is a graph's replay that is checked
         for name in seconds:
             measure.repeating(checks[name])(measure.WARM_UP_CALLS)
