@@ -160,12 +160,8 @@ def _model(tensors: Tensors, call: Call, known: KnownModel | None = None) -> Mod
 
 
 def batch_of(tensors: Tensors) -> Batch:
-    return Batch(
-        users=tensors.users.contiguous(),
-        items=tensors.items.contiguous(),
-        shared=contiguous(tensors.shared),
-        seed=tensors.seed,
-    )
+    users, items = tensors.users.contiguous(), tensors.items.contiguous()
+    return Batch(users, items, contiguous(tensors.shared), tensors.seed)
 
 
 def _objective(tensors: Tensors, call: Call) -> Objective:

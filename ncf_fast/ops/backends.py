@@ -160,7 +160,7 @@ class CheckedBackend(NamedTuple):
         if batch.shared is None or objective.l2:
             return 0
         most = choose(self.requested, model).MOST_SHARED
-        return most // 2 if len(batch.shared) > most else 0
+        return most // 8 if len(batch.shared) > most else 0  # small chunks stay in the cache
 
     def score(self, model: Model, batch: Batch) -> Result:
         checks.check_model(model)

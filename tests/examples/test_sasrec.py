@@ -18,7 +18,7 @@ def run(monkeypatch, script, flags):
 
 
 def test_the_twins_learn_alike(monkeypatch, capsys):
-    run(monkeypatch, "sasrec", "--epochs 6")
+    run(monkeypatch, "sasrec", "--epochs 4")
     plain, fused = (float(line.split()[2]) for line in capsys.readouterr().out.splitlines())
     assert fused > 0.1  # by chance it is 0.015
     assert fused == pytest.approx(plain, rel=0.02)

@@ -202,6 +202,7 @@ def test_batch_norm(check, name, kind, dropout):
     ("architecture", "users", "shared"),
     [
         (MODELS["mf"], 70, 201),
+        (MODELS["mf"], 50, 513),
         (MODELS["mf"], 1, 1),
         (MODELS["mf"], 0, 3),
         (replace(MODELS["gmf"], cosine=True), 19, 37),

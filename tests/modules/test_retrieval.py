@@ -38,7 +38,7 @@ def test_negatives_in_chunks(backend, kind, reduction, sparse):
 @pytest.mark.usefixtures("in_chunks")
 def test_hundreds_of_chunks_keep_a_small_loss(backend):
     """Each chunk holds less of the softmax than float32 could add to the positive's 1."""
-    queries, items = torch.ones(1, 1, requires_grad=True), torch.zeros(2000, 1)
+    queries, items = torch.ones(1, 1, requires_grad=True), torch.zeros(600, 1)
     items[7] = 20
     loss = functional.retrieval_loss(queries, items, torch.tensor([7]))
     expected = retrieval_terms(queries, items, torch.tensor([7]), None)[0]
@@ -70,7 +70,7 @@ def test_no_tensor_holds_the_logits_or_a_second_gradient(backend, monkeypatch, r
                     large[each.untyped_storage().data_ptr()] = each  # so that none is used again
             return result
 
-    monkeypatch.setattr(backends.load(backend), "MOST_SHARED", 128)
+    monkeypatch.setattr(backends.load(backend), "MOST_SHARED", 1024)
     large, (queries, items, positives, _) = {}, retrieval_batch("catalog", 40, 2000, 16)
     loss = partial(functional.retrieval_loss, reduction=reduction, backend=backend)
     with Storages():

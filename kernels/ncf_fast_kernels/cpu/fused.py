@@ -5,7 +5,7 @@ from typing import NamedTuple
 from . import gmf, losses, rows, simd, tower
 from .jit import helper, kernel
 from .losses import SCORES, RawObjective
-from .matrix import Matrix, at, clear, copy, transpose
+from .matrix import Matrix, clear, copy, transpose
 from .network import exchange, output_in, pack
 from .norms import Extras
 from .rows import Multiples, RawTable, Sink, own_gradients
@@ -94,8 +94,8 @@ def run(
     transpose(ws.shared_transposed, ws.shared.gmf, shared, net.factors)
     clear(ws.shared.gmf_gradient.address, shared * ws.shared.gmf_gradient.stride // 4)
     clear(ws.shared_offsets.address, shared)
-    if objective.log_probability:
-        losses.correct(ws.shared_offsets.address, inputs.shared, shared, objective)
+    losses.correct(ws.shared_offsets.address, inputs.shared, shared, objective)
+    losses.chain_shared(ws, inputs.shared, shared)
     bias = simd.floats(output_in(ws.weights.packed, net).bias.address)[0]
 
     loss = 0.0
@@ -103,21 +103,17 @@ def run(
     shared_l2_weight = 0.0  # every term reads every shared negative
     for first in range(start, stop, ws.tile_users):
         users = min(ws.tile_users, stop - first)
-        pairs = users * columns
+        pairs, items = users * columns, inputs.items + 8 * first * columns
         forward(ws, inputs, extras, first, users, stop)
         if not objective.is_ranking:
             losses.shift(ws.scores, pairs, bias)
         if objective.kind == SCORES:
             copy(Matrix(out.scores + 4 * first * columns, 0), Matrix(ws.scores, 0), 1, pairs)
             continue
-        if objective.log_probability:
-            losses.correct(ws.scores, inputs.items + 8 * first * columns, pairs, objective)
+        losses.correct(ws.scores, items, pairs, objective)
         if shared or objective.masks_columns:
             for user in range(users):
-                items = inputs.items + 8 * (first + user) * columns
-                positive = simd.int64s(items)[0]
-                losses.mask(ws.scores + 4 * (user * columns + 1), items + 8, columns - 1, positive)
-                losses.mask(at(ws.shared_scores, user, 0), inputs.shared, shared, positive)
+                losses.mask(ws, user, items, columns, inputs.shared, shared)
         loss += losses.tile_loss(ws, objective, first, users, columns, shared)
         if out.scores:
             copy(Matrix(out.scores + 4 * first, 0), Matrix(ws.margins, 0), 1, users)

@@ -18,7 +18,7 @@ import numpy as np
 from . import simd
 from .elementary import exp, softplus_and_sigmoid
 from .jit import helper, inlined
-from .matrix import at, load_part, whole_vectors
+from .matrix import at, clear, load_part, whole_vectors
 from .simd import LANES
 from .workspace import Workspace
 
@@ -45,19 +45,33 @@ class RawObjective(NamedTuple):
 def correct(scores: int, items: int, count: int, objective: RawObjective) -> None:
     """Lower the scores of these items, so that each logit falls by its item's log-probability."""
     log_probability = simd.floats(objective.log_probability)
-    for place in range(count):
+    for place in range(count if objective.log_probability else 0):
         item = simd.int64s(items)[place]
         simd.floats(scores)[place] -= objective.temperature * log_probability[item]
 
 
 @helper
-def mask(scores: int, items: int, count: int, positive: int) -> None:
-    """Give a score of -inf to any of these items that is the positive."""
-    for start in range(0, count, LANES):
-        if start + LANES > count or simd.lanes_equal(items + 8 * start, positive):
-            for place in range(start, min(start + LANES, count)):
-                if simd.int64s(items)[place] == positive:
-                    simd.floats(scores)[place] = -np.inf
+def chain_shared(ws: Workspace, shared: int, count: int) -> None:
+    """Link the negatives whose ids are equal modulo `count`. A link is 1 + a place, or 0."""
+    links = simd.int32s(ws.links)
+    clear(ws.links, count)
+    for place in range(count):
+        cell = simd.int64s(shared)[place] % count
+        links[count + place], links[cell] = links[cell], place + 1
+
+
+@helper
+def mask(ws: Workspace, user: int, items: int, columns: int, shared: int, count: int) -> None:
+    """Give a score of -inf to any of a user's negatives that is their positive."""
+    ids, links = simd.int64s(items + 8 * user * columns), simd.int32s(ws.links)
+    for column in range(1, columns):
+        if ids[column] == ids[0]:
+            simd.floats(ws.scores)[user * columns + column] = -np.inf
+    link = links[ids[0] % count] if count else 0
+    while link:
+        if simd.int64s(shared)[link - 1] == ids[0]:
+            simd.floats(at(ws.shared_scores, user, 0))[link - 1] = -np.inf
+        link = links[count + link - 1]
 
 
 @helper

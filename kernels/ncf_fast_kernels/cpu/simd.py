@@ -198,14 +198,6 @@ def lanes_above(builder: Any, values: Any, bar: Any) -> Any:
     return builder.zext(builder.bitcast(above, ir.IntType(LANES)), _I64)
 
 
-@_instruction(_INT, _INT, _INT)
-def lanes_equal(builder: Any, address: Any, value: Any) -> Any:
-    """A bit for each of LANES int64s that is the value."""
-    values = builder.load(_at(builder, address, ir.VectorType(_I64, LANES)), align=8)
-    equal = builder.icmp_signed("==", values, _broadcast(builder, value))
-    return builder.zext(builder.bitcast(equal, ir.IntType(LANES)), _I64)
-
-
 @_instruction(_INT, _INT)
 def lowest_bit(builder: Any, bits: Any) -> Any:
     return builder.cttz(bits, ir.IntType(1)(1))

@@ -41,6 +41,7 @@ class Workspace(NamedTuple):
     shared_transposed: Matrix  # [factors, K]
     shared_offsets: Matrix  # one row of K, from which every user's shared scores start
     shared_scores: Matrix  # [users, K], then their gradients
+    links: int  # int32 chains of the shared negatives: K first links, then each one's next
     activations: int
     deltas: int
     scores: int
@@ -55,7 +56,7 @@ class Workspace(NamedTuple):
 def tile_pairs(architecture: Architecture, shared: int) -> int:
     """Enough to pay for a tile's calls, and for a pass over any weights. Tuned on EPYCs."""
     if shared or architecture.head_size > 8192:
-        return 128
+        return 48 if shared > 512 else 128  # so that the shared scores stay in the cache
     return 96 if architecture.hidden else 64
 
 
@@ -97,6 +98,7 @@ def new_workspace(
         shared_transposed=arena.matrix(net.factors, shared),
         shared_offsets=Matrix(arena.floats(padded(shared)), 0),
         shared_scores=arena.matrix(users, shared),
+        links=arena.floats(2 * shared),
         activations=arena.floats(pairs * net.columns),
         deltas=arena.floats(pairs * net.columns),
         scores=arena.floats(pairs),

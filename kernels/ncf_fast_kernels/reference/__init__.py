@@ -10,7 +10,7 @@ from .updates import update_rows
 
 NAME = "reference"
 CHUNK_FACTOR = 1
-MOST_SHARED = 2048
+MOST_SHARED = 4096
 
 
 def unsupported_table(table: Tensor) -> str | None:
