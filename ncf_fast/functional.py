@@ -251,7 +251,8 @@ def top_k(
     model = Model(shape, user, item, queries.new_empty(0), precision)
     rows = torch.arange(len(queries), device=queries.device)
     lists = None if seen is None else arguments.seen_lists(seen, rows, len(rows))
-    return ranking.padded_to(k, *ranking.top_k(model, rows, k, backend, lists))
+    rank = torch.compiler.disable(ranking.top_k) if torch.compiler.is_compiling() else ranking.top_k
+    return ranking.padded_to(k, *rank(model, rows, k, backend, lists))
 
 
 def check_indices(device: torch.device | str | None = None) -> None:

@@ -177,8 +177,7 @@ def dot_products(queries: Tensor, items: Tensor) -> tuple[Tensor, Architecture]:
     check_tensor("items", items)
     if items.ndim != 2 or not items.shape[1]:
         raise ValueError(f"items must be [rows, at least one factor], not {list(items.shape)}")
-    factors = items.shape[1]
-    _checked_part("items", items, factors)
+    factors = _checked_part("items", items, items.shape[1]).shape[1]
     _checked_part("queries", queries, factors)
     return queries.to(compute_dtype(items)), Architecture(factors, 0, (), has_output=False)
 

@@ -243,6 +243,13 @@ def test_top_k_leaves_out_what_was_seen_and_pads(backend, device, k):
     assert not scores.requires_grad
 
 
+@pytest.mark.filterwarnings("error:Dynamo")
+def test_top_k_runs_outside_a_compiled_graph():
+    queries, items, *_ = retrieval_batch("catalog")
+    found = torch.compile(functional.top_k, backend="eager")(queries, items, 3)
+    torch.testing.assert_close(found, functional.top_k(queries, items, 3))
+
+
 def test_top_k_of_nothing_and_of_bad_arguments():
     queries, items, *_ = retrieval_batch("catalog")
     assert functional.top_k(queries[:0], items, 3)[1].shape == (0, 3)
