@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ncf_fast_benchmarks import cli
-from ncf_fast_benchmarks.offline import cost
+from ncf_fast_benchmarks.offline import cost, kernels
 from ncf_fast_benchmarks.offline.counting import Meter
 from ncf_fast_benchmarks.offline.driver import offline
 from simulator.compiled import compiling
@@ -64,3 +64,11 @@ def test_the_command_fails_on_growth(tmp_path, capsys):
     printed = capsys.readouterr()
     assert "tile_maxima_kernel" in printed.out
     assert printed.err.count(" grew from ") == printed.err.count("launches grew from ") == 1
+
+
+def test_the_suite_of_kernels_lists_a_steps_and_that_they_fit_the_card():
+    with compiling():
+        rows = kernels.rows_of(kernels.Compilation("bpr", "mf", "tf32", "sm_80"))
+    assert {"sample_kernel", "chained_kernel", "step_update_kernel"} <= {r["kernel"] for r in rows}
+    assert all(0 < row["registers"] <= 255 for row in rows)
+    assert all(row["shared_bytes"] <= row["shared_limit"] for row in rows)
