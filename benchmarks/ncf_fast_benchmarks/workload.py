@@ -99,7 +99,7 @@ def cases(arguments: Namespace, shapes: Sequence[str], tables: Sequence[str]) ->
     sizes = [tables_named(name) for name in arguments.tables or tables]
     for shape in set(shapes) - {DEFAULT}:
         shape_named(shape)
-    data = None if arguments.data is None else read_data(arguments.data, arguments)
+    data = None if arguments.data is None else read_data([arguments.data], arguments)
     for size in sizes if data is None else [(data.num_users, data.num_items)]:
         for shape in shapes:
             yield Case(shape, *size, device, precision, data)

@@ -26,6 +26,15 @@ def random_bits(seed: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     return mix(mix(mix(seed) + rows)[:, None] + columns * GOLDEN)
 
 
+def seed_from_row(seed: int, first: int) -> int:
+    """The seed under which row 0 has the bits that row `first` has under this one."""
+    bits = (int(mix(torch.tensor(seed, device="cpu"))) + first) & LOW_32
+    # `mix`, backwards.
+    bits = ((bits ^ (bits >> 16)) * pow(MIX_SECOND, -1, 1 << 32)) & LOW_32
+    bits = ((bits ^ (bits >> 13) ^ (bits >> 26)) * pow(MIX_FIRST, -1, 1 << 32)) & LOW_32
+    return bits ^ (bits >> 16)
+
+
 def drop_threshold(dropout: float) -> int:
     return round(dropout * 2**24)
 

@@ -4,12 +4,15 @@ import logging
 import os
 import sys
 import warnings
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 
 from ..common.messages import first_line, logger
 from .parser import build_parser
+
+RUN_AS_A_JOB = ("fit", "evaluate", "recommend")  # under torchrun
 
 
 @contextmanager
@@ -52,8 +55,17 @@ def run_command(command: Callable[[], int | None]) -> int:
     return status
 
 
+def _run(arguments: Namespace) -> int | None:
+    # Each command is a module, loaded only now: --help must not wait for torch.
+    module = import_module("." + arguments.command.replace("-", "_"), __name__)
+    if "TORCHELASTIC_RUN_ID" not in os.environ or arguments.command not in RUN_AS_A_JOB:
+        return module.run(arguments)
+    from ..distributed.job import joined
+
+    with joined(arguments.device) as job:
+        return module.run(arguments, job)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
-    # Each command is a module, loaded only now: --help must not wait for torch.
-    module = "." + arguments.command.replace("-", "_")
-    return run_command(lambda: import_module(module, __name__).run(arguments))
+    return run_command(lambda: _run(arguments))

@@ -4,12 +4,11 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from ..distributed.checkpoint import INDEX, consolidate
+from ..distributed.checkpoint import consolidate, indexes
 from .files import check_outputs
 
 
 def run(arguments: Namespace) -> None:
-    folder = Path(arguments.checkpoint)
-    check_outputs([arguments.output], [str(folder / INDEX)])
-    consolidate(folder, Path(arguments.output))
+    check_outputs([arguments.output], indexes(arguments.checkpoint))
+    consolidate(Path(arguments.checkpoint), Path(arguments.output))
     print(f"saved {arguments.output}", file=sys.stderr)

@@ -1,14 +1,16 @@
 """`ncf-fast evaluate`."""
 
 import json
+import secrets
 import sys
 from argparse import Namespace
 
 import pandas as pd
 
 from ..data import Interactions
+from ..distributed.job import Job
+from ..distributed.serving import load_model
 from ..fitted.evaluation import compare, evaluate
-from ..recommender import Recommender
 from .files import read_data
 
 STANDARD_ERRORS_OF_A_FALL = 2
@@ -38,23 +40,27 @@ def _gate(changes: pd.DataFrame, as_json: bool) -> int:
     return int(len(fallen) > 0)
 
 
-def run(arguments: Namespace) -> int:
-    negatives = arguments.negatives
+def run(arguments: Namespace, job: Job | None = None) -> int:
+    negatives, seed = arguments.negatives, arguments.random_state
+    prints = job is None or job.is_leader
     if arguments.against is not None and (negatives is not None or arguments.negatives_file):
         raise ValueError("--against ranks the whole catalog or --items, so it takes no negatives")
-    recommender = Recommender.load(arguments.model, device=arguments.device)
+    recommender = load_model(arguments.model, arguments.device, job)
     test = read_data(arguments.test, arguments)
     options = {name: getattr(arguments, name) for name in ("exclude_seen", "items", "unknown")}
     options["k"] = arguments.k or 10
     if arguments.against is not None:
-        old = Recommender.load(arguments.against, device=arguments.device)
-        return _gate(compare(recommender, old, test, **options), arguments.json)
+        old = load_model(arguments.against, arguments.device, job)
+        changes = compare(recommender, old, test, **options)
+        return _gate(changes, arguments.json) if prints else 0
     if arguments.negatives_file:
         negatives = Interactions.read(arguments.negatives_file, format="negatives")
-    options |= {"negatives": negatives, "random_state": arguments.random_state}
+    if job is not None and seed is None:  # the ranks must draw the same negatives
+        seed = job.once(lambda: secrets.randbits(31))
+    options |= {"negatives": negatives, "random_state": seed}
     metrics = evaluate(recommender, test, baseline=True, **options)
-    if arguments.json:
+    if prints and arguments.json:
         print(json.dumps(metrics, indent=1))
-    else:
+    elif prints:
         print_metrics(metrics)
     return 0

@@ -4,6 +4,7 @@ import os
 from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from ..common.files import check_writable
 from ..data import Features, Interactions, load_movielens
@@ -15,9 +16,9 @@ MOVIELENS = "movielens:"
 _TRAINING_ONLY = ("min_user_count", "min_item_count", "since", "until", "weight_transform")
 
 
-def read_data(
-    names: str | list[str], arguments: Namespace, *, held_out: bool = False
-) -> Interactions:
+def read_options(names: list[str], arguments: Namespace, held_out: bool = False) -> dict[str, Any]:
+    if "-" in names and "TORCHELASTIC_RUN_ID" in os.environ:
+        raise ValueError("under torchrun every process reads the data, so it cannot be stdin")
     options = {column: getattr(arguments, f"{column}_column") for column in COLUMNS}
     options |= {option: getattr(arguments, option) for option in READ_OPTIONS}
     for column in OPTIONAL_COLUMNS:
@@ -27,13 +28,14 @@ def read_data(
             options[column] = False
     if held_out:
         options |= dict.fromkeys(_TRAINING_ONLY)
-    given = {option: value for option, value in options.items() if value is not None}
-    first, *others = [names] if isinstance(names, str) else names
-    if "-" in (first, *others) and "TORCHELASTIC_RUN_ID" in os.environ:
-        raise ValueError("under torchrun every process reads the data, so it cannot be stdin")
+    return {option: value for option, value in options.items() if value is not None}
+
+
+def read_data(names: list[str], arguments: Namespace, *, held_out: bool = False) -> Interactions:
+    options, (first, *others) = read_options(names, arguments, held_out), names
     if first.startswith(MOVIELENS) and not others:
-        return load_movielens(first.removeprefix(MOVIELENS), **given)
-    return Interactions.read(names if others else first, **given)
+        return load_movielens(first.removeprefix(MOVIELENS), **options)
+    return Interactions.read(names if others else first, **options)
 
 
 def read_features(arguments: Namespace) -> dict[str, Features | None]:

@@ -1,11 +1,11 @@
 """`ncf-fast fit`, alone or as one rank of torchrun's, where only rank 0 prints and writes."""
 
 import json
-import os
 import shutil
 import sys
 import uuid
 from argparse import Namespace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,19 +13,22 @@ from typing import Any
 import pandas as pd
 
 from ..common.files import replacing
-from ..common.messages import logger
 from ..data.readers.source import NoRowsError
-from ..distributed.job import Job, joined
+from ..distributed import checkpoint
+from ..distributed.job import Job
+from ..distributed.reading import read_share
 from ..distributed.replicated import Replicas
+from ..distributed.sharded import Shards, sharded_options
 from ..fitted import storage
 from ..fitted.record import Fitted, fitted_of
 from ..options import OPTION_NAMES, Options, checked_values
 from ..recommender import Recommender
 from ..training.fit import Fit
+from ..training.processes import OneProcess
 from ..training.schedule import FitArguments
 from ..training.tags import GivenFeatures
 from . import curves
-from .files import check_outputs, read_data, read_features
+from .files import check_outputs, read_data, read_features, read_options
 
 
 def _given_options(arguments: Namespace) -> dict[str, Any]:
@@ -42,11 +45,14 @@ def _refuse_with(mode: str, arguments: Namespace, *names: str) -> None:
 
 
 def _check_files(arguments: Namespace) -> None:
-    checkpoint = None if arguments.shard_tables else arguments.checkpoint  # a folder, if sharded
-    by_products = checkpoint, arguments.history, arguments.plot
-    inputs = *arguments.data, arguments.validation, *(arguments.init or ())
+    output, state = arguments.output, arguments.checkpoint
+    inputs = [*arguments.data, arguments.validation, *(arguments.init or ())]
     inputs += arguments.item_features, arguments.user_features
-    check_outputs([arguments.output, *by_products], inputs)
+    if arguments.shard_tables and state is not None:  # which is a folder, and may be the output
+        inputs += state, *checkpoint.indexes(state)
+        output, state = None if Path(output) == Path(state) else output, None
+    by_products = state, arguments.history, arguments.plot
+    check_outputs([output, *by_products], inputs)
     check_outputs(by_products, [arguments.update])  # which --output alone may replace
     if arguments.plot:
         curves.check_can_draw(arguments.plot)
@@ -61,18 +67,22 @@ def _report(arguments: Namespace, history: list[dict[str, Any]]) -> None:
     print(f"saved {arguments.output}", file=sys.stderr)
 
 
-def _fit_arguments(arguments: Namespace, device: Any) -> FitArguments:
-    init = None
+def _fit_arguments(arguments: Namespace, job: Job | None) -> FitArguments:
+    init, device = None, arguments.device if job is None else job.device
     if arguments.init:
         gmf, mlp = (fitted_of(Recommender.load(path, device=device)) for path in arguments.init)
         init = gmf, mlp
     features = read_features(arguments)
-    data = read_data(arguments.data, arguments)
-    validation = None
-    if arguments.validation:
-        validation = read_data(arguments.validation, arguments, held_out=True)
+    read_whole = partial(read_data, arguments.data, arguments)
+    if job is not None and arguments.shard_tables:
+        data = read_share(arguments.data, read_options(arguments.data, arguments), read_whole, job)
+        pairs = sum(job.all_gather(len(data)))
+    else:
+        pairs = len(data := read_whole())
+    held = arguments.validation
+    validation = read_data([held], arguments, held_out=True) if held else None
     if arguments.show_progress:
-        sizes = f"{data.num_users:,} users, {data.num_items:,} items, {len(data):,} pairs"
+        sizes = f"{data.num_users:,} users, {data.num_items:,} items, {pairs:,} pairs"
         print(f"read {sizes}", file=sys.stderr)
     return FitArguments(
         data,
@@ -108,54 +118,44 @@ def _update(arguments: Namespace) -> None:
 
 
 def _fit_sharded(arguments: Namespace, options: Options, job: Job) -> None:
-    from ..distributed import checkpoint
-    from ..distributed.sharded import check_can_shard, fit_sharded
-
-    _refuse_with("--shard-tables", arguments, "validation", "patience", "init")
     if arguments.item_features or arguments.user_features:
         raise ValueError("--shard-tables takes no features; without it, torchrun trains with them")
-    check_can_shard(options)
-    logger.propagate = False  # importing TorchRec adds a root handler, which would repeat each line
+    _refuse_with("--shard-tables", arguments, "init")
     scratch = job.once(lambda: f"{arguments.output}.{uuid.uuid4().hex[:8]}.shards")
-    folder = Path(arguments.checkpoint or scratch)
-    outputs = arguments.output, arguments.history, arguments.plot
-    job.once(lambda: check_outputs(outputs, (str(folder), str(folder / checkpoint.INDEX))))
-    history = fit_sharded(options, _fit_arguments(arguments, job.device), job, folder)
-    if job.is_leader:
-        try:
+    folder, shards = Path(arguments.checkpoint or scratch), Shards(job)
+    options = sharded_options(options, folder if arguments.resume else None)
+    if not arguments.checkpoint:  # a run that fails leaves nothing behind
+        checkpoint.prepare(folder, job)
+        job.once(folder.rmdir)
+    fitted = Fit(options, _fit_arguments(arguments, job), shards).run()
+    shards.save(folder / checkpoint.FINISHED, storage.Saved(fitted, checked_values(options)))
+    history = fitted.history
+    del fitted, shards  # before the whole model is written
+    if not job.is_leader:
+        return
+    try:
+        if Path(arguments.output) != folder:
             checkpoint.consolidate(folder, Path(arguments.output))
-        except OSError as error:
-            raise OSError(f"{error}; the model is in {folder}, for `consolidate`") from None
-        if not arguments.checkpoint:
-            shutil.rmtree(scratch)
-        _report(arguments, history)
+    except OSError as error:
+        raise OSError(f"{error}; the model is in {folder}, for `consolidate`") from None
+    if not arguments.checkpoint:
+        shutil.rmtree(scratch)
+    _report(arguments, history)
 
 
-def run_rank(job: Job, arguments: Namespace) -> None:
-    _refuse_with("torchrun", arguments, "update")
+def run(arguments: Namespace, job: Job | None = None) -> None:
+    if job is not None:
+        _refuse_with("torchrun", arguments, "update")
+        arguments.show_progress &= job.is_leader
+    elif arguments.shard_tables:
+        raise ValueError("--shard-tables needs torchrun --nproc-per-node N -m ncf_fast fit ...")
+    processes = OneProcess() if job is None else Replicas(job)
+    processes.once(partial(_check_files, arguments))
     options = Options(**_given_options(arguments))
-    arguments.show_progress &= job.is_leader
-    job.once(lambda: _check_files(arguments))
-    if arguments.shard_tables:
-        _fit_sharded(arguments, options, job)
-        return
-    fitted = Fit(options, _fit_arguments(arguments, job.device), Replicas(job)).run()
-    if job.is_leader:
-        _save(arguments, options, fitted)
-
-
-def run(arguments: Namespace) -> None:
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        with joined(arguments.device) as job:
-            run_rank(job, arguments)
-        return
-    if arguments.shard_tables:
-        raise ValueError(
-            "--shard-tables needs torchrun: torchrun --nproc-per-node N -m ncf_fast fit ..."
-        )
-    _check_files(arguments)
     if arguments.update:
         _update(arguments)
+    elif job is not None and arguments.shard_tables:
+        _fit_sharded(arguments, options, job)
     else:
-        options = Options(**_given_options(arguments))
-        _save(arguments, options, Fit(options, _fit_arguments(arguments, arguments.device)).run())
+        fitted = Fit(options, _fit_arguments(arguments, job), processes).run()
+        processes.once(partial(_save, arguments, options, fitted))

@@ -13,13 +13,16 @@ import pandas as pd
 from ..data import Interactions, load_movielens_titles, read_titles
 from ..data.lists import seen_in
 from ..data.write import check_output, write_csv, write_frames
-from ..fitted.record import fitted_of
+from ..distributed.job import Job
+from ..distributed.serving import load_model
+from ..fitted.record import Fitted, fitted_of
 from ..fitted.requests import RequestOptions
 from ..fitted.serving import Ranker, RecommendationFrames
-from ..recommender import Recommender
 from ..training.fold_in import fold_in
 from ..training.timeline import times_of
 from .files import MOVIELENS, check_outputs
+
+NEED_A_WHOLE_MODEL = ("from_history", "from_histories", "similar_items", "recent", "shortlist")
 
 
 def ids_in(path: str) -> list[str]:
@@ -55,12 +58,12 @@ def _limit(arguments: Namespace, name: str) -> Any:
     return _lists_in(by_user)
 
 
-def _frames(recommender: Recommender, arguments: Namespace) -> Iterable[pd.DataFrame]:
+def _frames(fitted: Fitted, arguments: Namespace) -> Iterable[pd.DataFrame]:
     k, exclude_seen = arguments.k, arguments.exclude_seen
     shared = {name: _limit(arguments, name) for name in ("items", "exclude")}
     shared |= {"unknown": arguments.unknown, "max_per_group": arguments.max_per_group}
     if arguments.groups is not None:
-        ids = recommender.item_ids_
+        ids = fitted.item_ids.values
         column = arguments.groups_column
         table = read_titles(
             arguments.groups, title=column, encoding=arguments.encoding, item_ids=ids
@@ -71,14 +74,14 @@ def _frames(recommender: Recommender, arguments: Namespace) -> Iterable[pd.DataF
         raise ValueError("--recent needs --user with one id")
     if arguments.from_histories is not None:
         histories = _histories_in(arguments.from_histories)
-        return RecommendationFrames.of_visitors(fitted_of(recommender), histories, options, fold_in)
+        return RecommendationFrames.of_visitors(fitted, histories, options, fold_in)
     if arguments.similar_items is arguments.from_history is arguments.recent is None:
         users = arguments.user if arguments.users_file is None else ids_in(arguments.users_file)
-        return RecommendationFrames.of_users(fitted_of(recommender), users, options)
+        return RecommendationFrames.of_users(fitted, users, options)
     has_lists = arguments.items_by_user or arguments.exclude_by_user
     if has_lists or (arguments.shortlist is not None and arguments.recent is None):
         raise ValueError("lists by user and --shortlist need --user, --users-file or --all")
-    ranker, columns = Ranker(fitted_of(recommender), options), {}
+    ranker, columns = Ranker(fitted, options), {}
     if arguments.similar_items is not None:
         items, scores = ranker.similar_items(arguments.similar_items)
     elif arguments.from_history is not None:
@@ -90,22 +93,27 @@ def _frames(recommender: Recommender, arguments: Namespace) -> Iterable[pd.DataF
     return [pd.DataFrame(columns)]
 
 
-def run(arguments: Namespace) -> None:
+def run(arguments: Namespace, job: Job | None = None) -> None:
     inputs = [arguments.model, arguments.titles, arguments.users_file, arguments.from_histories]
-    inputs.append(arguments.groups)
-    inputs += [arguments.items_file, arguments.items_by_user]
+    inputs += [arguments.groups, arguments.items_file, arguments.items_by_user]
     inputs += [arguments.exclude_file, arguments.exclude_by_user]
     check_outputs([arguments.output], inputs)
     if arguments.output is not None:
         check_output(arguments.output)
-    recommender = Recommender.load(arguments.model, device=arguments.device)
-    frames = _frames(recommender, arguments)
-    name = arguments.titles
-    if name is not None:
+    for name in NEED_A_WHOLE_MODEL:
+        if getattr(arguments, name) is not None and Path(arguments.model).is_dir():
+            raise ValueError(f"--{name.replace('_', '-')} needs a model file, from `consolidate`")
+    fitted = fitted_of(load_model(arguments.model, arguments.device, job))
+    frames = _frames(fitted, arguments)
+    if job is not None and not job.is_leader:
+        for _ in frames:  # of which it ranks its own items
+            pass
+        return
+    if (name := arguments.titles) is not None:
         if name.startswith(MOVIELENS):
             titles = load_movielens_titles(name.removeprefix(MOVIELENS))
         else:
-            titles = read_titles(name, encoding=arguments.encoding, item_ids=recommender.item_ids_)
+            titles = read_titles(name, encoding=arguments.encoding, item_ids=fitted.item_ids.values)
         frames = (
             frame.assign(title=pd.array(titles.of(frame["item"]), "string")) for frame in frames
         )

@@ -36,6 +36,9 @@ class Lists(NamedTuple):
         """The user row of each entry."""
         return np.repeat(np.arange(len(self.offsets) - 1, dtype=np.int32), self.counts)
 
+    def item_counts(self, num_items: int) -> np.ndarray:
+        return np.bincount(self.items, minlength=num_items)
+
     def entries_of(self, users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The offsets of these users' lists if laid end to end, and the places of their entries."""
         starts = self.offsets[users]

@@ -1,1 +1,1 @@
-"""`fit` under torchrun: `replicated` copies the tables to every rank, `sharded` divides them."""
+"""Commands under torchrun: `replicated` copies the tables to every rank, `sharded` divides them."""

@@ -1,83 +1,78 @@
-"""The processes that torchrun started, and what they agree on before a fit."""
+"""The processes that torchrun started, and how they agree and fail together."""
 
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from ..common.messages import first_line, logger
-from ..data import Interactions
-from ..options import Options, checked_values
-from ..training import memory
-from ..training.checkpoints import fingerprint
-from ..training.defaults import resolve
-from ..training.recipe import sizes_of
-from ..training.settings import Settings, device_of
+from ..common.messages import counted, first_line, logger
+from ..ops.sharding import equal_share
+from ..training.settings import device_of
 
 T = TypeVar("T")
 TIMEOUT = timedelta(hours=1)  # ranks wait this long while rank 0 validates or writes
 GRACE_SECONDS = 20  # under the 30 that torchrun allows between SIGTERM and SIGKILL
+BAD_INPUT = (ValueError, LookupError, OSError, MemoryError)
 
 
 class Job:
     def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.rank = dist.get_rank()
-        self.size = dist.get_world_size()
+        self.device, self.rank, self.size = device, dist.get_rank(), dist.get_world_size()
         self.local_size = int(os.environ["LOCAL_WORLD_SIZE"])
         self.is_leader = self.rank == 0
-        # Always gloo, so that a message between hosts never waits for a GPU.
-        self.hosts = dist.new_group(backend="gloo", timeout=TIMEOUT)
 
     def once(self, compute: Callable[[], T]) -> T:
         """Rank 0 computes, and every rank gets the result."""
         box: list[Any] = [compute() if self.is_leader else None]
-        dist.broadcast_object_list(box, 0, self.hosts)
+        dist.broadcast_object_list(box, 0)
         return box[0]
 
     def all_gather(self, value: T) -> list[T]:
-        values = [value] * self.size
-        dist.all_gather_object(values, value, self.hosts)
+        dist.all_gather_object(values := [value] * self.size, value)
         return values
 
-    def any(self, flag: bool) -> bool:
-        count = torch.tensor(int(flag))
-        dist.all_reduce(count, group=self.hosts)
+    @staticmethod
+    def any(flag: bool) -> bool:
+        dist.all_reduce(count := torch.tensor(int(flag)))
         return bool(count)
 
     def check_same(self, value: object, complaint: str) -> None:
         if self.any(self.once(lambda: value) != value):
             raise ValueError(complaint)
 
-    def share_size(self, count: int) -> int:
-        return -(-count // self.size)
+    def share_of(self, count: int, kind: str) -> slice:
+        """This rank's users or items, of which every rank must get some."""
+        if (self.size - 1) * -(-count // self.size) >= count:
+            raise ValueError(f"{counted(count, kind)} cannot be sharded among {self.size} ranks")
+        return equal_share(count)
 
-    def share(self, count: int) -> slice:
-        """This rank's part of a batch. Only the last parts are short, or empty."""
-        size = self.share_size(count)
-        return slice(self.rank * size, (self.rank + 1) * size)
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Around work that each rank does alone: bad input that one meets is raised by all."""
+        own = None
+        try:
+            yield
+        except BAD_INPUT as error:
+            own = error
+        if met := next(filter(None, self.all_gather(own)), None):
+            raise met
 
 
 def _local_device(wanted: str | None) -> torch.device:
-    kind = device_of(wanted).type
-    local_rank = int(os.environ["LOCAL_RANK"])
     if wanted not in (None, "cpu", "cuda"):
         raise ValueError(f"under torchrun, --device is cpu or cuda, not {wanted!r}")
-    if kind == "cpu":
+    if device_of(wanted).type == "cpu":
         return torch.device("cpu")
-    ranks = int(os.environ["LOCAL_WORLD_SIZE"])
-    gpus = torch.cuda.device_count()
-    if ranks > gpus:
+    if (ranks := int(os.environ["LOCAL_WORLD_SIZE"])) > (gpus := torch.cuda.device_count()):
         raise ValueError(f"--nproc-per-node is {ranks}, but this machine has {gpus} GPUs")
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
+    torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    return device
 
 
 @contextmanager
@@ -88,52 +83,19 @@ def joined(device: str | None) -> Iterator[Job]:
         logger.setLevel(logging.ERROR)
     try:
         local = _local_device(device)
-        dist.init_process_group("nccl" if local.type == "cuda" else "gloo", timeout=TIMEOUT)
-        job = Job(local)
-        yield job
+        # The hosts always talk through gloo, so that their messages never wait for a GPU.
+        backend = "gloo" if local.type == "cpu" else "cpu:gloo,cuda:nccl"
+        dist.init_process_group(backend, timeout=TIMEOUT)
+        yield Job(local)
         # Once one machine's ranks have ended, torchrun gives the others only five minutes.
-        job.any(False)
-    except (ValueError, LookupError, OSError, MemoryError):
-        if rank:
+        Job.any(False)
+    except (*BAD_INPUT, RuntimeError) as error:
+        is_lost = isinstance(error, dist.DistError) or "gloo" in str(error)  # which has no class
+        if rank and (is_lost or isinstance(error, BAD_INPUT)):
             # If rank 0 met the same error, torchrun ends this wait. If not, this rank reports it.
             time.sleep(GRACE_SECONDS)
-        raise
-    except RuntimeError as error:
-        if isinstance(error, dist.DistError) or "gloo" in str(error):  # gloo has no error class
+        if is_lost and isinstance(error, RuntimeError):
             reason = first_line(error)
             raise ConnectionError(f"rank {rank} lost contact with another rank: {reason}") from None
         raise
     dist.destroy_process_group()
-
-
-def agreed_settings(job: Job, options: Options, data: Interactions) -> Settings:
-    """Settings that differ between the ranks only in their device."""
-    settings = resolve(options, sizes_of(data))
-    if settings.architecture.batch_norm:
-        raise ValueError(
-            "--batch-norm does not work under torchrun: each rank sees only a part of a batch"
-        )
-    about_data = data.num_users, data.num_items, fingerprint(data)
-    job.check_same(about_data, "the ranks read different data")
-    job.check_same(checked_values(options), "the ranks were given different options")
-    seed = job.once(lambda: settings.random_state)
-    return replace(settings, random_state=seed, device=str(job.device))
-
-
-def check_memory(
-    job: Job,
-    settings: Settings,
-    data: Interactions,
-    shards: int,
-    tags: Sequence[memory.TagSizes] = (),
-) -> None:
-    processes = job.local_size if job.device.type == "cpu" else 1  # each GPU has one rank
-    memory.check_fits(
-        settings,
-        data.num_users,
-        data.num_items,
-        len(data),
-        shards=shards,
-        processes=processes,
-        tags=tags,
-    )

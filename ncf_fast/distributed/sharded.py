@@ -1,211 +1,133 @@
-"""Training with `--shard-tables`: TorchRec holds and updates the rows, and our kernels get them."""
+"""A fit with `--shard-tables`. A rank owns a range of users with their pairs, and one of items.
 
-import zlib
-from dataclasses import asdict
+A user's row never leaves its rank in training. TorchRec fetches and updates the items' rows.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
-
-from ncf_fast_kernels.contract import Batch, Gradients, Table
 
 from ..common.messages import first_line, logger
 from ..data import Interactions
-from ..data.lists import seen_in
-from ..fitted import storage
-from ..fitted.record import Fitted
-from ..fitted.storage import Saved, Snapshot
-from ..nn import NCF, as_model
-from ..ops.head import DEFAULT_MLP_DIM
+from ..data.lists import Lists, seen_in
+from ..fitted.storage import Saved, Snapshot, contents, under
+from ..nn import NCF
+from ..ops import sharding
 from ..options import Options, checked_values
-from ..training.checkpoints import check_is_finished, fingerprint, resumed_settings
-from ..training.examples import Examples, examples_of
+from ..training.checkpoints import NO_CHECKPOINT, check_is_finished, checksum
 from ..training.initial import new_module
-from ..training.loop import Position, Run
-from ..training.progress import Display
-from ..training.schedule import EPOCHS_WITHOUT_VALIDATION, FitArguments
+from ..training.processes import T
+from ..training.recipe import DataSizes, trains_gmf_first
+from ..training.schedule import FitArguments, PathLike
 from ..training.settings import Settings
-from ..training.terms import keep_pair_values
 from . import checkpoint
-from .job import Job, agreed_settings, check_memory
-from .rank_trainer import RankTrainer
+from .job import Job
+from .replicated import Replicas
+from .serving import ShardedFitted, ShardedLists
 
-# What TorchRec's fused optimizers do as ours do, and what needs no whole table in one place. The
-# first of each is the default here.
+# What TorchRec's fused optimizers do as ours do.
 SUPPORTED: dict[str, tuple[Any, ...]] = {
     "optimizer": ("rowwise_adagrad", "sgd"),
     "table_dtype": ("fp32",),
     "weight_decay": (0.0,),
-    "initialization": ("random",),
-    "smoothing": (0.0,),
-    "popularity_boost": (0.0,),
-    "recency": (0.0,),
-    "item_to_item": (0.0,),
-    "trend": (0.0,),
 }
-WIDEST_ON_A_GPU = 2048
+WIDEST_ON_A_GPU = 2048  # FBGEMM's limit
 
 
-def check_can_shard(options: Options) -> None:
+def sharded_options(options: Options, resumed: Path | None = None) -> Options:
+    """The options for a sharded fit, which may go on from the checkpoint in this folder."""
     given = checked_values(options)
     for name, allowed in SUPPORTED.items():
         if given[name] not in (None, *allowed):
-            flag = "--" + name.replace("_", "-")
-            choices = " or ".join(map(str, allowed))
+            flag, choices = "--" + name.replace("_", "-"), " or ".join(map(str, allowed))
             raise ValueError(f"--shard-tables needs {flag} {choices}, not {given[name]}")
     try:
-        import_module(".tables", __package__)
+        import_module(".sharded_trainer", __package__)
     except (ImportError, OSError) as error:
-        raise ValueError(
-            f"--shard-tables needs TorchRec (the extra ncf-fast[shard]): {first_line(error)}"
-        ) from None
+        need = "--shard-tables needs TorchRec (the extra ncf-fast[shard])"
+        raise ValueError(f"{need}: {first_line(error)}") from None
+    logger.propagate = False  # importing TorchRec adds a root handler, which would repeat each line
+    model = "mf" if trains_gmf_first(given) else options.model  # the tower gets no turn
+    if model != options.model and resumed and (resumed / checkpoint.INDEX).exists():
+        model = "neumf" if checkpoint.load(resumed).description["settings"]["hidden"] else model
+    return replace(options, model=model, optimizer=options.optimizer or "rowwise_adagrad")
 
 
-class ShardedTrainer(RankTrainer):
-    """Its module is only a head: the module's own tables have one row, which nothing reads."""
+def _users_of(data: Interactions) -> slice:
+    return slice(int(data.user_rows[0]), int(data.user_rows[-1]) + 1)
 
-    def __init__(self, module: NCF, examples: Examples, settings: Settings, job: Job) -> None:
-        from .tables import ShardedTables
 
-        super().__init__(module, examples, settings, job)
-        counts = len(examples.pairs.offsets) - 1, examples.pairs.num_items
-        self.tables = ShardedTables(settings, counts, self.learner.rule.eps, job)
+class Shards(Replicas):
+    """Every rank runs the whole fit on its share of the data, and writes its own shards."""
 
-    def scale_learning_rates(self, share: float) -> None:
-        super().scale_learning_rates(share)
-        self.tables.set_learning_rate(self.settings.learning_rate * share)
+    record = ShardedFitted
 
-    def step(self, positions: Tensor) -> None:
-        shape = self.model.architecture
-        batch = self.draw(self.own_share(positions))
-        slots = self.job.share_size(len(positions))
-        user_rows, item_rows = self.tables.gather(batch.users, batch.item_ids, slots)
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.shards = job.size
 
-        # The gathered rows are this step's tables, and the batch names them by their places.
-        model = self.model._replace(
-            user=Table.from_packed(user_rows.detach(), shape),
-            item=Table.from_packed(item_rows.detach(), shape),
-        )
-        # Equal items get one place, or softmax could not tell a positive among shared negatives.
-        ordered, order = batch.item_ids.sort()
-        places = order[torch.searchsorted(ordered, batch.item_ids)]
-        pairs = batch.items.numel()
-        local = Batch(
-            users=torch.arange(len(user_rows), device=self.device),
-            items=places[:pairs].view_as(batch.items),
-            shared=None if batch.shared is None else places[pairs:],
-        )
+    def whole(self, values: np.ndarray) -> np.ndarray:
+        return sharding.sharded(values)
 
-        objective = self.objective
-        if objective.log_probability is not None:
-            objective = objective._replace(
-                log_probability=objective.log_probability[batch.item_ids]
+    def seen(self, data: Interactions) -> Lists:
+        offsets, own = seen_in(data)
+        items = self.whole(own)
+        return ShardedLists(sharding.total(items, torch.from_numpy(offsets)).numpy(), items)
+
+    def fingerprint(self, data: Interactions) -> Any:
+        ids = (*data.user_ids.to_arrays().values(), *data.item_ids.to_arrays().values())
+        return [super().fingerprint(data), *map(checksum, ids)]
+
+    def settings(self, options: Options, arguments: FitArguments, sizes: DataSizes) -> Settings:
+        settings = super().settings(options, arguments, sizes)
+        width = settings.architecture.width
+        if width % 4 or (self.job.device.type == "cuda" and width > WIDEST_ON_A_GPU):
+            raise ValueError(
+                f"--shard-tables needs --factors plus --mlp-dim to be a multiple of 4, and on a "
+                f"GPU takes rows of at most {WIDEST_ON_A_GPU:,} weights, but they have {width:,}"
             )
+        return settings
 
-        result = self.differentiate_share(model, local, objective, positions)
-        gradients = cast(Gradients, result.gradients)
-        torch.autograd.backward([user_rows, item_rows], [gradients.user_rows, gradients.item_rows])
-        self.finish_step(result, len(positions))
+    def new_module(self, settings: Settings, data: Interactions) -> NCF:
+        from .sharded_trainer import ItemTable, ShardedTrainer
 
+        users, first_item = _users_of(data), self.job.share_of(data.num_items, "item").start
+        items = ItemTable(settings, data.num_items, self.job)
+        self.trainer = partial(ShardedTrainer, items)
+        return new_module(settings, users.stop - users.start, items.rows, (users.start, first_item))
 
-def _identity(data: Interactions) -> list[int]:
-    arrays = (*data.user_ids.to_arrays().values(), *data.item_ids.to_arrays().values())
-    return [fingerprint(data), *(zlib.crc32(array.data) for array in arrays)]
+    def once(self, compute: Callable[[], T]) -> T:
+        """Every rank takes part, and rank 0's result stands."""
+        result = compute()
+        return self.job.once(lambda: result)
 
+    def check_can_save(self, folder: PathLike, resume: bool) -> None:
+        checkpoint.prepare(Path(folder), self.job)
+        if not resume and Path(folder, checkpoint.INDEX).exists():
+            check_is_finished(folder, checkpoint.load(Path(folder)).description["progress"])
 
-def _settings(job: Job, options: Options, data: Interactions) -> Settings:
-    values = checked_values(options)
-    for name, allowed in SUPPORTED.items():
-        if values[name] is None:
-            values[name] = allowed[0]
-    values["cosine"] = bool(values["cosine"])  # it is no gain without the start and the smoothing
-    if values["model"] == "neumf":  # naming the tower's width has it trained jointly
-        values["mlp_dim"] = values["mlp_dim"] or DEFAULT_MLP_DIM
-    settings = agreed_settings(job, Options(**values), data)
-    width = settings.architecture.width
-    if width % 4:
-        raise ValueError(
-            f"--shard-tables needs --factors plus --mlp-dim to be a multiple of 4, not {width}"
-        )
-    if job.device.type == "cuda" and width > WIDEST_ON_A_GPU:
-        raise ValueError(
-            f"--shard-tables on a GPU takes rows of at most {WIDEST_ON_A_GPU:,} weights, "
-            f"which is FBGEMM's limit, not {width:,}"
-        )
-    return settings
+    def save(self, folder: PathLike, saved: Saved) -> None:
+        checkpoint.save(Path(folder), *contents(saved), self.job)
 
-
-def _resumed(folder: Path, data: Interactions, resume: bool) -> checkpoint.Checkpoint | None:
-    """The checkpoint in `folder`, if the run goes on from it."""
-    if not (folder / checkpoint.INDEX).exists():
-        if resume:
-            logger.warning("there is no checkpoint at %s yet; starting afresh", folder)
-        return None
-    found = checkpoint.load(folder)
-    progress = found.description["progress"]
-    if not resume:
-        check_is_finished(folder, progress)
-        return None
-    if progress["data"] != _identity(data):
-        raise ValueError("cannot resume: the checkpoint was trained on other data")
-    return found
-
-
-def _position(settings: Settings, resumed: dict[str, Any] | None, display: Display) -> Position:
-    epochs = settings.epochs
-    if epochs is None:
-        epochs = EPOCHS_WITHOUT_VALIDATION if resumed is None else resumed["progress"]["epochs"]
-        display.say(f"--shard-tables cannot validate, so with no --epochs it trains for {epochs}")
-    start = Position("train", epochs)
-    return start if resumed is None else start.resumed(resumed["progress"])
-
-
-def fit_sharded(
-    options: Options, arguments: FitArguments, job: Job, folder: Path
-) -> list[dict[str, Any]]:
-    """Train, leave the model in `folder` as a sharded checkpoint, and return its history.
-
-    `folder` is `arguments.checkpoint`, or a new name if there is none.
-    """
-    data = arguments.data
-    keeps_checkpoints = arguments.checkpoint is not None
-    settings = _settings(job, options, data)
-    check_memory(job, settings, data, shards=job.size)
-    checkpoint.prepare(folder, job)
-    if not keeps_checkpoints:  # a run that fails leaves nothing behind
-        job.once(folder.rmdir)
-    saved = _resumed(folder, data, arguments.resume)
-    resumed = None if saved is None else saved.description
-    if resumed is not None:
-        settings = resumed_settings(options, settings, resumed["settings"])
-
-    module = new_module(settings, 1, 1)
-    seen = seen_in(data)
-    history = [] if resumed is None else resumed["history"]
-    fitted = Fitted(module, data.user_ids, data.item_ids, seen, asdict(settings), history)
-    examples = examples_of(seen, data.num_items, settings, data.weights)
-    trainer = ShardedTrainer(module, examples, settings, job)
-    about_data = {"data": _identity(data)}
-
-    def contents(snapshot: Snapshot) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        snapshot = snapshot._replace(progress=snapshot.progress | about_data)
-        description, tensors = storage.contents(Saved(fitted, checked_values(options), snapshot))
-        return description, tensors | trainer.tables.state_dict()
-
-    def save(snapshot: Snapshot) -> None:
-        checkpoint.save(folder, *contents(snapshot), job)
-
-    if saved is not None:
-        _, live_tensors = contents(Snapshot({}, trainer.state_dict()))
-        saved.fill(live_tensors)
-        trainer.model.head.copy_(as_model(module, training=True).head)
-    keep_pair_values(fitted, data)  # only now, since an older checkpoint has none to fill in
-    with Display(arguments.show_progress) as display:
-        position = _position(settings, resumed, display)
-        run = Run(fitted, trainer, position, display, save=save if keeps_checkpoints else None)
-        run.run()
-    if not keeps_checkpoints or not position.epoch:  # otherwise the last epoch was saved
-        save(run.snapshot())
-    return history
+    def load(self, folder: PathLike, data: Interactions, device: str) -> Saved | None:
+        if not Path(folder, checkpoint.INDEX).exists():
+            logger.warning(NO_CHECKPOINT, folder)
+            return None
+        saved, users = checkpoint.load(Path(folder)), _users_of(data)
+        settings, progress = saved.description["settings"], saved.description["progress"]
+        if not progress or progress["data"] != self.fingerprint(data):
+            raise ValueError("cannot resume: the checkpoint was trained on other data")
+        module = self.new_module(Settings(**settings | {"device": device}), data)
+        with self.job.failing_together():
+            for name, weights in module.state_dict().items():
+                saved.read(name, users, weights)
+            state = {x: saved.read(x, users) for x in saved.tensors if x.startswith("training.")}
+        ids, history = (data.user_ids, data.item_ids), saved.description["history"]
+        fitted = ShardedFitted(module, *ids, Lists.empty(0), settings, history)
+        return Saved(fitted, {}, Snapshot(progress, under("training", state)))

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed._shard.sharded_tensor import ShardedTensor
+
+from ..ops import sharding
 
 PIECE_ELEMENTS = 1 << 21  # saving and loading copy one piece at a time
 
@@ -49,32 +50,21 @@ class StoredTensor(NamedTuple):
         return getattr(torch, self.dtype.removeprefix("torch."))
 
 
-def _local_runs(tensor: Tensor) -> list[tuple[int, Tensor]]:
-    """Flat views of what this rank holds, each with the place of its first element."""
-    if not isinstance(tensor, ShardedTensor):
-        return [(0, tensor.detach().view(-1))]
-    width = math.prod(tensor.size()[1:])
-    return [
-        (shard.metadata.shard_offsets[0] * width, shard.tensor.detach().view(-1))
-        for shard in tensor.local_shards()
-    ]
-
-
 def write(path: Path, tensors: Mapping[str, Tensor], is_leader: bool) -> dict[str, list[Piece]]:
     """This rank's shards. The leader also writes the tensors that every rank has whole."""
     pieces: dict[str, list[Piece]] = {name: [] for name in tensors}
     with open(path, "wb") as file:
         for name, tensor in tensors.items():
-            if not is_leader and not isinstance(tensor, ShardedTensor):
+            if not is_leader and not isinstance(tensor, sharding.Sharded):
                 continue
-            for first, run in _local_runs(tensor):
-                for done in range(0, len(run), PIECE_ELEMENTS):
-                    values = run[done : done + PIECE_ELEMENTS].cpu()
-                    raw = values.view(torch.uint8).numpy().data
-                    span = first + done, first + done + len(values)
-                    piece = Piece(*span, path.name, file.tell(), len(raw), zlib.crc32(raw))
-                    pieces[name].append(piece)
-                    file.write(raw)
+            first = sharding.span(tensor).start * math.prod(tensor.shape[1:]) if tensor.shape else 0
+            run = torch.as_tensor(sharding.own(tensor)).detach().reshape(-1)
+            for done in range(0, len(run), PIECE_ELEMENTS):
+                values = run[done : done + PIECE_ELEMENTS].cpu()
+                raw = values.view(torch.uint8).numpy().data
+                span = first + done, first + done + len(values)
+                pieces[name].append(Piece(*span, path.name, file.tell(), len(raw), zlib.crc32(raw)))
+                file.write(raw)
         file.flush()
         os.fsync(file.fileno())
     return pieces
@@ -92,14 +82,13 @@ def _values_of(piece: Piece, dtype: torch.dtype, folder: Path) -> Tensor:
     raise ValueError(f"{folder / piece.file} fails its checksum, so it was altered or truncated")
 
 
-def read_into(tensor: Tensor, stored: StoredTensor, folder: Path) -> None:
-    """Fill what this rank holds of `tensor`, however many ranks saved it."""
-    for first, run in _local_runs(tensor):
-        for piece in stored.pieces:
-            start, stop = max(piece.start, first), min(piece.stop, first + len(run))
-            if start < stop:
-                values = _values_of(piece, stored.torch_dtype, folder)
-                run[start - first : stop - first] = values[start - piece.start : stop - piece.start]
+def read_into(rows: Tensor, first: int, stored: StoredTensor, folder: Path) -> None:
+    """Fill in the stored rows from `first` on, however many ranks saved them."""
+    start, run = first * math.prod(stored.shape[1:]), rows.detach().view(-1)
+    for piece in stored.pieces:
+        ours, theirs = sharding.overlap(slice(start, start + len(run)), slice(*piece[:2]))
+        if ours.start < ours.stop:
+            run[ours] = _values_of(piece, stored.torch_dtype, folder)[theirs]
 
 
 def _from_archive(raw: bytearray) -> Tensor | None:

@@ -107,7 +107,7 @@ def cache_of(module: NCF) -> ModelCache:
 
 def popularity_of(fitted: Fitted) -> Popularity:
     if fitted.module not in _POPULARITY:
-        users = np.bincount(fitted.seen.items, minlength=len(fitted.item_ids))
+        users = fitted.seen.item_counts(len(fitted.item_ids))
         if fitted.terms.popularity is not None:
             users = fitted.terms.popularity.cpu().numpy()
         order = np.argsort(-users, kind="stable").astype(np.int32)

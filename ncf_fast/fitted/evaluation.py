@@ -300,7 +300,7 @@ def evaluate(
     fitted = fitted_of(recommender)
     scorers = {"": fitted.scorer()}
     if baseline:
-        counts = np.bincount(fitted.seen.items, minlength=len(fitted.item_ids))
+        counts = fitted.seen.item_counts(len(fitted.item_ids))
         scorers["popularity_"] = popularity_scorer(fitted, counts)
         if fitted.values.times is not None:
             scorers["recent_popularity_"] = popularity_scorer(fitted, popularity_of(fitted).users)

@@ -14,6 +14,7 @@ from ncf_fast_kernels.screen import Request, Screen
 from ..data.lists import Lists
 from ..ops import ranking
 from ..ops.backends import CheckedBackend
+from ..ops.sharding import Sharded
 from .terms import (
     NO_TERMS,
     Histories,
@@ -181,7 +182,7 @@ class Scorer(NamedTuple):
     ) -> tuple[np.ndarray, np.ndarray]:
         """One user's scores and item rows, with no padding. The lists are ascending int64 rows."""
         backend, trend = CheckedBackend(self.backend), self.terms.trend
-        if not backend.can_search(self.model):
+        if isinstance(self.model.item.parts[0], Sharded) or not backend.can_search(self.model):
             masked = Lists.of(np.zeros_like(denied), denied, 1)
             scores, items = self.top_k_within(np.array([user]), k, masked, allowed, None)
             return scores[items >= 0], items[items >= 0]

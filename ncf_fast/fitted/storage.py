@@ -11,6 +11,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save as to_bytes
@@ -138,7 +139,7 @@ def description_of(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 def _prefixed(prefix: str, values: Mapping[str, Any]) -> dict[str, Tensor]:
     return {
-        f"{prefix}.{name}": value if isinstance(value, Tensor) else torch.from_numpy(value)
+        f"{prefix}.{name}": torch.from_numpy(value) if isinstance(value, np.ndarray) else value
         for name, value in values.items()
         if value is not None
     }

@@ -8,7 +8,7 @@ With w the weights of a user's latest items, and r the `recency`:
 `training.terms` makes them, and docs/models.md explains them.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from torch import Tensor
 from ncf_fast_kernels.contract import Model, Table
 
 from ..data.lists import Lists
+from ..ops.sharding import Sharded
 
 LEAST_WEIGHT = 1e-3  # an older item counts for nothing
 MOST_ITEMS = 64  # of one history without an order, evenly spaced
@@ -44,12 +45,12 @@ class Terms(NamedTuple):
         return {name: x for name, x in self._asdict().items() if isinstance(x, float)}
 
     @property
-    def tensors(self) -> dict[str, Tensor]:
-        return {name: x for name, x in self._asdict().items() if isinstance(x, Tensor)}
+    def tensors(self) -> dict[str, Any]:
+        return {name: x for name, x in self._asdict().items() if isinstance(x, Tensor | Sharded)}
 
     def to(self, device: torch.device) -> "Terms":
         moved = {name: x.to(device) for name, x in self.tensors.items() if x.device != device}
-        return self._replace(**moved) if moved else self  # type: ignore[arg-type]
+        return self._replace(**moved) if moved else self
 
     def renumbered(self, places: np.ndarray, count: int) -> "Terms":
         """For `count` items, among which each old one has this row, or -1 if it is gone."""
@@ -63,7 +64,7 @@ class Terms(NamedTuple):
                 old = rows[old].clamp(min=0).int()
             changes[name] = old.new_zeros(count, *old.shape[1:])
             changes[name][rows[rows >= 0]] = old[rows >= 0]
-        return self._replace(**changes)  # type: ignore[arg-type]
+        return self._replace(**changes)
 
     def fits(self, items: int, factors: int) -> bool:
         """Whether ranking may trust these, which come from a file."""

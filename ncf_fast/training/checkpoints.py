@@ -4,8 +4,10 @@ import io
 import signal
 import tempfile
 import threading
+import weakref
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,26 +21,31 @@ from ..data import Interactions
 from ..data.interactions import pairs_of, rows_of
 from ..fitted import storage
 from ..fitted.storage import Saved
+from ..ops import sharding
 from ..options import TERMS, Options, checked_values
 from .schedule import FitArguments, PathLike
 from .settings import Settings
 
 AFTER_TRAINING = ("smoothing", "popularity_boost", *TERMS)
 MAY_CHANGE_ON_RESUME = ("epochs", "device", "backend", "precision", *AFTER_TRAINING)
+NO_CHECKPOINT = "there is no checkpoint at %s yet; starting afresh"
 
 IN_MEMORY_BYTES = 1 << 28
 PIECE_BYTES = 1 << 24
 
 
-def fingerprint(data: Interactions) -> int:
-    checksum = 0
-    for array in (data.user_rows, data.item_rows, data.weights):
-        if array is not None:
-            checksum = zlib.crc32(array.data, checksum)
-    return checksum
+def checksum(*arrays: np.ndarray) -> int:
+    """Of all of them, end to end, however they are sharded."""
+    result = 0
+    for array in arrays:
+        for _, block in sharding.blocks(array):
+            result = zlib.crc32(np.asarray(block).data, result)
+    return result
 
 
-def checked_inputs(arguments: FitArguments, progress: Mapping[str, Any]) -> dict[str, Any]:
+def checked_inputs(
+    arguments: FitArguments, progress: Mapping[str, Any], whole: Callable[[Any], Any]
+) -> dict[str, Any]:
     """Fingerprints of the features and the validation set, which must be those in `progress`.
 
     An older checkpoint has neither: it had no features, and its validation set is taken on trust.
@@ -51,15 +58,15 @@ def checked_inputs(arguments: FitArguments, progress: Mapping[str, Any]) -> dict
         users, items = rows_of(
             arguments.validation, arguments.data.user_ids, arguments.data.item_ids
         )
-        validation = zlib.crc32(items.data, zlib.crc32(users.data))
+        validation = checksum(users, items)
     if earlier not in (None, validation):
         raise ValueError(
             "cannot resume with another validation set: "
             "the checkpoint's best score was measured on the one that the run had"
         )
     times = arguments.data.timestamps
-    checksum = None if times is None else zlib.crc32(times.view("i8").data)
-    timing = [checksum, pairs_of(arguments.data).split_method]
+    of_times = None if times is None else checksum(whole(times.view("i8")))
+    timing = [of_times, pairs_of(arguments.data).split_method]
     if progress.get("holds_out") and progress.get("timing", timing) != timing:
         raise ValueError("cannot resume: the checkpoint's hold-out was cut by other timestamps")
     return {"features": features, "validation": validation, "timing": timing}
@@ -81,17 +88,17 @@ def check_can_replace(path: PathLike) -> None:
         check_is_finished(path, storage.description_of(path).get("progress"))
 
 
-def load_checkpoint(path: PathLike, data: Interactions, device: str) -> Saved | None:
+def load_checkpoint(path: PathLike, data: Interactions, of_data: int, device: str) -> Saved | None:
     """The checkpoint of a run on this data, or None if there is no such file yet."""
     if not Path(path).exists():
-        logger.warning("there is no checkpoint at %s yet; starting afresh", path)
+        logger.warning(NO_CHECKPOINT, path)
         return None
     # Mapped, since the run has no room for a second copy of its optimizer's state.
     saved = storage.load(path, torch.device(device), mmap=True)
     if saved.snapshot is None:
         raise ValueError(f"cannot resume: {path} is a model, not a checkpoint")
     same_ids = saved.fitted.user_ids == data.user_ids and saved.fitted.item_ids == data.item_ids
-    if not same_ids or saved.snapshot.progress["data"] != fingerprint(data):
+    if not same_ids or saved.snapshot.progress["data"] != of_data:
         raise ValueError("cannot resume: the checkpoint was trained on other data")
     if saved.snapshot.progress["phase"] == "search":  # whose weights were to be discarded anyway
         logger.warning("%s was only searching for its number of epochs; starting afresh", path)
@@ -110,10 +117,6 @@ def resumed_settings(options: Options, settings: Settings, saved: Mapping[str, A
     return replace(settings, **kept)
 
 
-def _bytes_of(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1).view(torch.uint8)
-
-
 class BestWeights:
     """A copy of the best weights so far. A large one waits on disk, so that memory does not double.
 
@@ -124,11 +127,12 @@ class BestWeights:
         self.live = live
         large = sum(tensor.nbytes for tensor in live.values()) > IN_MEMORY_BYTES
         self.file = tempfile.TemporaryFile() if large else io.BytesIO()  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
 
     def _pieces(self, tensors: Mapping[str, Tensor]) -> Iterator[Tensor]:
         self.file.seek(0)
         for name in self.live:
-            yield from _bytes_of(tensors[name]).split(PIECE_BYTES)
+            yield from tensors[name].reshape(-1).view(torch.uint8).split(PIECE_BYTES)
 
     def keep(self, tensors: Mapping[str, Tensor] | None = None) -> None:
         for piece in self._pieces(tensors or self.live):
@@ -145,37 +149,26 @@ class BestWeights:
         self.restore(tensors)
         return tensors
 
-    def close(self) -> None:
-        self.file.close()
-
 
 class Interruption:
-    """While active, holds Ctrl-C and SIGTERM until a step has ended. A second one is not held."""
+    """Ctrl-C or SIGTERM, held until a step has ended. A second one is not held."""
 
-    def __init__(self, active: bool) -> None:
-        self.active = active and threading.current_thread() is threading.main_thread()
-        self.received: int | None = None
-        self.previous: dict[int, Any] = {}
+    received: int | None = None
 
-    def __enter__(self) -> "Interruption":
-        if self.active:
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self.previous[number] = signal.signal(number, self._note)
-        return self
+    @contextmanager
+    def held(self, active: bool) -> Iterator["Interruption"]:
+        with ExitStack() as handlers:
 
-    def __exit__(self, kind: type | None, *details: object) -> None:
-        self._release()
-        if kind is None:
-            self.stop_if_asked()
+            def note(number: int, frame: object) -> None:
+                self.received = number
+                handlers.close()
 
-    def _note(self, number: int, frame: object) -> None:
-        self.received = number
-        self._release()
-
-    def _release(self) -> None:
-        while self.previous:
-            number, handler = self.previous.popitem()
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            if active and threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    previous = signal.signal(number, note) or signal.SIG_DFL
+                    handlers.callback(signal.signal, number, previous)
+            yield self
+        self.stop_if_asked()
 
     def stop_if_asked(self) -> None:
         if self.received == signal.SIGINT:

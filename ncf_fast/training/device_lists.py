@@ -2,11 +2,14 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.lists import Lists
+from ..ops import sharding
+from ..ops.sharding import Array
 
 # Entries that are sorted at a time, each with about 60 bytes of scratch.
 CPU_SORTED_ENTRIES = 1 << 17
@@ -14,7 +17,7 @@ GPU_SORTED_ENTRIES = 1 << 22
 
 
 class DeviceLists(NamedTuple):
-    """`Lists` as tensors."""
+    """`Lists` as tensors. Where `items` is sharded, only `own` has `users` or is transposed."""
 
     offsets: Tensor  # [lists + 1] int64
     items: Tensor  # int32
@@ -24,12 +27,22 @@ class DeviceLists(NamedTuple):
         return self.offsets.diff()
 
     @property
+    def own(self) -> "DeviceLists":
+        """The lists of this rank's users, numbered from 0. No sharded list is empty."""
+        if (items := sharding.own(self.items)) is self.items:
+            return self
+        span = sharding.span(self.items)
+        first, last = (int(torch.searchsorted(self.offsets, at)) for at in (span.start, span.stop))
+        return DeviceLists(self.offsets[first : last + 1] - span.start, items)
+
+    @property
     def users(self) -> Tensor:
         """The list of each entry, as int32."""
         return torch.repeat_interleave(self.counts.int(), output_size=len(self.items))
 
     def item_counts(self, num_items: int) -> Tensor:
-        return torch.bincount(self.items, minlength=num_items)
+        counts = torch.bincount(sharding.own(self.items), minlength=num_items)
+        return sharding.total(self.items, counts)
 
     def without(self, entries: Tensor) -> "DeviceLists":
         """The same lists, less the entries at these ascending places."""
@@ -56,11 +69,23 @@ class DeviceLists(NamedTuple):
         return DeviceLists(offsets, by_item)
 
 
+def moved(values: np.ndarray | Tensor, device: torch.device | str) -> Tensor:
+    return sharding.like(values, torch.as_tensor(sharding.own(values), device=device))
+
+
 def on_device(lists: Lists | DeviceLists, device: torch.device | str) -> DeviceLists:
     """Lists that are there already are not copied."""
-    return DeviceLists(*(torch.as_tensor(part, device=device) for part in lists))
+    return DeviceLists(*(moved(part, device) for part in lists))
 
 
-def deleted(values: Tensor, entries: Tensor) -> Tensor:
+def on_host(values: Tensor) -> np.ndarray:
+    return sharding.like(values, sharding.own(values).cpu().numpy())
+
+
+def deleted(values: Array, entries: Tensor) -> Array:
     """A copy without the values at these places."""
-    return values[torch.ones_like(values, dtype=torch.bool).index_fill_(0, entries, False)]
+    own, places = sharding.own(values), sharding.own_places(values, entries)
+    if isinstance(own, np.ndarray):
+        return sharding.like(values, np.delete(own, places.cpu().numpy()))
+    is_kept = torch.ones_like(own, dtype=torch.bool).index_fill_(0, places, False)
+    return sharding.like(values, own[is_kept])

@@ -1,7 +1,8 @@
 """Training pairs on the device, ready for the samplers, and the order of each epoch."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -13,7 +14,8 @@ from ncf_fast_kernels.counter import random_bits
 
 from ..common.messages import counted, logger
 from ..data.lists import Lists
-from .device_lists import DeviceLists, on_device
+from ..ops import sharding
+from .device_lists import DeviceLists, moved, on_device
 from .settings import Settings
 
 SHUFFLE_ROUNDS = 6
@@ -28,7 +30,7 @@ def shuffle_bytes(count: int) -> int:
     return 64 * min(SHUFFLE_BLOCK, (math.isqrt(count) + 1) ** 2)
 
 
-def permutation(count: int, seed: int, device: torch.device) -> Tensor:
+def permuted_blocks(count: int, seed: int, device: torch.device, size: int) -> Iterator[Tensor]:
     """The numbers below `count`, in an order that depends on `seed` alone.
 
     CUDA's `randperm` depends on the GPU's number of multiprocessors, so the ranks of a job could
@@ -41,23 +43,35 @@ def permutation(count: int, seed: int, device: torch.device) -> Tensor:
     side = math.isqrt(count) + 1
     rounds = torch.arange(SHUFFLE_ROUNDS, device=device)
     shifts = random_bits(rounds.new_full((), seed), rounds, torch.arange(side, device=device))
-    order = torch.empty(count, dtype=torch.int64, device=device)
-    filled = 0
-    for start in range(0, side * side, SHUFFLE_BLOCK):
-        numbers = torch.arange(start, min(start + SHUFFLE_BLOCK, side * side), device=device)
+    for start in range(0, side * side, size):
+        numbers = torch.arange(start, min(start + size, side * side), device=device)
         row, column = numbers // side, numbers % side
         for shift in shifts:
             row, column = (column + shift[row]) % side, row
         numbers = row * side + column
-        numbers = numbers[numbers < count]
+        yield numbers[numbers < count]
+
+
+def permutation(count: int, seed: int, device: torch.device) -> Tensor:
+    order, filled = torch.empty(count, dtype=torch.int64, device=device), 0
+    for numbers in permuted_blocks(count, seed, device, SHUFFLE_BLOCK):
         order[filled : filled + len(numbers)] = numbers
         filled += len(numbers)
     return order
 
 
+def shuffled(count: int, seed: int, device: torch.device) -> Tensor:
+    """The numbers below `count`, in a random order, as int32 or int64."""
+    if device.type != "cpu":
+        return permutation(count, seed, device)
+    generator = torch.Generator(device).manual_seed(seed)
+    dtype = torch.int32 if count < 1 << 31 else torch.int64  # in the same order
+    return torch.randperm(count, generator=generator, dtype=dtype, device=device)
+
+
 @dataclass(frozen=True)
 class Examples:
-    """The pairs of one run, as tensors on its device."""
+    """The pairs of one run, or a rank's own if they are sharded, as tensors on its device."""
 
     pairs: SortedPairs
     weights: Tensor | None  # one per pair
@@ -68,35 +82,22 @@ class Examples:
     def count(self) -> int:
         return len(self.pairs.users if self.usable is None else self.usable)
 
-    def repeating(self, positions: Tensor, times: int) -> "Examples":
-        """The same pairs, with those at these positions taken this many more times an epoch."""
-        device = self.pairs.users.device
-        usable = torch.arange(self.count, device=device) if self.usable is None else self.usable
-        return replace(self, usable=torch.cat([usable, positions.repeat(times)]))
-
     def shuffled(self, seed: int) -> Tensor:
-        """An epoch's positions, in a random order, as int32 or int64."""
-        device = self.pairs.users.device
-        if device.type == "cpu":
-            generator = torch.Generator(device).manual_seed(seed)
-            dtype = torch.int32 if self.count < 1 << 31 else torch.int64  # in the same order
-            order = torch.randperm(self.count, generator=generator, dtype=dtype, device=device)
-        else:
-            order = permutation(self.count, seed, device)
+        """An epoch's positions."""
+        order = shuffled(self.count, seed, self.pairs.users.device)
         return order if self.usable is None else self.usable[order]
 
 
-def _usable_positions(pairs: SortedPairs) -> Tensor | None:
-    """The pairs whose users have an unseen item, or None if that is all of them."""
-    has_seen_all = pairs.offsets.diff() == pairs.num_items
+def _usable_positions(pairs: SortedPairs, counts: Tensor) -> Tensor | None:
+    """The pairs whose users have an unseen item, or None if all of the users in `counts` have."""
+    has_seen_all = counts == pairs.num_items
     if not has_seen_all.any():
         return None
     who = counted(int(has_seen_all.sum()), "user")
     logger.warning("skipped %s who had seen every item, which leaves no negatives", who)
-    usable = (~has_seen_all)[pairs.users].nonzero()[:, 0]
-    if not len(usable):
+    if not counts[~has_seen_all].any():
         raise ValueError("every user has seen every item, so there is nothing to learn from")
-    return usable
+    return (pairs.offsets.diff() < pairs.num_items)[pairs.users].nonzero()[:, 0]
 
 
 def _popularity(item_counts: Tensor) -> tuple[Tensor, Tensor]:
@@ -111,11 +112,8 @@ def _popularity(item_counts: Tensor) -> tuple[Tensor, Tensor]:
     # An item without pairs is hardly ever drawn, and would swamp its batch if it were.
     floored = np.maximum(mass, mass[counts > 0].min())
     log_share = np.log(floored / (floored * items).sum()).astype(np.float32)
-    device = item_counts.device
-    return (
-        torch.as_tensor(mass, device=device)[of_item],
-        torch.as_tensor(log_share, device=device)[of_item],
-    )
+    masses, logs = (torch.as_tensor(x, device=of_item.device)[of_item] for x in (mass, log_share))
+    return masses, logs
 
 
 def examples_of(
@@ -124,19 +122,16 @@ def examples_of(
     settings: Settings,
     weights: np.ndarray | Tensor | None = None,
 ) -> Examples:
-    lists = on_device(seen, settings.device)
+    whole = on_device(seen, settings.device)
+    lists = whole.own
     pairs = SortedPairs(lists.users, lists.items, lists.offsets, num_items)
     log_probability = None
     if settings.negative_sampling == "popularity":
-        mass, log_share = _popularity(lists.item_counts(num_items))
+        mass, log_share = _popularity(whole.item_counts(num_items))
         seen_mass = mass.new_zeros(len(lists.items) + 1)
         torch.index_select(mass, 0, lists.items, out=seen_mass[1:])
         item_mass = F.pad(mass.cumsum(0), (1, 0))
         pairs = pairs._replace(item_mass=item_mass, seen_mass=seen_mass.cumsum_(0))
         log_probability = log_share if settings.popularity_correction else None
-    return Examples(
-        pairs,
-        weights=None if weights is None else torch.as_tensor(weights, device=settings.device),
-        usable=_usable_positions(pairs),
-        log_probability=log_probability,
-    )
+    own_weights = None if weights is None else moved(sharding.own(weights), settings.device)
+    return Examples(pairs, own_weights, _usable_positions(pairs, whole.counts), log_probability)

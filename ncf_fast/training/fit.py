@@ -3,27 +3,24 @@
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..data.interactions import pairs_of
-from ..data.lists import seen_in
 from ..fitted.record import Fitted, PairValues
 from ..fitted.storage import Saved, Snapshot
 from ..options import TERMS, Options, checked_values
 from . import memory, tag_rows, tower, validation
-from .checkpoints import check_can_replace, checked_inputs, fingerprint, resumed_settings
+from .checkpoints import checked_inputs, resumed_settings
 from .defaults import continuing_rate_share
-from .device_lists import DeviceLists, deleted, on_device
+from .device_lists import DeviceLists, deleted, moved, on_device, on_host
 from .examples import examples_of
-from .initial import joined_module, joined_options, new_module, start_spectrally
+from .initial import joined_module, joined_options, start_spectrally
 from .loop import Position, Run
 from .processes import OneProcess
 from .progress import Display
-from .recipe import sizes_of
+from .recipe import DataSizes
 from .schedule import FitArguments, Length, length_of, saved_schedule, schedule_for, usual_boost
 from .selection import Trials
 from .settings import HOLD_OUT, Settings, seed_for
@@ -53,15 +50,14 @@ class Fit:
         processes = processes or OneProcess()
         if arguments.init is not None:
             options = joined_options(options, arguments.init, data)
-        settings = processes.settings(options, data)
-        processes.check_same(arguments.features.fingerprint(), "the ranks read different features")
-        schedule = schedule_for(options, settings, sizes_of(data))
+        sizes = DataSizes(data.num_users, data.num_items, len(processes.whole(data.item_rows)))
+        settings = processes.settings(options, arguments, sizes)
+        schedule = schedule_for(options, settings, sizes)
         if arguments.checkpoint is not None:
-            processes.check_can_save(arguments.checkpoint)
-            if not arguments.resume:
-                processes.once(partial(check_can_replace, arguments.checkpoint))
+            processes.check_can_save(arguments.checkpoint, arguments.resume)
         tags = arguments.features.sizes((data.num_users, data.num_items), {})
-        processes.check_memory(settings, data, tags)
+        shards, per_device = processes.shards, processes.per_device
+        memory.check_fits(settings, *sizes, shards=shards, processes=per_device, tags=tags)
         resumed = None
         if arguments.resume and arguments.checkpoint is not None:
             resumed = processes.load(arguments.checkpoint, data, settings.device)
@@ -72,21 +68,18 @@ class Fit:
             schedule = saved_schedule(progress)
             resumed.fitted.module.backend = settings.backend
 
-        self.options = options
-        self.arguments = arguments
-        self.processes = processes
-        self.settings = settings
-        self.schedule = schedule
+        self.options, self.arguments, self.processes = options, arguments, processes
+        self.data, self.settings, self.schedule = data, settings, schedule
         self.length = length_of(schedule, settings.epochs, arguments, progress)
-        self.inputs = checked_inputs(arguments, progress or {})
-        self.data = data
-        self.seen = seen_in(data)
+        self.inputs = checked_inputs(arguments, progress or {}, processes.whole)
+        self.seen = processes.seen(data)
         # The only copies of the pairs that go to the device.
         self.pairs = on_device(self.seen, settings.device)
-        weights = None if data.weights is None else data.weights.copy()
-        self.weights = None if weights is None else torch.as_tensor(weights, device=settings.device)
+        weights = None if data.weights is None else processes.whole(data.weights.copy())
+        self.weights = None if weights is None else moved(weights, settings.device)
         self.timeline, self.values = timed(self.pairs, weights, times_of(data))
-        self.given_terms = self._given_terms()
+        self.follows_time = self._follows_time()
+        self.given_terms = self._given_terms(sizes)
         self.resumed = resumed  # until training has taken it up
         self.history = [] if resumed is None else resumed.fitted.history
         self.display = Display(arguments.show_progress)
@@ -100,18 +93,19 @@ class Fit:
         is_random = pairs_of(self.data).split_method == "random"
         return not (is_random or self.timeline.follows_ids(self.pairs, self.data.num_items))
 
-    def _given_terms(self) -> dict[str, float | None]:
+    def _given_terms(self, sizes: DataSizes) -> dict[str, float | None]:
         """Each term's weight, or None where validation may set it."""
         given = {name: checked_values(self.options)[name] for name in TERMS}
         check_has_times(given, self.timeline)
-        is_open = dict.fromkeys(TERMS, self.schedule.adds_terms and self._follows_time())
-        has_room = memory.has_room_for_neighbours(self.settings, sizes_of(self.data))
-        is_open["item_to_item"] = self.schedule.adds_terms and has_room
+        is_open = dict.fromkeys(TERMS, self.schedule.adds_terms and self.follows_time)
+        share = self.processes.per_device / self.processes.shards
+        has_room = partial(memory.has_room_for_neighbours, self.settings, sizes, share)
+        is_open["item_to_item"] = self.schedule.adds_terms and self.processes.once(has_room)
         return {name: w if is_open[name] else w or 0.0 for name, w in given.items()}
 
     def _carve(self, rng: np.random.Generator) -> Carved | None:
         pairs, timeline, num_items = self.pairs, self.timeline, self.data.num_items
-        if timeline is None or not self._follows_time():
+        if timeline is None or not self.follows_time:
             return validation.carved(pairs, num_items, self.schedule.fewest_validation_users, rng)
         # A period may have too few users to say when training should stop.
         by_period = timeline.is_clock and self.length.patience is None
@@ -140,7 +134,8 @@ class Fit:
             self.display.say(f"too few pairs to validate on; training for {length.epochs} epochs")
         elif self.arguments.validation is not None:
             fewest = self.schedule.fewest_validation_users
-            given = validation.given(self.arguments.validation, self.data, self.pairs, rng, fewest)
+            test = self.arguments.validation
+            given = validation.given(test, self.data, self.pairs, rng, fewest, self.seen)
         fitted, _ = self._train(length, self.pairs, self.weights, given)
         if given is not None:
             whole = Carved(given, given.users[:0], self.timeline)
@@ -171,7 +166,7 @@ class Fit:
             head_learning_rate=share * self.settings.head_learning_rate,
         )
         trainer = self._trainer(fitted, settings, self.pairs, self.weights)
-        trainer.examples = trainer.examples.repeating(carved.entries, CATCH_UP_VISITS)
+        trainer.repeat(carved.entries, CATCH_UP_VISITS)
         position = Position("final", epoch + 1, epoch)
         Run(fitted, trainer, position, self.display, callback=self.arguments.callback).run()
         del trainer  # and its optimizer's state, before the smoothing needs room
@@ -185,7 +180,7 @@ class Fit:
         if self.arguments.init is not None:
             module = joined_module(self.arguments.init, settings)
         else:
-            module = new_module(settings, data.num_users, data.num_items)
+            module = self.processes.new_module(settings, data)
             if self.schedule.trains_gmf_first:
                 tower.zero_tower_output(module)
             if settings.initialization == "spectral":
@@ -193,7 +188,7 @@ class Fit:
                 start_spectrally(*gmf_sides(module, pairs))
                 self.display.say(f"made a spectral start of {settings.factors} factors")
         ids = data.user_ids, data.item_ids
-        fitted = Fitted(module, *ids, self.seen, asdict(settings), self.history)
+        fitted = self.processes.record(module, *ids, self.seen, asdict(settings), self.history)
         fitted = with_features(fitted, self.arguments.features)
         tag_rows.start_tags(fitted)
         return fitted
@@ -224,7 +219,7 @@ class Fit:
             self._trainer(fitted, self.settings, pairs, weights),
             position if snapshot is None else position.resumed(snapshot.progress),
             self.display,
-            validation=held_out,
+            validate=None if held_out is None else partial(self._validate, fitted, held_out),
             patience=length.patience,
             callback=self.arguments.callback,
             save=self._saver(fitted, length.holds_out),
@@ -233,6 +228,9 @@ class Fit:
         del snapshot  # a copy of the optimizer's state
         run.run()
         return fitted, run.position
+
+    def _validate(self, fitted: Fitted, held_out: Validation) -> dict[str, float]:
+        return self.processes.once(lambda: held_out.judge(fitted.scorer()).means)
 
     def _wanted_smoothing(self) -> tuple[float, float]:
         """The smoothing and the popularity boost, until validation knows better."""
@@ -251,7 +249,7 @@ class Fit:
 
     def _unjudged_terms(self) -> TermWeights:
         recency, item_to_item, trend = (self.given_terms[name] or 0.0 for name in TERMS)
-        return TermWeights(recency, item_to_item, trend, is_sequential=self._follows_time())
+        return TermWeights(recency, item_to_item, trend, is_sequential=self.follows_time)
 
     def _run_trials(
         self, fitted: Fitted, carved: Carved, weights: Tensor | None
@@ -270,10 +268,12 @@ class Fit:
                 self.arguments.callback(dict(record))
         if None not in self.given_terms.values():
             return smoother, self._unjudged_terms()
-        ages = None if carved.timeline is None else carved.timeline.ages.cpu().numpy()
-        entries, kept = carved.entries.cpu().numpy(), self.values.weights
-        values = PairValues(None if kept is None else np.delete(kept, entries), ages=ages)
-        earlier = replace(fitted, seen=self.seen.without(entries), values=values)
+        ages = None if carved.timeline is None else on_host(carved.timeline.ages)
+        seen, entries, kept = self.seen, carved.entries.cpu(), self.values.weights
+        values = PairValues(None if kept is None else deleted(kept, entries), ages=ages)
+        offsets = seen.offsets - entries.numpy().searchsorted(seen.offsets)
+        seen = seen._replace(offsets=offsets, items=deleted(seen.items, entries))
+        earlier = replace(fitted, seen=seen, values=values)
         maker = TermMaker(earlier, held_out.seen, carved.timeline)
         return smoother, trials.choose_terms(maker, self.given_terms)
 
@@ -281,12 +281,8 @@ class Fit:
         checkpoint = self.arguments.checkpoint
         if checkpoint is None:
             return None
-        about_run: dict[str, Any] = {
-            "data": fingerprint(self.data),
-            "schedule": self.schedule._asdict(),
-            "holds_out": holds_out,
-            **self.inputs,
-        }
+        about_run = self.inputs | {"data": self.processes.fingerprint(self.data)}
+        about_run |= {"schedule": self.schedule._asdict(), "holds_out": holds_out}
         options = checked_values(self.options)
 
         def save(snapshot: Snapshot) -> None:

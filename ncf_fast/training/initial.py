@@ -17,10 +17,10 @@ from ..data.interactions import check_is_interactions
 from ..data.lists import seen_in
 from ..fitted.record import Fitted
 from ..nn import INITIAL_STD, NCF, as_model, module_holding
-from ..ops import allocation
+from ..ops import allocation, sharding
 from ..options import Options, checked_values, shape_options_of
 from .defaults import resolve
-from .neighbours import Side, blocks_of, gram
+from .neighbours import Side, gram, own_blocks
 from .recipe import sizes_of
 from .settings import INITIAL_HEAD, INITIAL_ROWS, Settings, seed_for
 from .tags import without_cold_ids
@@ -80,8 +80,13 @@ def initialize_rows(rows: Tensor, random_state: int, table: int, first: int = 0)
     return rows
 
 
-def new_module(settings: Settings, num_users: int, num_items: int) -> NCF:
-    """A module with seeded weights. torch's own generators, which threads share, are not used."""
+def new_module(
+    settings: Settings, users: int, items: int | Tensor, firsts: tuple[int, int] = (0, 0)
+) -> NCF:
+    """A module with seeded weights. torch's own generators, which threads share, are not used.
+
+    It has so many rows, or fills in the ones given, as those from `firsts` on of whole tables.
+    """
     device = torch.device(settings.device)
     shape = settings.shape_options
     module = NCF(1, 1, **shape, backend=settings.backend, device="meta", dtype=settings.dtype)
@@ -95,13 +100,13 @@ def new_module(settings: Settings, num_users: int, num_items: int) -> NCF:
     module.head.reset_parameters(generator)
     module.head.to(device)
 
-    def embedding(table: int, count: int) -> torch.nn.Embedding:
-        rows = allocation.zeros((count, module.head.embedding_dim), settings.dtype, device)
-        initialize_rows(rows, settings.random_state, table)
+    def embedding(table: int, rows: int | Tensor) -> torch.nn.Embedding:
+        if not isinstance(rows, Tensor):
+            rows = allocation.zeros((rows, module.head.embedding_dim), settings.dtype, device)
+        initialize_rows(rows, settings.random_state, table, firsts[table])
         return torch.nn.Embedding.from_pretrained(rows, freeze=False)
 
-    module.user_embedding = embedding(0, num_users)
-    module.item_embedding = embedding(1, num_items)
+    module.user_embedding, module.item_embedding = embedding(0, users), embedding(1, items)
     return module.eval()
 
 
@@ -119,15 +124,15 @@ def _orthonormalize(table: torch.Tensor) -> None:
     products = gram(table)
     products.diagonal().add_(RIDGE * products.trace())
     inverse = torch.linalg.cholesky(products, upper=True).inverse().float().to(table.device)
-    for rows in blocks_of(table):
-        table[rows] = table[rows].float() @ inverse
+    for rows in own_blocks(table):
+        rows.copy_(rows.float() @ inverse)
 
 
 def _multiply(target: Side, target_power: float, source: Side, source_power: float) -> None:
     """Overwrite the target's table with N, or its transpose, times the source's."""
     scales = target.degree_to(target_power)
     for rows, sums in target.sums(source.table, source.degree_to(source_power)):
-        target.table[rows] = sums.mul_(scales[rows, None])
+        sharding.own(target.table)[rows] = sums.mul_(scales[rows, None])
 
 
 def start_spectrally(users: Side, items: Side) -> None:
@@ -146,11 +151,9 @@ def start_spectrally(users: Side, items: Side) -> None:
             _multiply(*short, *long)
             if iteration < SPECTRAL_ITERATIONS:
                 _orthonormalize(short[0].table)
-    for table in (users.table, items.table):
-        for rows in blocks_of(table):
-            block = table[rows].float()
-            # A row without pairs has come out as zero, where cosine has no gradient.
-            table[rows] = F.normalize(block + (block == 0).all(1, keepdim=True))
+    for rows in own_blocks(users.table) + own_blocks(items.table):
+        # A row without pairs has come out as zero, where cosine has no gradient.
+        rows.copy_(F.normalize(rows.float() + (rows == 0).all(1, keepdim=True)))
 
 
 def joined_options(options: Options, init: tuple[Fitted, Fitted], data: Interactions) -> Options:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import InitVar, asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from .checkpoints import BestWeights, Interruption
 from .progress import Display
 from .schedule import Callback
 from .trainer import Trainer
-from .validation import SCORE, Validation
+from .validation import SCORE
 
 # An untrained model's loss is about 1. Weights of 1e6 leave it finite, but far above this.
 DIVERGED_LOSS = 1e4
@@ -36,20 +36,16 @@ class Position:
 
     def resumed(self, progress: Mapping[str, Any]) -> "Position":
         """The same phase and limit, at the point where a checkpoint stands."""
-        return replace(
-            self,
-            epoch=progress["epoch"],
-            done=progress["done"],
-            best_epoch=progress["best_epoch"],
-            best_score=progress["best_score"],
-        )
+        names = "epoch", "done", "best_epoch", "best_score"
+        return replace(self, **{name: progress[name] for name in names})
 
 
+@dataclass
 class Run:
     """One phase of a fit. It trains `fitted` in place, and moves `position` along.
 
     Args:
-        validation: Measured after each epoch.
+        validate: Gives the validation scores, after each epoch.
         patience: Stop after this many epochs without a better validation score, and go back to
             the best weights.
         callback: Gets each epoch's record, and ends the phase by returning True.
@@ -57,29 +53,19 @@ class Run:
         saved_tensors: The tensors of the snapshot that `position` was resumed from.
     """
 
-    def __init__(
-        self,
-        fitted: Fitted,
-        trainer: Trainer,
-        position: Position,
-        display: Display,
-        *,
-        validation: Validation | None = None,
-        patience: int | None = None,
-        callback: Callback | None = None,
-        save: Callable[[Snapshot], None] | None = None,
-        saved_tensors: Mapping[str, Tensor] | None = None,
-    ) -> None:
-        self.fitted = fitted
-        self.trainer = trainer
-        self.position = position
-        self.display = display
-        self.validation = validation
-        self.patience = patience
-        self.callback = callback
-        self.save = save
+    fitted: Fitted
+    trainer: Trainer
+    position: Position
+    display: Display
+    validate: Callable[[], dict[str, float]] | None = None
+    patience: int | None = None
+    callback: Callback | None = None
+    save: Callable[[Snapshot], None] | None = None
+    saved_tensors: InitVar[Mapping[str, Tensor] | None] = None
+
+    def __post_init__(self, saved_tensors: Mapping[str, Tensor] | None) -> None:
         self.stopped_by_callback = False
-        self.best = None if patience is None else BestWeights(fitted.weights())
+        self.best = None if self.patience is None else BestWeights(self.fitted.weights())
         if saved_tensors is not None:
             self._restore(saved_tensors)
 
@@ -112,17 +98,12 @@ class Run:
         return is_stale or position.epoch >= position.epochs or self.stopped_by_callback
 
     def run(self) -> None:
-        position = self.position
-        try:
-            with Interruption(active=self.save is not None) as interruption:
-                while not self._is_over:
-                    self._finish_epoch(self.train_epoch(interruption))
-            if self.best is not None and 0 < position.best_epoch < position.epoch:
-                self.best.restore()
-                self.display.say(f"kept the weights of epoch {position.best_epoch}")
-        finally:
-            if self.best is not None:
-                self.best.close()
+        with Interruption().held(active=self.save is not None) as interruption:
+            while not self._is_over:
+                self._finish_epoch(self.train_epoch(interruption))
+        if self.best is not None and 0 < self.position.best_epoch < self.position.epoch:
+            self.best.restore()
+            self.display.say(f"kept the weights of epoch {self.position.best_epoch}")
 
     def train_epoch(self, interruption: Interruption | None = None) -> dict[str, Any]:
         """Train to the end of the current epoch, and return its record."""
@@ -159,8 +140,8 @@ class Run:
     def _finish_epoch(self, record: dict[str, Any]) -> None:
         self._check_converging(record["loss"])
         self.trainer.publish()
-        if self.validation is not None:
-            record |= self._validate(self.validation)
+        if self.validate is not None:
+            record |= self._validate(self.validate)
         self.fitted.history.append(record)
         if self.save is not None:
             self.save(self.snapshot())
@@ -169,10 +150,10 @@ class Run:
             answer = self.callback(dict(record))
             self.stopped_by_callback = answer is True or answer is np.True_
 
-    def _validate(self, validation: Validation) -> dict[str, float]:
+    def _validate(self, validate: Callable[[], dict[str, float]]) -> dict[str, float]:
         self.display.stage("validation")
         started = working_time()
-        scores = self.trainer.once(lambda: validation.judge(self.fitted.scorer()).means)
+        scores = validate()
         scores["validation_seconds"] = working_time() - started
         score = scores[SCORE]
         if score > self.position.best_score:

@@ -115,11 +115,11 @@ def available(device: torch.device) -> int | None:
     return host_memory()
 
 
-def has_room_for_neighbours(settings: Settings, sizes: DataSizes) -> bool:
-    """The item-to-item term is made beside the tables, once the optimizer's state is gone."""
+def has_room_for_neighbours(settings: Settings, sizes: DataSizes, share: float = 1.0) -> bool:
+    """A device makes its `share` of the item-to-item term once the optimizer's state is gone."""
     needs = estimate(settings, *sizes)["tables"] + NEIGHBOUR_BYTES * sizes.items
     limit = available(torch.device(settings.device))
-    return limit is None or needs + 4 * PAIR_BYTES * sizes.pairs < limit
+    return limit is None or share * (needs + 4 * PAIR_BYTES * sizes.pairs) < limit
 
 
 def check_fits(
@@ -135,7 +135,7 @@ def check_fits(
 ) -> None:
     """Raise MemoryError unless one device has room for `processes`, each with one of `shards`."""
     needs = estimate(settings, num_users, num_items, pairs)
-    for name in ("tables", "optimizer state"):
+    for name in ("tables", "optimizer state", "data"):
         needs[name] //= shards
     if tags:
         needs["tags"] = sum(tag_bytes(settings, sizes) for sizes in tags)

@@ -71,7 +71,7 @@ class Display:
         if trainer.device.type == "cpu":  # a GPU's loss is read only once per epoch
             self.loss = float(trainer.learner.loss_sum) / done
         figures = _figures(self.loss, rate, trainer.served_by)
-        total = trainer.examples.count + 1  # a finished task would stop its clock
+        total = trainer.count + 1  # a finished task would stop its clock
         name = f"epoch {epoch} {self.stage_name}"
         self.bar.update(self.task, description=name, completed=done, total=total, figures=figures)
 

@@ -23,9 +23,10 @@ from torch import Tensor
 from ..data.lists import Lists
 from ..fitted.record import Fitted
 from ..nn import NCF, as_model
+from ..ops import sharding
 from ..options import shape_options_of
-from .device_lists import DeviceLists
-from .neighbours import Side, blocks_of, gram, sides_of
+from .device_lists import DeviceLists, moved
+from .neighbours import Side, gram, own_blocks, sides_of
 
 
 class Move(NamedTuple):
@@ -52,7 +53,8 @@ def gmf_sides(
 
 
 def _mean_length(table: Tensor) -> float:
-    return sum(float(table[r].float().norm(dim=1).sum()) for r in blocks_of(table)) / len(table)
+    lengths = sum(float(rows.float().norm(dim=1).sum()) for rows in own_blocks(table))
+    return sum(sharding.each(table, lengths)) / len(table)
 
 
 def whitening(table: Tensor, ridge: float, *, of_unit_rows: bool = False) -> Tensor:
@@ -67,7 +69,7 @@ def _move(side: Side, neighbours: Side, move: Move, smoothing: float) -> None:
     step = move.share * smoothing * _mean_length(neighbours.table)
     inverse = whitening(neighbours.table, move.ridge)
     for rows, sums in side.sums(neighbours.table, neighbours.degree_to(move.power)):
-        side.table[rows] += step * F.normalize(sums @ inverse)
+        sharding.own(side.table)[rows] += step * F.normalize(sums @ inverse)
 
 
 def smooth_newcomer(fitted: Fitted, row: Tensor, history: Lists) -> None:
@@ -109,16 +111,15 @@ class Smoother:
         self.fitted = fitted
         self.users, self.items = gmf_sides(fitted.module, seen, num_items)
         if weights is not None:
-            roots = torch.asarray(weights, device=self.users.table.device, copy=True).sqrt_()
+            roots = moved(sharding.own(weights), self.users.table.device).sqrt()
             self.users = self.users._replace(masses=roots.div_(roots.mean()))
 
     def apply(self, smoothing: float, boost: float) -> None:
         """From the trained form to the served one."""
         with torch.autocast(self.users.table.device.type, enabled=False):
             if self.fitted.settings["cosine"] and (smoothing or boost):
-                for table in (self.users.table, self.items.table):
-                    for rows in blocks_of(table):
-                        table[rows] = F.normalize(table[rows].float())
+                for rows in own_blocks(self.users.table) + own_blocks(self.items.table):
+                    rows.copy_(F.normalize(rows.float()))
             if smoothing:
                 _move(self.users, self.items, _user_move(self.fitted), smoothing)
                 _move(self.items, self.users, ITEM_MOVE, smoothing)
@@ -128,9 +129,10 @@ class Smoother:
     def boost(self, boost: float) -> None:
         """Change the popularity boost of the served form."""
         if change := boost - self.fitted.settings["popularity_boost"]:
-            scales = self.items.degree_to(change)
-            for rows in blocks_of(self.items.table):
-                self.items.table[rows] *= scales[rows, None]
+            blocks = own_blocks(self.items.table)
+            scales = self.items.degree_to(change).split(len(blocks[0]))
+            for rows, scale in zip(blocks, scales, strict=True):
+                rows.mul_(scale[:, None])
         self._record(popularity_boost=boost)
 
     def undo(self) -> None:

@@ -15,6 +15,7 @@ from ..data import Interactions
 from ..fitted.record import Fitted
 from ..fitted.scorer import Query
 from ..fitted.terms import MOST_ROWS, NO_TERMS, Histories, SparseRows, Terms, directions
+from ..ops import sharding
 from ..options import TERMS
 from .device_lists import DeviceLists, on_device
 from .settings import Settings
@@ -81,12 +82,17 @@ def item_neighbours(
 
     A pair has a fixed number of partners, so the cost follows the pairs and not their square.
     """
+    whole, pairs = pairs.items, pairs.own
     device, users, items = pairs.items.device, pairs.users, pairs.items
     if ages is not None:
-        items = torch.empty_like(items).index_put_((pairs.offsets[1:][users] - 1 - ages,), items)
+        items = torch.empty_like(items)
+        items[pairs.offsets[1:][users] - 1 - sharding.own(ages)] = pairs.items
     entries = torch.arange(len(items), dtype=torch.int32, device=device)
     by_item = DeviceLists(pairs.offsets, items).transposed(num_items, entries)
-    degrees = by_item.counts
+    here, span = by_item.counts, sharding.share(whole, num_items)
+    degrees, by_rank = sharding.total(whole, here.clone()), sharding.like(whole, here[None])
+    lower = (x[0] for rank, x in sharding.blocks(by_rank) if rank < sharding.span(by_rank).start)
+    before = sum(lower, torch.zeros_like(here))
     taken = degrees.clamp(max=MOST_OCCURRENCES)
     scaling = WITHOUT_ORDER if ages is None else IN_ORDER
     sizes = degrees.clamp(min=1) + scaling.prior
@@ -94,8 +100,8 @@ def item_neighbours(
     firsts, counts = F.pad(taken.cumsum(0), (1, 0)), pairs.counts
 
     width = min(NEIGHBOURS, num_items)
-    neighbours = torch.zeros(num_items, width, dtype=torch.int32, device=device)
-    affinities = torch.zeros(num_items, width, dtype=torch.bfloat16, device=device)
+    neighbours = torch.zeros(span.stop - span.start, width, dtype=torch.int32, device=device)
+    affinities = torch.zeros_like(neighbours, dtype=torch.bfloat16)
     size, start = CPU_OCCURRENCES if items.is_cpu else GPU_OCCURRENCES, 0
     while start < num_items:
         stop = int(torch.searchsorted(firsts, firsts[start] + size))
@@ -103,17 +109,21 @@ def item_neighbours(
         rows = torch.repeat_interleave(taken[block])
         own = rows + start
         nth = torch.arange(len(own), device=device) + firsts[start] - firsts[own]
-        entry = by_item.items[by_item.offsets[own] + nth * degrees[own] // taken[own]]
+        nth = nth * degrees[own] // taken[own] - before[own]  # among this rank's users of the item
+        found = ((nth >= 0) & (nth < here[own])).nonzero()[:, 0]
+        entry = by_item.items[(by_item.offsets[own] + nth)[found]]
         first, count = pairs.offsets[users[entry], None], counts[users[entry], None]
         others, weights = _partners(entry[:, None] - first, count, ages is not None)
         partners = items.take(first + others * (weights > 0))
-        sums = SparseRows.summing(rows[:, None], partners, weights)
-        if len(sums.keys):
+        addends = [sharding.joined(whole, x) for x in (rows[found, None], partners, weights)]
+        kept, in_block = sharding.overlap(span, block)
+        if len(rows) and kept.start < kept.stop:
+            sums = SparseRows.summing(*addends)
             values = sums.values**scaling.power * own_scales[block][sums.rows] * scales[sums.items]
             best = SparseRows(sums.keys, values).largest(block.stop - start, width)
-            neighbours[block], affinities[block] = best
+            neighbours[kept], affinities[kept] = (part[in_block] for part in best)
         start = block.stop
-    return neighbours, affinities
+    return sharding.like(whole, neighbours), sharding.like(whole, affinities)
 
 
 class Trend(NamedTuple):
@@ -123,18 +133,23 @@ class Trend(NamedTuple):
 
 def trend_of(items: Tensor, num_items: int, half_life: float) -> Trend:
     """From the pairs' items in time order. Time is counted in pairs, so no odd date can skew it."""
-    ages = torch.arange(len(items), device=items.device).flip(0)
+    own, later = sharding.own(items), len(items) - sharding.span(items).stop
+    ages = torch.arange(later, later + len(own), device=items.device).flip(0)
     weights = torch.exp2(ages / (-half_life * len(items)))
-    recent = weights.new_zeros(num_items).index_add_(0, items, weights)
-    expected = torch.bincount(items, minlength=num_items) * weights.mean()
+    recent = sharding.total(items, weights.new_zeros(num_items).index_add_(0, own, weights))
+    counts = sharding.total(items, torch.bincount(own, minlength=num_items))
+    expected = counts * (sharding.total(items, weights.sum()) / len(items))
     return Trend(recent, ((recent + 0.5) / (expected + 0.5)).log())
 
 
 def drifts(items: Tensor) -> bool:
     """Whether the items' mean places in this order differ by more than a shuffle's would."""
-    places = torch.linspace(-0.5, 0.5, len(items), device=items.device)  # of variance 1 / 12
-    counts = torch.bincount(items)
-    sums = places.new_zeros(len(counts)).index_add_(0, items, places)
+    own, span = sharding.own(items), sharding.span(items)
+    first, last = (place / max(1, len(items) - 1) - 0.5 for place in (span.start, span.stop - 1))
+    places = torch.linspace(first, last, len(own), device=items.device)  # of variance 1 / 12
+    size = max(sharding.each(items, len(counts := torch.bincount(own))))
+    counts = sharding.total(items, F.pad(counts, (0, size - len(counts))))
+    sums = sharding.total(items, places.new_zeros(size).index_add_(0, own, places))
     chi_squares = (12 * sums.square() / counts)[counts > 0]
     return bool(chi_squares.mean() > 1 + DRIFT_ERRORS * (2 / len(chi_squares)) ** 0.5)
 
@@ -183,7 +198,7 @@ class TermMaker:
         alone = Terms(decay=terms.decay, neighbours=neighbours, affinities=affinities)
         sparse = self.scorer._replace(terms=alone).query(self.sample).sparse
         largest = 0.0 if sparse is None else float(sparse.largest(len(self.sample), 1)[1].mean())
-        affinities *= weight * self.spread / (largest or 1.0)
+        sharding.own(affinities).mul_(weight * self.spread / (largest or 1.0))
         return terms._replace(neighbours=neighbours, affinities=affinities)
 
     def terms(self, weights: TermWeights) -> Terms:

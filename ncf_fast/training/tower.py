@@ -72,6 +72,8 @@ class TowerTrainer(Trainer):
     GMF part gets wrong. Its weights reach the NeuMF's head only through `adopt_tower`.
     """
 
+    is_fused = False
+
     def __init__(self, fitted: Fitted, examples: Examples, settings: Settings) -> None:
         whole = fitted.module
         seed = seed_for(settings.random_state, TOWER)
@@ -91,11 +93,6 @@ class TowerTrainer(Trainer):
         super().__init__(mlp, examples, settings, (user_tags, item_tags))
         self.whole = as_model(whole, precision=settings.precision)
         self.loss = self.backend.bind_loss(self.whole, dense=False)
-        self.graph = None  # the turn is too short to repay a capture
-
-    @property
-    def steps_per_call(self) -> int:
-        return 1
 
     @property
     def joined(self) -> Model:

@@ -1,19 +1,14 @@
 """Epochs of the contract's bound steps. On a GPU, a step never waits for the host."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from ncf_fast_kernels.contract import (
-    Batch,
-    Draws,
-    Learner,
-    Objective,
-    Rule,
-)
+from ncf_fast_kernels.contract import Batch, Draws, Learner, Objective, Rule
 from ncf_fast_kernels.reference.steps import drawn_batch, update_of
 from ncf_fast_kernels.reference.tags import entries_of, finish_rows
 from ncf_fast_kernels.traits import LossKind, optimizer_traits
@@ -27,7 +22,6 @@ from .examples import Examples
 from .settings import Settings, seed_for
 from .tag_rows import NO_TAGS, BothTagRows, put_together, taken_apart
 
-T = TypeVar("T")
 PARAMETERS = ("user", "item", "head")  # their names in a checkpoint
 USER_TABLE, ITEM_TABLE, HEAD = range(3)  # and their places in `Learner.parameters`
 
@@ -45,15 +39,12 @@ def _new_learner(module: NCF, settings: Settings, tags: BothTagRows) -> Learner:
         eps=traits.eps,
         weight_decay=settings.weight_decay,
     )
+    state_of = partial(new_state, rule.kind)
     sum_dtype = torch.float32 if device.type == "mps" else torch.float64  # MPS has no fp64
     return Learner(
         model.architecture,
         parameters=(user, item, model.head),
-        states=(
-            new_state(rule.kind, user),
-            new_state(rule.kind, item),
-            new_state(rule.kind, model.head),
-        ),
+        states=(state_of(user), state_of(item), state_of(model.head)),
         rule=rule,
         head_rule=rule._replace(lr=torch.full_like(rule.lr, settings.head_learning_rate)),
         loss_sum=torch.zeros((), dtype=sum_dtype, device=device),
@@ -69,6 +60,8 @@ class Trainer:
     A table with `tags` is trained as its parts, so it too is up to date only after `publish`.
     All randomness is a function of (random_state, epoch, step), so there is no generator to save.
     """
+
+    is_fused = True  # or else `step` is a subclass's, which takes one batch and is never captured
 
     def __init__(
         self, module: NCF, examples: Examples, settings: Settings, tags: BothTagRows = NO_TAGS
@@ -90,12 +83,23 @@ class Trainer:
             log_probability=examples.log_probability,
         )
         self.seed = torch.zeros((), dtype=torch.int64, device=self.device)  # of this epoch
-        self.graph = Graphed() if self.device.type in GRAPHED_DEVICES else None
+        self.graph = Graphed() if self.is_fused and self.device.type in GRAPHED_DEVICES else None
 
     @property
     def steps_per_call(self) -> int:
-        columns = 1 + self.settings.negatives
-        return self.backend.steps_per_call(self.learner, self.settings.batch_size, columns)
+        size, columns = self.settings.batch_size, 1 + self.settings.negatives
+        return self.backend.steps_per_call(self.learner, size, columns) if self.is_fused else 1
+
+    @property
+    def count(self) -> int:
+        """Of an epoch's positives."""
+        return self.examples.count
+
+    def repeat(self, positions: Tensor, times: int) -> None:
+        """Take the pairs at these positions this many more times an epoch."""
+        usable = self.examples.usable
+        usable = torch.arange(self.count, device=self.device) if usable is None else usable
+        self.examples = replace(self.examples, usable=torch.cat([usable, positions.repeat(times)]))
 
     def draws(self, positions: Tensor) -> Draws:
         return Draws(
@@ -136,30 +140,30 @@ class Trainer:
         self.learner.rule.lr.fill_(self.settings.learning_rate * share)
         self.learner.head_rule.lr.fill_(self.settings.head_learning_rate * share)
 
+    def calls(self, seed: int, done: int) -> Iterator[Tensor]:
+        """The positions of each call of `step`, after the first `done` of an epoch."""
+        order, size = self.examples.shuffled(seed), self.settings.batch_size * self.steps_per_call
+        for start in range(done, len(order), size):
+            yield as_contiguous(order[start : start + size], torch.int64)
+
     def epoch(self, number: int, done: int = 0) -> Iterator[int]:
         """Train on all but the first `done` positives, yielding the running count as it goes."""
         settings = self.settings
-        order = self.examples.shuffled(seed_for(settings.random_state, number, 0))
         self.seed.fill_(seed_for(settings.random_state, number, 1))
         self.scale_learning_rates((1 - settings.learning_rate_decay) ** number)
         if not done:
             self.learner.loss_sum.zero_()
-        per_call = settings.batch_size * self.steps_per_call
-        for start in range(done, len(order), per_call):
-            positions = as_contiguous(order[start : start + per_call], torch.int64)
+        for positions in self.calls(seed_for(settings.random_state, number, 0), done):
             if self.graph is None:
                 self.step(positions)
             else:
                 self.graph(self.step, positions)
-            yield start + len(positions)
+            done += len(positions)
+            yield done
 
     def agree(self, stop: bool) -> bool:
         """Whether to stop after this step. Every process of a job must give the same answer."""
         return stop
-
-    def once(self, compute: Callable[[], T]) -> T:
-        """Compute a result that every process of a job must see alike."""
-        return compute()
 
     def publish(self) -> None:
         """Bring the module up to date."""

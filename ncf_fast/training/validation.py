@@ -15,12 +15,13 @@ from ncf_fast_kernels.contract import Seen
 from ncf_fast_kernels.reference.ranking import expand_lists
 
 from ..data import Interactions
-from ..data.lists import Lists
+from ..data.lists import Lists, seen_in
 from ..data.split import hold_out
 from ..fitted.evaluation import held_out
 from ..fitted.metrics import per_user
 from ..fitted.scorer import NAN_SCORES, Scorer
 from ..fitted.terms import keys_of, places_in
+from ..ops import sharding
 from .device_lists import DeviceLists, on_device
 from .timeline import Timeline
 
@@ -160,10 +161,10 @@ def given(
     pairs: DeviceLists,
     rng: np.random.Generator,
     fewest_users: int = FEWEST_USERS,
+    seen: Lists | None = None,
 ) -> Validation:
     """The user's own validation set, for a model that trains on `data`, whose lists are `pairs`."""
-    seen = Lists.of_sorted(data.user_rows, data.item_rows, data.num_users)
-    held = held_out(validation, data.user_ids, data.item_ids, seen)
+    held = held_out(validation, data.user_ids, data.item_ids, seen or seen_in(data))
     if (new := len(held.relevant.items)) < min(FEWEST_PAIRS, len(validation) / 10):
         raise ValueError(
             f"the validation set cannot judge a model: of its {len(validation):,} pairs, only "
@@ -219,13 +220,15 @@ def carved(
 
 def _latest_period(pairs: DeviceLists, timeline: Timeline) -> tuple[Tensor, int] | None:
     """Each user's number of pairs since a moment, if they have earlier ones, and its rank."""
-    users, counts = pairs.users, pairs.counts
+    own, ranks, counts = pairs.own, sharding.own(timeline.ranks), pairs.counts
+    users = own.users
     for window in WINDOWS:
-        now = int((1 - window) * len(users))
-        late = torch.bincount(users[timeline.ranks >= now], minlength=len(counts))
+        now = int((1 - window) * len(pairs.items))
+        late = torch.bincount(users[ranks >= now], minlength=len(own.offsets) - 1)
+        late = sharding.joined(pairs.items, late)
         active = late.count_nonzero()
         late *= late < counts
-        if late.sum() <= SHARE * len(users) + 1:
+        if late.sum() <= SHARE * len(pairs.items) + 1:
             break
     returning = late.count_nonzero()
     return (late, now) if returning > 1 and returning >= RETURNING_SHARE * active else None

@@ -30,7 +30,9 @@ def test_a_killed_rank_ends_the_job_and_three_ranks_resume_it(work, mode):
     with work.started(2, "-m", "ncf_fast", *work.fit(mode, f"{flags} --epochs 1000")) as launcher:
         assert any(line.startswith("epoch 1 ") for line in launcher.stderr)
         os.kill(rank_one_of(launcher), signal.SIGKILL)
-        assert "SIGKILL" in launcher.communicate(timeout=600)[1]
+        printed = launcher.communicate(timeout=600)[1]
+    assert "SIGKILL" in printed
+    assert printed.count("\nerror:") <= 1  # none if torchrun ends rank 0 first
     assert launcher.returncode != 0
     assert not (work.folder / mode).exists()
 

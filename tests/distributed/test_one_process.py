@@ -1,21 +1,21 @@
 """The parts that need no second process."""
 
 import sys
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 from torch.distributed.run import get_args_parser
 
 from ncf_fast.cli.parser import build_parser
-from ncf_fast.distributed import sharded
-from ncf_fast.distributed.sharded import check_can_shard
+from ncf_fast.distributed.sharded import Shards, sharded_options
 from ncf_fast.options import Options
 from ncf_fast.training import memory
 from ncf_fast.training.defaults import resolve
 from ncf_fast.training.initial import initialize_rows
 from ncf_fast.training.recipe import DataSizes
 from ncf_fast.training.schedule import FitArguments
+from ncf_fast_kernels.counter import random_bits, seed_from_row
 
 
 @pytest.mark.parametrize(("first", "end"), [(0, 10), (2000, 9000), (9999, 10_000)])
@@ -48,18 +48,29 @@ def test_sharding_without_torchrun_says_so(work, capsys):
 
 
 def test_sharding_without_torchrec_says_so(monkeypatch):
-    monkeypatch.delitem(sys.modules, "ncf_fast.distributed.tables", raising=False)
+    monkeypatch.delitem(sys.modules, "ncf_fast.distributed.sharded_trainer", raising=False)
     monkeypatch.setitem(sys.modules, "fbgemm_gpu.split_embedding_configs", None)
     with pytest.raises(ValueError, match=r"needs TorchRec \(the extra ncf-fast\[shard\]\)"):
-        check_can_shard(Options())
+        sharded_options(Options())
 
 
-def test_sharding_on_a_gpu_refuses_rows_that_fbgemm_cannot_take(halves, tmp_path):
-    job = SimpleNamespace(
-        device=torch.device("cuda"), check_same=lambda *_: None, once=lambda f: f()
-    )
+def test_sharding_on_a_gpu_refuses_rows_that_fbgemm_cannot_take(halves):
+    shards = Shards(Mock(device=torch.device("cuda"), once=lambda compute: compute()))
+    shards.fingerprint = Mock()
     with pytest.raises(ValueError, match="rows of at most 2,048 weights"):
-        sharded.fit_sharded(Options("mf", factors=2052), FitArguments(halves[0]), job, tmp_path)
+        shards.settings(Options("mf", factors=2052), FitArguments(halves[0]), DataSizes(9, 9, 9))
+
+
+@pytest.mark.parametrize(("seed", "first"), [(0, 0), (7, 12345), (2**32 - 1, 3 << 31)])
+def test_a_shards_first_pair_draws_as_it_does_among_all_pairs(seed, first):
+    rows, own_seed = torch.arange(5), torch.tensor(seed_from_row(seed, first))
+    expected = random_bits(torch.tensor(seed), first + rows, rows)
+    assert random_bits(own_seed, rows, rows).equal(expected)
+
+
+def test_a_sharded_model_without_torchrun_says_so(work, capsys):
+    assert work.alone(["recommend", ".", "--all"]) == 1
+    assert "needs torchrun, or `consolidate`" in capsys.readouterr().err
 
 
 def test_torchrun_passes_on_every_flag_of_fit():

@@ -4,18 +4,17 @@ import os
 import pickle
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
+from socket import if_nameindex
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 
 from ncf_fast.distributed import checkpoint, shards
+from ncf_fast.distributed.job import Job
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-2-release" / "sharded"
-ALONE = SimpleNamespace(
-    rank=0, is_leader=True, once=lambda compute: compute(), all_gather=lambda value: [value]
-)
 
 
 def tensors_in(folder):
@@ -24,7 +23,8 @@ def tensors_in(folder):
         name: torch.empty(stored.shape, dtype=stored.torch_dtype)
         for name, stored in saved.tensors.items()
     }
-    saved.fill(tensors)
+    for name, tensor in tensors.items():
+        shards.read_into(tensor, 0, saved.tensors[name], saved.shards)
     return tensors
 
 
@@ -34,10 +34,20 @@ def old(tmp_path):
 
 
 @pytest.fixture
-def new(tmp_path, monkeypatch):
+def alone(monkeypatch):
+    """A job of one rank."""
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", next(n for _, n in if_nameindex() if n[:2] == "lo"))
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield Job(torch.device("cpu"))
+    dist.destroy_process_group()
+
+
+@pytest.fixture
+def new(tmp_path, monkeypatch, alone):
     monkeypatch.setattr(shards, "PIECE_ELEMENTS", 50)
     description = checkpoint.load(FORMAT_1).description
-    checkpoint.save(tmp_path / "new", description, tensors_in(FORMAT_1), ALONE)
+    checkpoint.save(tmp_path / "new", description, tensors_in(FORMAT_1), alone)
     return tmp_path / "new"
 
 

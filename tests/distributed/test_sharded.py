@@ -27,12 +27,9 @@ REFUSED = {
     "--table-dtype bf16": "--table-dtype fp32",
     "--weight-decay 0.1": "--weight-decay",
     "--mlp-dim 7": "multiple of 4",
-    "--initialization spectral": "--initialization random",
-    "--smoothing 1": "--smoothing 0",
     "--batch-norm": "--batch-norm",
     "--item-features items.csv": "takes no features",
-    "--validation held.csv": "--validation",
-    "--patience 2": "--patience",
+    "--init a b": "--init",
     f"{RESUMED} --checkpoint state --resume --factors 12": "factors=8, not 12",
     f"{RESUMED} --checkpoint state --resume --min-user-count 9": "other data",
 }
@@ -68,6 +65,10 @@ def seen(work):
     second = ["fit", str(SECOND_RELEASE / "events.csv"), *RELEASED_FLAGS.split(), "--epochs", "4"]
     resuming = ["--shard-tables", "--checkpoint", "second-state", "--resume", "--device", "cpu"]
     cases["second"] = ([*second, "-o", "second", *resuming], None)
+    # The release trained a NeuMF jointly if it was given no widths.
+    shutil.copytree(SECOND_RELEASE / "sharded", work.folder / "bare-state")
+    resuming = ["--shard-tables", "--checkpoint", "bare-state", "--resume", "--device", "cpu"]
+    cases["bare"] = ([*second[:2], "--epochs", "4", "-o", "bare", *resuming], None)
     for flags in REFUSED:
         cases[flags] = case("refused", flags)["refused"]
     if sys.platform == "linux":
@@ -96,7 +97,7 @@ def test_each_rank_holds_about_half_of_the_tables(seen):
 def test_the_defaults_give_an_ordinary_model_and_leave_nothing_else(work, seen):
     model = Recommender.load(work.folder / "defaults")
     assert model.settings_["optimizer"] == "rowwise_adagrad"
-    assert f"trains for {len(model.history_)}  [" in seen["defaults"][0]["printed"]
+    assert f"training for {len(model.history_)} epochs" in seen["defaults"][0]["printed"]
     assert len(set(model.recommend(0, k=3)[0])) == 3
     assert not list(work.folder.glob("*.shards"))
 
@@ -141,13 +142,17 @@ def test_a_checkpoint_of_the_second_release_resumes_to_the_weights_that_it_reach
     assert scores == pytest.approx(expected["sharded_scores_after_four_epochs"], abs=1e-3)
 
 
+def test_a_released_neumf_resumes_as_one_with_no_options(work, seen):
+    work.assert_same_tensors("bare", "second")
+
+
 def test_an_unfinished_run_is_not_replaced_without_resume(work, seen):
     assert all("pass resume=True (--resume)" in rank["error"] for rank in seen["afresh"])
 
 
 def test_a_checkpoint_holds_no_pickle(work, seen):
     names = sorted(path.name for path in (work.folder / "state").rglob("*") if path.is_file())
-    assert names == ["checkpoint.json", "rank-0.bin", "rank-1.bin"]
+    assert names == sorted(2 * ["checkpoint.json", "rank-0.bin", "rank-1.bin"])  # and `finished`
 
 
 def test_a_checkpoint_keeps_one_set_of_shards(work, seen):
@@ -161,7 +166,9 @@ def test_a_checkpoint_consolidates_later(work, seen):
 
 @pytest.mark.parametrize("file", ["checkpoint.json", "*/rank-0.bin", "*/rank-1.bin"])
 def test_a_truncated_checkpoint_is_one_line_of_error(work, seen, tmp_path, capsys, file):
-    damaged = next(shutil.copytree(work.folder / "state", tmp_path / "copy").glob(file))
+    damaged = next(
+        shutil.copytree(work.folder / "state", tmp_path / "copy").glob(f"finished/{file}")
+    )
     damaged.write_bytes(damaged.read_bytes()[:100])
     assert work.alone(["consolidate", str(tmp_path / "copy"), "--output", "damaged"]) == 1
     assert capsys.readouterr().err.count("\n") == 1
