@@ -1,5 +1,6 @@
 """The processes that torchrun started, and how they agree and fail together."""
 
+import gc
 import logging
 import os
 import time
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn.functional  # if TorchRec imported it later, it would keep the group
 
 from ..common.messages import counted, first_line, logger
 from ..ops.sharding import equal_share
@@ -98,4 +100,5 @@ def joined(device: str | None) -> Iterator[Job]:
             reason = first_line(error)
             raise ConnectionError(f"rank {rank} lost contact with another rank: {reason}") from None
         raise
+    gc.collect()  # gloo's threads end with the group's last owner, and would abort Python's exit
     dist.destroy_process_group()

@@ -58,3 +58,18 @@ def test_bad_input_is_reported_once(work):
     assert status != 0
     assert len(errors) == 1
     assert "absent.csv" in errors[0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the threads in /proc")
+def test_no_thread_of_gloo_outlives_a_sharded_fit(work):
+    """One that frees a tensor while Python exits aborts the process, now and then."""
+    work.need_torchrec()
+    (work.folder / "threads.py").write_text(
+        "import glob, sys, ncf_fast.cli\n"
+        "assert ncf_fast.cli.main(sys.argv[1:]) == 0\n"
+        "names = [open(name).read() for name in glob.glob('/proc/self/task/*/comm')]\n"
+        "assert names and 'gloo' not in ''.join(names), names\n"
+    )
+    flags = f"{FLAGS} --epochs 1 --shard-tables"
+    status, printed = work.launch(2, "threads.py", *work.fit("threads", flags))
+    assert status == 0, printed
