@@ -56,6 +56,7 @@ def retuned(
     plain = replace(fitted, terms=Terms(half_life=fitted.terms.half_life))
     is_period = timeline is not None and timeline.is_clock
     trials = Trials(plain, validation, OneProcess(), Display(False), is_period)
-    if options.popularity_boost is None and not plain.scorer().has_tower:
+    is_boost_open = options.popularity_boost is None and options.smoothing != 0  # as in a fit
+    if is_boost_open and not plain.scorer().has_tower:
         settings = replace(settings, popularity_boost=trials.best_boost(validation, BOOSTS).boost)
     return settings, trials.choose_terms(TermMaker(plain, pairs, timeline), given)

@@ -151,6 +151,8 @@ def test_an_update_chooses_the_weights_again_by_the_pairs_that_it_has_yet_to_lea
     assert model.history_[-1]["phase"] == "partial"
     assert model.settings_["trend"] > 0
     assert (model.settings_["item_to_item"], model.settings_["popularity_boost"]) == (0, boost)
+    unsmoothed = Recommender(random_state=0, smoothing=0).fit(before).partial_fit(day)
+    assert unsmoothed.settings_["popularity_boost"] == 0
 
 
 def test_an_update_undoes_the_smoothing_with_the_ridge_and_the_weights_that_made_it(halves):
