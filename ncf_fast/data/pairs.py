@@ -66,6 +66,7 @@ class Pairs:
     input_order: np.ndarray | None = None
     repeats: Events | None = None  # Kept only with timestamps, and only if some pair recurs.
     split_method: str | None = None  # Of the split whose training side this is.
+    has_row_times: bool = False  # Whether the timestamps only number each user's rows.
 
     def __len__(self) -> int:
         return len(self.user_rows)
@@ -84,7 +85,8 @@ class Pairs:
         extras = (self.weights, self.timestamps, self.input_order)
         weights, timestamps, order = (_take(extra, keep) for extra in extras)
         repeats = self.repeats and self.repeats.select(keep[self.repeats.pair_rows])
-        return Pairs(user_ids, item_ids, user_rows, item_rows, weights, timestamps, order, repeats)
+        kept = Pairs(user_ids, item_ids, user_rows, item_rows, weights, timestamps, order, repeats)
+        return replace(kept, has_row_times=self.has_row_times)
 
     def select_events(self, keep: np.ndarray) -> Pairs:
         """The pairs as they would be if only the events where the mask is true had happened."""
@@ -114,7 +116,7 @@ class Pairs:
         if self.timestamps is not None and (self.timestamps != self.timestamps[:1]).any():
             return self
         places = pd.Series(self.user_rows).groupby(self.user_rows, sort=False).cumcount()
-        return replace(self, timestamps=places.to_numpy(np.int64))
+        return replace(self, timestamps=places.to_numpy(np.int64), has_row_times=True)
 
     def merged(self) -> Pairs:
         """Sort the pairs and merge repeats: weights add up, and the earliest time stands."""

@@ -33,8 +33,8 @@ def split(
     Args:
         data: The pairs to divide.
         method: "random" and "last" hold out each user's random or latest pairs, and leave every
-            user one to train on. "time" holds out the latest pairs of all, for times from one
-            clock. None is "last" if there are timestamps that differ, and else "random".
+            user one to train on. "time" holds out the latest pairs of all. None is "last" if
+            there are timestamps that differ, and else "random".
         test_size: A float is a share. An integer is a count per user, or for "time" a count in all.
         random_state: A seed or a NumPy generator, for "random".
     """
@@ -91,6 +91,8 @@ def _late_events(data: Interactions, method: str, test_size: float) -> np.ndarra
             f"the {method!r} split needs timestamps that differ, but all are "
             f"{pairs.timestamps[0]}; pass {option('method', 'random')}"
         )
+    if method == "time" and pairs.has_row_times:
+        raise ValueError(f"ordered rows do not compare two users; pass {option('method', 'last')}")
     if method == "time" and isinstance(test_size, Integral) and test_size >= len(data):
         raise ValueError(f"{option('test_size')} must be below the {len(data):,} pairs")
     groups = data.user_rows if method == "last" else np.zeros(len(data), np.int32)

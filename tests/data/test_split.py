@@ -134,3 +134,10 @@ def test_bad_options_are_named(data, options, cause):
 def test_a_split_in_time_needs_times(timestamps, cause):
     with pytest.raises(ValueError, match=cause):
         split(Interactions([1, 1], [1, 2], timestamps=timestamps), method="last")
+
+
+def test_rows_that_are_only_in_order_cannot_be_split_by_time():
+    data = Interactions(np.arange(40) // 8, np.arange(40) % 11, ordered=True)
+    for each in (data, data.select(data.user_rows > 0), split(data)[0]):
+        with pytest.raises(ValueError, match=r"do not compare two users.*last"):
+            split(each, method="time")
