@@ -68,9 +68,7 @@ class ModelCache:
 
 
 class Popularity(NamedTuple):
-    users: (
-        np.ndarray
-    )  # float32: each item's number of users, of whom with times the recent count most
+    users: np.ndarray  # float32: each item's number, of whom with times the recent count most
     order: np.ndarray  # item rows, the most popular first
 
 
