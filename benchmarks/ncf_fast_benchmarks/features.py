@@ -151,10 +151,6 @@ def _random_tags(case: StepCase, width: int) -> TagRows:
     return TagRows(Lists.of(items, tags, case.sizes.items), weights)
 
 
-def _epoch(trainer: Trainer) -> int:
-    return max(trainer.epoch(0))
-
-
 def _step_rows(name: str, case: StepCase, device: torch.device, quick: bool) -> list[Row]:
     """The mean step of a default fit's epoch on generated pairs, with tags and with none."""
     users, items, _ = case.sizes
@@ -168,7 +164,7 @@ def _step_rows(name: str, case: StepCase, device: torch.device, quick: bool) -> 
         ("with", (None, _random_tags(case, settings.factors))),
     ):
         trainer = Trainer(new_module(settings, users, items), examples, settings, tags)
-        runs[kind] = measure.repeating(partial(_epoch, trainer))
+        runs[kind] = measure.repeating(partial(lambda each: max(each.epoch(0)), trainer))
         runs[kind](1)  # compiles
     timings = measure.interleaved(runs, device, quick)
     negatives = f"{settings.negatives} {'shared' if settings.shared_negatives else 'own'} negatives"

@@ -104,8 +104,8 @@ def render(saved: Saved) -> str:
         if n not in common and any(row.get(n) is not None for row in rows)
     ]
     lines = [f"`{environment['command']}` at commit {environment['commit']} ({hardware_of(saved)})"]
-    if common:
-        lines.append(", ".join(f"{n.replace('_', ' ')} {cell(n, rows[0].get(n))}" for n in common))
+    if said := [n for n in common if rows[0].get(n) is not None]:
+        lines.append(", ".join(f"{n.replace('_', ' ')} {cell(n, rows[0][n])}" for n in said))
     notes = sorted({row["note"] for row in rows if "note" in row})
     marked = [
         row | {"note": f"({notes.index(row['note']) + 1})"} if "note" in row else row
