@@ -61,6 +61,19 @@ def test_a_model_serves_saves_again_and_learns(name, suffix, tmp_path):
     assert 999 in model.item_ids_
 
 
+@pytest.mark.parametrize("name", ["smoothed.safetensors", "smoothed.pickle", None])
+def test_smoothing_is_undone_by_the_move_that_made_it(name, tmp_path):
+    events = Interactions.read(FILES / "events.csv")
+    model = opened(name) if name else Recommender(smoothing=1.0, random_state=0).fit(events)
+    model.save(tmp_path / "again")
+    for each in (model, Recommender.load(tmp_path / "again"), pickle.loads(pickle.dumps(model))):
+        fitted = fitted_of(each)
+        assert fitted.settings["smoothing"]
+        Smoother(fitted, fitted.seen, fitted.values.weights).undo()
+        for rows in (fitted.scorer().model.user.gmf, fitted.scorer().model.item.gmf):
+            np.testing.assert_allclose(rows.detach().norm(dim=1), 1, atol=1e-4)  # as under cosine
+
+
 @pytest.mark.parametrize("suffix", ["safetensors", "pickle"])
 def test_a_models_tags_place_new_items_and_users(suffix):
     model = opened(f"tagged.{suffix}")

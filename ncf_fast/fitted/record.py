@@ -46,7 +46,17 @@ class PairValues(NamedTuple):
         return all(x is None or (x.shape, x.dtype) == ((pairs,), dtype) for x, dtype in forms)
 
 
+class Move(NamedTuple):
+    """How `training.smoothing` moves a table's rows towards their neighbours."""
+
+    share: float  # of the smoothing
+    power: float  # of a neighbour's degree, by which it is weighted
+    ridge: float  # as a share of the mean eigenvalue of the neighbours' Gram matrix
+
+
 NO_VALUES = PairValues()
+ITEM_MOVE = Move(share=0.3, power=0.0, ridge=2.0)
+UNRECORDED_MOVE = Move(share=0.15, power=-0.5, ridge=1.0)  # of a stored model that names none
 
 
 @dataclass
@@ -62,9 +72,11 @@ class Fitted:
     item_tags: Tags | None = None
     values: PairValues = NO_VALUES
     terms: Terms = NO_TERMS
+    item_move: Move = ITEM_MOVE  # which an update must undo
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle may be older than some of the options."""
+        self.item_move = UNRECORDED_MOVE
         vars(self).update(state, settings=checked_settings(state["settings"], {}))
 
     def settings_as_options(self) -> dict[str, Any]:

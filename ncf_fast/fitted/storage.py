@@ -24,7 +24,7 @@ from ..data.lists import Lists
 from ..nn import NCF, module_holding
 from ..options import shape_options_of
 from . import cache
-from .record import KINDS, Fitted, PairValues
+from .record import KINDS, UNRECORDED_MOVE, Fitted, Move, PairValues
 from .saved_settings import checked_options, checked_settings
 from .tags import Tags
 from .terms import Terms
@@ -168,6 +168,7 @@ def contents(saved: Saved) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "settings": fitted.settings,
         "history": fitted.history,
         "terms": fitted.terms.numbers,
+        "item_move": fitted.item_move,
         "progress": None if snapshot is None else snapshot.progress,
     }
     weights = fitted.module.state_dict()
@@ -267,6 +268,7 @@ def _rebuild(
     ):
         raise ValueError("its weights, times or terms do not fit its tables")
     fitted.terms = terms.to(device)
+    fitted.item_move = Move(*map(float, description.get("item_move", UNRECORDED_MOVE)))
     return Saved(fitted, options, snapshot)
 
 

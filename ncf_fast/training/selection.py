@@ -30,7 +30,7 @@ from .validation import SCORE, Scores, Shortlist, Validation, affordable_users
 
 BOOSTS = (0.0, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.6, 0.8, 1.1)
 RECENCIES = (0.0, 0.3, 1.0, 3.0)
-ITEM_TO_ITEMS = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0)
+ITEM_TO_ITEMS = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
 JUDGED_SHARE = 0.4  # of the pairs, at most, whose neighbours are summed to choose that weight
 TRENDS = (0.0, 0.5, 1.0, 2.0, 4.0)
 HALF_LIVES = NO_TERMS.half_life, 0.025

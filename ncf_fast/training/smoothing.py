@@ -3,7 +3,7 @@
 With s the smoothing, b the popularity boost, and unit(x) = x / |x|:
 
     p += s * mean |q| * unit((Q'Q + ridge)^-1 times the sum of the user's items' q / degree^0.25)
-    q += 0.15 s * mean |p| * unit((P'P + ridge)^-1 times the sum of its users' p / degree^0.5)
+    q += 0.3 s * mean |p| * unit((P'P + ridge)^-1 times the sum of its users' p)
     q *= degree^b
 
 A row's degree is its number of pairs, and a user's item counts by the root of its pair's weight.
@@ -13,7 +13,6 @@ same lines, backwards and subtracting, give the trained rows back: an update nee
 """
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,21 +20,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.lists import Lists
-from ..fitted.record import Fitted
+from ..fitted.record import Fitted, Move
 from ..nn import NCF, as_model
 from ..ops import sharding
 from ..options import shape_options_of
 from .device_lists import DeviceLists, moved
 from .neighbours import Side, gram, own_blocks, sides_of
-
-
-class Move(NamedTuple):
-    share: float  # of the smoothing
-    power: float  # of a neighbour's degree, by which it is weighted
-    ridge: float  # as a share of the mean eigenvalue of the neighbours' Gram matrix
-
-
-ITEM_MOVE = Move(share=0.15, power=-0.5, ridge=1.0)
 
 
 def _user_move(fitted: Fitted) -> Move:
@@ -122,7 +112,7 @@ class Smoother:
                     rows.copy_(F.normalize(rows.float()))
             if smoothing:
                 _move(self.users, self.items, _user_move(self.fitted), smoothing)
-                _move(self.items, self.users, ITEM_MOVE, smoothing)
+                _move(self.items, self.users, self.fitted.item_move, smoothing)
         self._record(smoothing=smoothing)
         self.boost(boost)
 
@@ -140,7 +130,7 @@ class Smoother:
         self.boost(0.0)
         if smoothing := self.fitted.settings["smoothing"]:
             with torch.autocast(self.users.table.device.type, enabled=False):
-                _move(self.items, self.users, ITEM_MOVE, -smoothing)
+                _move(self.items, self.users, self.fitted.item_move, -smoothing)
                 _move(self.users, self.items, _user_move(self.fitted), -smoothing)
         self._record(smoothing=0.0)
 

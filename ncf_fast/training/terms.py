@@ -46,7 +46,7 @@ class Scaling(NamedTuple):
 
 IN_ORDER = Scaling(power=1.0, own=-0.6, neighbour=-0.3, prior=0)
 # Two items may well share one user by chance, so small counts are discounted.
-WITHOUT_ORDER = Scaling(power=1.5, own=-1.0, neighbour=-0.6, prior=10)
+WITHOUT_ORDER = Scaling(power=1.5, own=-1.1, neighbour=-0.35, prior=10)
 
 
 class TermWeights(NamedTuple):
@@ -72,7 +72,7 @@ def _partners(places: Tensor, counts: Tensor, is_sequential: bool) -> tuple[Tens
         return others, weights * ((others >= 0) & (others < counts))
     steps = torch.arange(PARTNERS, device=places.device)
     others = (places + 1 + steps * (counts - 1).clamp(min=PARTNERS) // PARTNERS) % counts
-    return others, counts**-0.25 * (steps < counts - 1)
+    return others, counts**-0.35 * (steps < counts - 1)
 
 
 def item_neighbours(

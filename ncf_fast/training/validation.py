@@ -28,6 +28,8 @@ from .timeline import Timeline
 K = 20
 METRIC = f"ndcg@{K}"
 SCORE = f"validation_{METRIC}"  # its key in an epoch's record
+# What a hit is worth at each place, when choices are compared. A cut-off would add noise.
+MERITS = np.exp(-np.arange(2 * K) / 12)
 SHORTLIST = 100
 SHARE = 0.03  # of the pairs
 FEWEST_USERS = 2000
@@ -41,22 +43,19 @@ RETURNING_SHARE = 0.1  # of a period's users; with fewer, they are visitors, who
 
 
 class Scores(NamedTuple):
-    """Of each validation user, at the cut-off K."""
+    """Of each validation user. The first two have the cut-off K."""
 
     ndcg: np.ndarray
     recall: np.ndarray
+    merit: np.ndarray
 
     @property
     def means(self) -> dict[str, float]:
         """Under their keys in an epoch's record."""
-        return {f"validation_{name}@{K}": float(x.mean()) for name, x in self._asdict().items()}
-
-    @property
-    def merit(self) -> np.ndarray:
-        return self.ndcg + self.recall
+        return {SCORE: float(self.ndcg.mean()), f"validation_recall@{K}": float(self.recall.mean())}
 
     def of_every(self, step: int) -> "Scores":
-        return Scores(self.ndcg[::step], self.recall[::step])
+        return Scores(*(values[::step] for values in self))
 
     def beat(self, other: "Scores", standard_errors: float) -> bool:
         """Whether the same users' merit is higher here, by this many standard errors."""
@@ -91,10 +90,11 @@ class Shortlist(NamedTuple):
         own, rivals = scores[users, columns, None], scores[users]
         is_earlier = torch.arange(scores.shape[1], device=scores.device) < columns[:, None]
         is_ahead = (rivals > own) | (rivals == own) & (is_earlier | ~self.hits[users])
-        first = np.zeros((len(scores), K + 1), bool)
-        first.flat[(users * (K + 1) + is_ahead.sum(1).clamp(max=K)).int().cpu().numpy()] = True
+        first = np.zeros((len(scores), len(MERITS) + 1), bool)
+        places = users * first.shape[1] + is_ahead.sum(1).clamp(max=len(MERITS))
+        first.flat[places.int().cpu().numpy()] = True
         values = per_user(first[:, :K], self.totals, K)
-        return Scores(values["ndcg"], values["recall"])
+        return Scores(values["ndcg"], values["recall"], first[:, :-1] @ MERITS / self.totals)
 
 
 class Validation(NamedTuple):
@@ -108,8 +108,8 @@ class Validation(NamedTuple):
         return self._replace(users=self.users[::step].contiguous(), totals=self.totals[::step])
 
     def judge(self, scorer: Scorer) -> Scores:
-        """Over the whole catalog. The items beyond K are the rivals in a tie."""
-        shortlist = self.shortlist(scorer, 2 * K)
+        """Over the whole catalog. The items beyond K are also the rivals in a tie."""
+        shortlist = self.shortlist(scorer, len(MERITS))
         return shortlist.judge(shortlist.scores)
 
     def _hits(self, items: Tensor) -> Tensor:

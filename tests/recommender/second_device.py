@@ -131,10 +131,14 @@ class Traffic(TorchDispatchMode):
 
 
 def generated(users, per_user):
-    """Each user picks around a place of their own on a ring of items."""
+    """Each user picks around a place of their own on a ring of items.
+
+    Every fourth pick comes with a companion, which only the item-to-item term can tell.
+    """
     rng = np.random.default_rng(0)
     rows = np.repeat(np.arange(users), per_user)
     items = (7 * rows + rng.laplace(scale=20, size=len(rows)).astype(int)) % 3000
+    items[1::4] = items[::4] ^ 8
     return split(Interactions(rows, items), random_state=0)
 
 

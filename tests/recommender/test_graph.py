@@ -105,7 +105,7 @@ def test_smoothing_is_its_formula_and_can_be_undone(halves, cosine):
 
     matrix = matrix_of(halves[0])
     moved_users = users + 0.7 * step(matrix, items, -0.25, model.settings_["smoothing_ridge"])
-    moved_items = items + 0.15 * 0.7 * step(matrix.T, moved_users, -0.5, 1)
+    moved_items = items + 0.3 * 0.7 * step(matrix.T, moved_users, 0, 2)
     moved_items *= matrix.sum(0)[:, None] ** 0.3
     torch.testing.assert_close(gmf_tables(model), [moved_users, moved_items], rtol=0, atol=1e-4)
     assert not model.module_.head.architecture.cosine

@@ -112,12 +112,12 @@ def test_neighbours_are_the_largest_of_the_counted_pairs(monkeypatch, in_order, 
         if in_order and 0 < abs(gap) <= terms.WINDOW:
             expected[items[a], items[b]] += (1 if gap > 0 else 0.5) / abs(gap)
         elif gap and not in_order:
-            expected[items[a], items[b]] += np.count_nonzero(users == users[a]) ** -0.25
+            expected[items[a], items[b]] += np.count_nonzero(users == users[a]) ** -0.35
     degrees = np.bincount(items, minlength=51).clip(1)
     if in_order:
         expected *= degrees[:, None] ** -0.6 * degrees**-0.3
     else:
-        expected = expected**1.5 / (degrees[:, None] + 10) / (degrees + 10) ** 0.6
+        expected = expected**1.5 / (degrees[:, None] + 10) ** 1.1 / (degrees + 10) ** 0.35
     pairs = device_lists.on_device(Lists.of(users, items, 40), "cpu")
     neighbours, values = terms.item_neighbours(pairs, 51, torch.tensor(ages) if in_order else None)
     np.testing.assert_allclose(values.float(), -np.sort(-expected)[:, :6], rtol=0.01)

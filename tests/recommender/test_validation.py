@@ -37,7 +37,8 @@ def test_a_shortlist_is_judged_as_if_sorted_with_ties_against_the_hits():
     found = Shortlist(None, None, None, torch.tensor(hits), totals).judge(torch.tensor(scores))
     ordered = np.take_along_axis(hits, np.lexsort((hits, -scores)), 1)
     expected = per_user(ordered[:, : validation.K], totals, validation.K)
-    np.testing.assert_allclose(found, [expected["ndcg"], expected["recall"]])
+    merit = (ordered[:, :40] * np.exp(-np.arange(40) / 12)).sum(1) / totals
+    np.testing.assert_allclose(found, [expected["ndcg"], expected["recall"], merit])
 
 
 @pytest.mark.parametrize(
@@ -54,7 +55,7 @@ def test_all_users_judge_unsmoothed_rows_that_lead_at_a_first_look(
         smoother.apply(smoothing, 0.0)
         merit = 0 if smoothing else first_look if step > 1 else everyone
         values = np.full(len(self.validation.users[::step]), float(merit))
-        return selection.Candidate(smoothing, 0.0, Scores(values, values))
+        return selection.Candidate(smoothing, 0.0, Scores(values, values, values))
 
     monkeypatch.setattr(selection.Trials, "_try", scripted)
     monkeypatch.setattr(selection, "affordable_users", lambda *_: 0)
