@@ -121,9 +121,6 @@ class ListsByUser:
             return None
         return items_of(self.lists, self.places[position])
 
-    def of_many(self, positions: np.ndarray) -> Lists:
-        return self.lists.of_users(self.places[positions])
-
 
 def items_of(lists: Lists, user: int) -> np.ndarray:
     return lists.items[lists.offsets[user] : lists.offsets[user + 1]].astype(np.int64)
@@ -156,10 +153,8 @@ def histories_of(ids: Ids, given: Sequence[Any], unknown: str) -> Histories:
     rows, all_weights = ids.find(items), np.concatenate(weights)
     owners = np.repeat(np.arange(len(lists)), [len(each) for each in weights])
     usable = np.flatnonzero((rows >= 0) & (all_weights > 0))
-    if (
-        unknown == "raise"
-        and not (counts := np.bincount(owners[usable], minlength=len(lists))).all()
-    ):
+    counts = np.bincount(owners[usable], minlength=len(lists))
+    if unknown == "raise" and not counts.all():
         empty = counts.argmin()
         if len(weights[empty]) and (rows[owners == empty] < 0).all():
             first = shown(next(iter(lists[empty])))

@@ -277,7 +277,7 @@ class RecommendationFrames:
         if self.ranker.options.exclude_seen:
             masked = self.ranker.seen.of_users(rows)
         if self.denied_by_user is not None:
-            denied = self.denied_by_user.of_many(positions)
+            denied = self.denied_by_user.lists.of_users(self.denied_by_user.places[positions])
             masked = denied if masked is None else masked.union(denied)
         return self.ranker.scorer.top_k_within(rows, k, masked, *self.shared)
 

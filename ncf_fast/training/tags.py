@@ -149,8 +149,7 @@ def with_added_ids(fitted: Fitted, kind: str, features: Features) -> Fitted:
 
 def have_pairs(fitted: Fitted) -> tuple[np.ndarray, np.ndarray]:
     """A boolean for each user, and one for each item."""
-    counts = np.bincount(fitted.seen.items, minlength=len(fitted.item_ids))
-    return fitted.seen.counts > 0, counts > 0
+    return fitted.seen.counts > 0, fitted.seen.item_counts(len(fitted.item_ids)) > 0
 
 
 def _jitter(rows: np.ndarray, like: Tensor) -> Tensor:

@@ -26,14 +26,10 @@ FEWEST_POSITIVES = 10_000
 FEWEST_STEPS = 64
 
 
-def _tower_outputs(module: NCF) -> Tensor:
+def zero_tower_output(module: NCF) -> None:
     output = module.head.output
     assert output is not None
-    return output.weight.detach()[0, : module.head.architecture.hidden[-1]]
-
-
-def zero_tower_output(module: NCF) -> None:
-    _tower_outputs(module).zero_()
+    output.weight.detach()[0, : module.head.architecture.hidden[-1]].zero_()
 
 
 def was_trained_gmf_first(fitted: Fitted) -> bool:

@@ -113,9 +113,8 @@ class Validation(NamedTuple):
         return shortlist.judge(shortlist.scores)
 
     def _hits(self, items: Tensor) -> Tensor:
-        return places_in(
-            F.pad(self.relevant, (1, 0), value=-2), keys_of(self.users[:, None], items)
-        )[1]
+        relevant = F.pad(self.relevant, (1, 0), value=-2)
+        return places_in(relevant, keys_of(self.users[:, None], items))[1]
 
     def shortlist(self, scorer: Scorer, length: int = SHORTLIST) -> Shortlist:
         """By all but an item-to-item term."""

@@ -117,7 +117,7 @@ def outputs_of(learner: Learner, claimed: Claimed, step: Tensor) -> Outputs:
         return Outlet(occurrences.gradients, occurrences.leaders, table)
 
     argument = RuleArgument.of(rule._replace(step=step))
-    if tiling.updates_in_place(shape):
+    if not shape.hidden and shape.factors <= tiling.WHOLE_ROW:
         return Outputs(in_place(0, claimed.users), in_place(1, claimed.items), argument)
     rebuilt = Outlet(claimed.items.gradients, claimed.items.leaders)
     is_elementwise = rule_traits(rule.kind).square_per != "row"

@@ -118,10 +118,6 @@ def gmf_block(shape: Architecture) -> int:
     return 64 if shape.hidden and REAL_TILES else WHOLE_ROW
 
 
-def updates_in_place(shape: Architecture) -> bool:
-    return not shape.hidden and shape.factors <= WHOLE_ROW
-
-
 def stages_weights(model: Model) -> bool:
     """Without tensor cores the compiler would keep them in registers, which they would overflow."""
     return model.precision != "fp32" and sum(padded_weights(model.architecture)) <= STAGED_WEIGHTS
@@ -185,8 +181,6 @@ def of_ranking(model: Model) -> Tiling:
 
 def hoists_tower(model: Model) -> bool:
     """Whether top-k keeps a tile's halves and all weights from one user to the next."""
-    shape = model.architecture
-    is_small = (
-        max(shape.hidden, default=0) <= 64 and sum(padded_weights(shape)[1:]) <= STAGED_WEIGHTS
-    )
+    shape, weights = model.architecture, padded_weights(model.architecture)
+    is_small = max(shape.hidden, default=0) <= 64 and sum(weights[1:]) <= STAGED_WEIGHTS
     return bool(shape.hidden) and is_small and model.precision != "fp32"
