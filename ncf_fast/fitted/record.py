@@ -52,11 +52,13 @@ class Move(NamedTuple):
     share: float  # of the smoothing
     power: float  # of a neighbour's degree, by which it is weighted
     ridge: float  # as a share of the mean eigenvalue of the neighbours' Gram matrix
+    damping: float = 0.0  # the power of its coherence by which the moved row is divided
 
 
 NO_VALUES = PairValues()
 ITEM_MOVE = Move(share=0.3, power=0.0, ridge=2.0)
 UNRECORDED_MOVE = Move(share=0.15, power=-0.5, ridge=1.0)  # of a stored model that names none
+UNRECORDED_POWER = -0.25
 
 
 @dataclass
@@ -73,10 +75,11 @@ class Fitted:
     values: PairValues = NO_VALUES
     terms: Terms = NO_TERMS
     item_move: Move = ITEM_MOVE  # which an update must undo
+    user_move_power: float = 0.0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle may be older than some of the options."""
-        self.item_move = UNRECORDED_MOVE
+        self.item_move, self.user_move_power = UNRECORDED_MOVE, UNRECORDED_POWER
         vars(self).update(state, settings=checked_settings(state["settings"], {}))
 
     def settings_as_options(self) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from ..data.lists import Lists
 from ..nn import NCF, module_holding
 from ..options import shape_options_of
 from . import cache
-from .record import KINDS, UNRECORDED_MOVE, Fitted, Move, PairValues
+from .record import KINDS, UNRECORDED_MOVE, UNRECORDED_POWER, Fitted, Move, PairValues
 from .saved_settings import checked_options, checked_settings
 from .tags import Tags
 from .terms import Terms
@@ -169,6 +169,7 @@ def contents(saved: Saved) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "history": fitted.history,
         "terms": fitted.terms.numbers,
         "item_move": fitted.item_move,
+        "user_move_power": fitted.user_move_power,
         "progress": None if snapshot is None else snapshot.progress,
     }
     weights = fitted.module.state_dict()
@@ -263,12 +264,11 @@ def _rebuild(
     fitted.user_tags, fitted.item_tags = (_tags(kind, tensors, module) for kind in KINDS)
     fitted.values = PairValues(**{name: x.numpy() for name, x in under("values", tensors).items()})
     terms = Terms(**description.get("terms", {}) | under("terms", tensors))
-    if not fitted.values.fits(len(seen.items)) or not terms.fits(
-        len(item_ids), settings["factors"]
-    ):
+    if not (fitted.values.fits(len(seen.items)) and terms.fits(len(item_ids), settings["factors"])):
         raise ValueError("its weights, times or terms do not fit its tables")
     fitted.terms = terms.to(device)
     fitted.item_move = Move(*map(float, description.get("item_move", UNRECORDED_MOVE)))
+    fitted.user_move_power = float(description.get("user_move_power", UNRECORDED_POWER))
     return Saved(fitted, options, snapshot)
 
 

@@ -211,6 +211,7 @@ class Fit:
     ) -> tuple[Fitted, Position]:
         """A model trained on `pairs`, which goes on from the checkpoint if there is one."""
         fitted = self._first_model(pairs)
+        fitted.item_move = fitted.item_move._replace(damping=self.schedule.damping)
         snapshot = None if self.resumed is None else self.resumed.snapshot
         self.resumed = None
         position = Position("train", length.epochs)
@@ -238,7 +239,8 @@ class Fit:
         if smoothing is None:
             smoothing = self.schedule.smoothing
         if boost is None:
-            boost = usual_boost(smoothing, vars(self.settings)) if smoothing else 0.0
+            damping = self.schedule.damping
+            boost = usual_boost(smoothing, vars(self.settings), damping) if smoothing else 0.0
         return float(smoothing), float(boost)
 
     def _smooth(self, fitted: Fitted, smoothing: float, boost: float) -> None:

@@ -31,9 +31,9 @@ HASHED_BLOCK = 1 << 22  # weights hashed at a time, with about 130 MB of scratch
 QUANTILE_BITS = 16
 
 SPECTRAL_ITERATIONS = 2
-USER_POWER = -0.5
-# At -0.5, every small island of the graph has a singular value of 1 and takes up a factor.
-ITEM_POWER = -0.3
+# With both at -0.5, the graph's small islands would have high singular values and take up factors.
+USER_POWER, ITEM_POWER = -0.5, -0.3
+USER_PRIOR = 10  # added to a user's degree, since a short list says little about its items
 RIDGE = 1e-5  # of the trace: a table may have more factors than the matrix has rank
 
 FINE_TUNING_RATE = 1e-3  # the rate for new weights would undo the pre-training
@@ -128,23 +128,23 @@ def _orthonormalize(table: torch.Tensor) -> None:
         rows.copy_(rows.float() @ inverse)
 
 
-def _multiply(target: Side, target_power: float, source: Side, source_power: float) -> None:
+def _multiply(target: Side, target_scales: Tensor, source: Side, source_scales: Tensor) -> None:
     """Overwrite the target's table with N, or its transpose, times the source's."""
-    scales = target.degree_to(target_power)
-    for rows, sums in target.sums(source.table, source.degree_to(source_power)):
-        sharding.own(target.table)[rows] = sums.mul_(scales[rows, None])
+    for rows, sums in target.sums(source.table, source_scales):
+        sharding.own(target.table)[rows] = sums.mul_(target_scales[rows, None])
 
 
 def start_spectrally(users: Side, items: Side) -> None:
     """Replace both tables' random rows by unit rows that lie close if they share neighbours.
 
-    With A the matrix of pairs and D the degrees, N = D_users^-0.5 A D_items^-0.3. Subspace
+    With A the matrix of pairs and D the degrees, N = (D_users + 10)^-0.5 A D_items^-0.3. Subspace
     iteration turns the rows towards N's leading subspace. It does not go on to the singular vectors
     themselves: a rotation changes no score, and would make the rows depend on how rounding splits
     near-equal singular values.
     """
+    scales = (users.degree_to(1) + USER_PRIOR) ** USER_POWER, items.degree_to(ITEM_POWER)
     # Only the shorter table is orthonormalized, which is most of the arithmetic.
-    short, long = sorted([(users, USER_POWER), (items, ITEM_POWER)], key=lambda s: len(s[0].table))
+    short, long = sorted(zip((users, items), scales, strict=True), key=lambda s: len(s[0].table))
     with torch.autocast(users.table.device.type, enabled=False):
         for iteration in range(SPECTRAL_ITERATIONS + 1):
             _multiply(*long, *short)

@@ -94,8 +94,8 @@ def _settings_now(fitted: Fitted, options: Options) -> Settings:
             raise ValueError(f"partial_fit cannot change {name} from {was!r} to {value!r}")
     given.pop("initialization", None)  # the start is over
     if given.get("smoothing", trained["smoothing"]) != trained["smoothing"]:
-        boost = usual_boost(given["smoothing"], trained) if given["smoothing"] else 0.0
-        given.setdefault("popularity_boost", boost)
+        boost = usual_boost(given["smoothing"], trained, fitted.item_move.damping)
+        given.setdefault("popularity_boost", boost if given["smoothing"] else 0.0)
     settings = settings_of(fitted, **given)
     check_has_gmf_part(vars(settings))
     return settings
@@ -273,6 +273,7 @@ def continued(
     unsmoothed = replace(settings, smoothing=0.0, popularity_boost=0.0)
     result = Fitted(fitted.module, user_ids, item_ids, seen, asdict(unsmoothed), [*fitted.history])
     result = replace(result, user_tags=fitted.user_tags, item_tags=fitted.item_tags, values=values)
+    result.item_move = result.item_move._replace(damping=fitted.item_move.damping)
     # Only the GMF part learns, unless the tower was trained with it.
     is_mf = not settings.hidden or tower.was_trained_gmf_first(fitted)
     is_placed = is_mf and settings.cosine

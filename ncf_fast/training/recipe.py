@@ -23,6 +23,7 @@ HIGHEST_RATE = 0.02  # a higher one would wipe out the start
 SOFTNESS = 40
 SOFTEST = 0.4  # temperature
 STEPS_PER_EPOCH = 128
+LONG_LIST = 16  # pairs
 RATE_FACTORS = {"lazy_adam": 1, "rowwise_adagrad": 7}  # the recipe knows no others
 
 
@@ -113,6 +114,11 @@ def epochs(factors: int, sizes: DataSizes) -> int:
 def smoothing_ridge(sizes: DataSizes) -> float:
     """Few users leave the items' weaker directions noisy, which a regression would magnify."""
     return round(min(3.0, max(0.2, 1200 / sizes.users)), 1)
+
+
+def damping(factors: int, sizes: DataSizes) -> float:
+    """With fewer factors or short lists, an item that is close to its users deserves its scores."""
+    return 0.5 * (factors >= wanted_factors(sizes) and sizes.pairs >= LONG_LIST * sizes.users)
 
 
 def _shared_negatives(regime: Regime, sizes: DataSizes, batch_size: int) -> int:

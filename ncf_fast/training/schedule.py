@@ -54,6 +54,7 @@ class Schedule(NamedTuple):
     fewest_validation_users: int = 100  # a run must be resumed on the sample that it began with
     follows_time: bool = False  # whether its hold-out is cut by time, if the data has times
     adds_terms: bool = False  # those that the options leave to the library
+    damping: float = 0.0  # of the smoothed items
 
 
 def schedule_for(options: Options, settings: Settings, sizes: DataSizes) -> Schedule:
@@ -68,6 +69,7 @@ def schedule_for(options: Options, settings: Settings, sizes: DataSizes) -> Sche
         fewest_validation_users=FEWEST_USERS,
         follows_time=True,
         adds_terms=smooths,
+        damping=recipe.damping(settings.factors, sizes) if smooths and is_calibrated else 0.0,
     )
 
 
@@ -121,7 +123,8 @@ def length_of(
     return Length(epochs, patience, holds_out, epochs_if_blind)
 
 
-def usual_boost(smoothing: float, settings: Mapping[str, Any]) -> float:
+def usual_boost(smoothing: float, settings: Mapping[str, Any], damping: float) -> float:
     """Smoothing hides an item's popularity from its score. So does cosine, the more the softer."""
-    for_cosine = min(0.6, max(0.1, 1.5 * settings["temperature"] - 0.125))
+    least = 0.05 if damping and smoothing else 0.1  # damping too holds back the rarest items
+    for_cosine = min(0.6, max(least, 1.5 * settings["temperature"] - 0.125))
     return round(for_cosine * settings["cosine"] + 0.1 * min(smoothing, 1.0), 2)

@@ -124,7 +124,7 @@ class Trials:
         validation = self.validation.of_every(step)
         boost = given_boost
         if boost is None:
-            boost = usual_boost(smoothing, self.fitted.settings)
+            boost = usual_boost(smoothing, self.fitted.settings, self.fitted.item_move.damping)
         smoother.apply(smoothing, boost)
         # A tower adds to the score what the boost does not multiply.
         boosts = BOOSTS if given_boost is None and not self.fitted.scorer().has_tower else ()

@@ -2,14 +2,15 @@
 
 With s the smoothing, b the popularity boost, and unit(x) = x / |x|:
 
-    p += s * mean |q| * unit((Q'Q + ridge)^-1 times the sum of the user's items' q / degree^0.25)
+    p += s * mean |q| * unit((Q'Q + ridge)^-1 times the sum of the user's items' q)
     q += 0.3 s * mean |p| * unit((P'P + ridge)^-1 times the sum of its users' p)
-    q *= degree^b
+    q *= degree^b / coherence^damping, with coherence = unit(q) . its users' mean p / mean |p|
 
 A row's degree is its number of pairs, and a user's item counts by the root of its pair's weight.
 The first two lines point a row at the least-squares fit to its neighbours, which discounts what all
-rows of their table have in common. Each changes one table by a function of the other alone, so the
-same lines, backwards and subtracting, give the trained rows back: an update needs no second copy.
+rows of their table have in common. An item of like-minded users is close to everyone who is like
+them, so the third line may damp it. Each line can be solved for its input, so the same lines
+backwards give the trained rows back: an update needs no second copy.
 """
 
 from dataclasses import replace
@@ -27,9 +28,7 @@ from ..options import shape_options_of
 from .device_lists import DeviceLists, moved
 from .neighbours import Side, gram, own_blocks, sides_of
 
-
-def _user_move(fitted: Fitted) -> Move:
-    return Move(share=1.0, power=-0.25, ridge=fitted.settings["smoothing_ridge"])
+LEAST_COHERENCE = 0.2  # so that an item which fits none of its users does not lead every list
 
 
 def gmf_sides(
@@ -42,11 +41,6 @@ def gmf_sides(
     return sides_of(model.user.gmf[: len(seen.offsets) - 1], model.item.gmf[:num_items], seen)
 
 
-def _mean_length(table: Tensor) -> float:
-    lengths = sum(float(rows.float().norm(dim=1).sum()) for rows in own_blocks(table))
-    return sum(sharding.each(table, lengths)) / len(table)
-
-
 def whitening(table: Tensor, ridge: float, *, of_unit_rows: bool = False) -> Tensor:
     """A multiple of (Q'Q + ridge)^-1, for the table Q."""
     products = gram(table, of_unit_rows=of_unit_rows)
@@ -56,28 +50,36 @@ def whitening(table: Tensor, ridge: float, *, of_unit_rows: bool = False) -> Ten
 
 
 def _move(side: Side, neighbours: Side, move: Move, smoothing: float) -> None:
-    step = move.share * smoothing * _mean_length(neighbours.table)
+    """A negative smoothing undoes the positive one, by the same steps in reverse."""
+    lengths = sum(float(rows.float().norm(dim=1).sum()) for rows in own_blocks(neighbours.table))
+    length = sum(sharding.each(neighbours.table, lengths)) / len(neighbours.table)
     inverse = whitening(neighbours.table, move.ridge)
+    table, full_sums = sharding.own(side.table), side.degree_to(1) * length
     for rows, sums in side.sums(neighbours.table, neighbours.degree_to(move.power)):
-        sharding.own(side.table)[rows] += step * F.normalize(sums @ inverse)
+        shift = move.share * smoothing * length * F.normalize(sums @ inverse)
+        block = table[rows] + shift if smoothing > 0 else table[rows].float()
+        if move.damping:
+            coherence = (F.normalize(block) * sums).sum(1) / full_sums[rows]
+            coherence = coherence.clamp(min=LEAST_COHERENCE).where(coherence != 0, 1)  # no pairs
+            block *= coherence[:, None] ** (-move.damping if smoothing > 0 else move.damping)
+        table[rows] = block if smoothing > 0 else block + shift
 
 
 def smooth_newcomer(fitted: Fitted, row: Tensor, history: Lists) -> None:
     """Move the trained GMF part of a user who is not in the tables, as the others' were moved.
 
     The served items' directions stand in for the trained items, from which they differ little.
-    They count equally, since their degrees would take a pass over all pairs.
     """
     items = as_model(fitted.module).item.gmf
     assert items is not None
-    smoothing = fitted.settings["smoothing"]
+    smoothing, ridge = fitted.settings["smoothing"], fitted.settings["smoothing_ridge"]
     if fitted.settings["cosine"]:
         row.copy_(F.normalize(row))
     if not smoothing:
         return
     with torch.autocast(row.device.type, enabled=False):
         if fitted.whitening is None:
-            fitted.whitening = whitening(items, _user_move(fitted).ridge, of_unit_rows=True).cpu()
+            fitted.whitening = whitening(items, ridge, of_unit_rows=True).cpu()
         liked = items[torch.from_numpy(history.items).to(row.device)].float()
         direction = F.normalize(liked).sum(0, keepdim=True) @ fitted.whitening.to(row.device)
     length = 1 if fitted.settings["cosine"] else liked.norm(dim=1).mean()
@@ -99,6 +101,7 @@ class Smoother:
         num_items: int | None = None,
     ) -> None:
         self.fitted = fitted
+        self.user_move = Move(1.0, fitted.user_move_power, fitted.settings["smoothing_ridge"])
         self.users, self.items = gmf_sides(fitted.module, seen, num_items)
         if weights is not None:
             roots = moved(sharding.own(weights), self.users.table.device).sqrt()
@@ -111,7 +114,7 @@ class Smoother:
                 for rows in own_blocks(self.users.table) + own_blocks(self.items.table):
                     rows.copy_(F.normalize(rows.float()))
             if smoothing:
-                _move(self.users, self.items, _user_move(self.fitted), smoothing)
+                _move(self.users, self.items, self.user_move, smoothing)
                 _move(self.items, self.users, self.fitted.item_move, smoothing)
         self._record(smoothing=smoothing)
         self.boost(boost)
@@ -131,7 +134,7 @@ class Smoother:
         if smoothing := self.fitted.settings["smoothing"]:
             with torch.autocast(self.users.table.device.type, enabled=False):
                 _move(self.items, self.users, self.fitted.item_move, -smoothing)
-                _move(self.users, self.items, _user_move(self.fitted), -smoothing)
+                _move(self.users, self.items, self.user_move, -smoothing)
         self._record(smoothing=0.0)
 
     def _record(self, **changes: float) -> None:

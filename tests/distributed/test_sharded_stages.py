@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from ncf_fast import Recommender
 from ncf_fast.data import planted_interactions
+from ncf_fast.fitted.record import fitted_of
 from ncf_fast.training import examples, terms
 
 PARTS = 4
@@ -29,6 +30,7 @@ FITS = {
         f"--shared-negatives --negative-sampling popularity {TERMS}",
         "small_blocks",
     ),
+    "damped": ("long.csv", "--factors 64", None),
     "filtered": ("parts", "--epochs 1 --min-item-count 15", None),
     "mixed-ids": ("mixed", "--epochs 1", None),
     "saturated": ("saturated.csv", "--epochs 2 --patience 1 --item-to-item 0", None),
@@ -68,6 +70,7 @@ def write_data(folder):
     genres.to_csv(folder / "genres.csv", index=False)
     everything = pd.DataFrame({"user": "omnivore", "item": items})
     pd.concat([frame[["user", "item"]], everything]).to_csv(folder / "saturated.csv", index=False)
+    planted_interactions(400, 200, 20).to_frame().to_csv(folder / "long.csv", index=False)
     numbers = pd.Series(frame.user.factorize()[0], frame.index).astype(str)
     write_parts(frame.assign(user=numbers.replace("7", "seven")), folder / "mixed")
     os.truncate(shutil.copytree(folder / "parts", folder / "damaged") / "part-2.parquet", 500)
@@ -102,6 +105,8 @@ def seen(work, rows):
     cases["stopped"] = sharded("resumed", *FITS["period"][:2], "terminated")
     cases["unfinished"] = command("recommend", "resumed-state", "--all -k 1"), None
     cases["resumed"] = sharded("resumed", "parts", FITS["period"][1] + " --resume")
+    cases["stopped damped"] = sharded("redamped", *FITS["damped"][:2], "terminated")
+    cases["resumed damped"] = sharded("redamped", "long.csv", FITS["damped"][1] + " --resume")
     cases["kept"] = fit("kept", "parts", "--shard-tables --checkpoint kept --epochs 1"), None
     cases["again"] = fit("kept", "parts", "--shard-tables --checkpoint kept --epochs 2"), None
     cases["damaged part"] = sharded("broken", "damaged", "")
@@ -171,6 +176,12 @@ def test_a_stopped_fit_can_be_served_and_resumes_to_the_same_model(work, seen):
     assert seen["unfinished"][0]["output"].count("\n") == 1 + 400
     assert "epoch 1 " not in seen["resumed"][0]["printed"]
     work.assert_same_tensors("resumed", "period")
+
+
+def test_a_resumed_fit_damps_its_items_as_an_unbroken_one_does(work, seen):
+    assert all(rank["error"] for rank in seen["stopped damped"])
+    work.assert_same_tensors("redamped", "damped")
+    assert fitted_of(Recommender.load(work.folder / "redamped")).item_move.damping
 
 
 def test_an_output_that_is_the_checkpoint_stays_sharded_and_outlives_the_next_fit(work, seen):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from ncf_fast import Interactions, Recommender, evaluate
 from ncf_fast.data import planted_interactions
 from ncf_fast.data.lists import Lists
-from ncf_fast.fitted.record import fitted_of
+from ncf_fast.fitted.record import Move, fitted_of
 from ncf_fast.training import neighbours, smoothing
 from ncf_fast.training.initial import start_spectrally
 
@@ -58,7 +58,7 @@ def test_the_start_spans_the_leading_singular_vectors(shape):
     users, items = gmf_tables(model.fit(data))
     torch.testing.assert_close(users.norm(dim=1), torch.ones(len(users)).double())
     matrix = matrix_of(data)
-    normalized = matrix * matrix.sum(1, keepdim=True) ** -0.5 * matrix.sum(0) ** -0.3
+    normalized = matrix * (matrix.sum(1, keepdim=True) + 10) ** -0.5 * matrix.sum(0) ** -0.3
     # The eight genres are the eight leading directions, so their cosines should be the start's.
     left, values, right = torch.linalg.svd(normalized)
     exact = F.normalize(left[:, :8] * values[:8]) @ F.normalize(right[:8].T * values[:8]).T
@@ -89,30 +89,56 @@ def test_the_start_and_the_smoothing_allocate_nothing_as_large_as_a_table(monkey
     assert 0 < largest < 5000 * 64 * 4 / 4
 
 
-@pytest.mark.parametrize("cosine", [True, False])
-def test_smoothing_is_its_formula_and_can_be_undone(halves, cosine):
-    options = {"factors": 32, "cosine": cosine, "epochs": 2, "random_state": 0}
-    users, items = gmf_tables(Recommender(**options).fit(halves[0]))
-    model = Recommender(**options, smoothing=0.7, popularity_boost=0.3).fit(halves[0])
+@pytest.mark.parametrize(
+    ("options", "per_user", "damping"),
+    [
+        ({"factors": 64}, 20, 0.5),
+        ({"factors": 64}, 12, 0),
+        ({"factors": 32}, 20, 0),
+        ({"factors": 64, "initialization": "random"}, 20, 0),
+        ({"factors": 64, "cosine": True}, 20, 0),
+        ({"factors": 64, "cosine": False}, 20, 0),
+    ],
+)
+def test_smoothing_is_its_formula_and_can_be_undone(options, per_user, damping, tmp_path):
+    data, cosine = planted_interactions(300, 160, per_user), options.get("cosine", True)
+    options = options | {"epochs": 2, "random_state": 0}
+    users, items = gmf_tables(Recommender(**options, smoothing=0).fit(data))
+    model = Recommender(**options, smoothing=0.7, popularity_boost=0.3).fit(data)
     if cosine:
         users, items = F.normalize(users), F.normalize(items)
 
-    def step(matrix, rows, power, ridge):
+    def step(matrix, rows, ridge):
         gram = rows.T @ rows
-        gram += ridge * gram.diagonal().mean() * torch.eye(32)
-        sums = (matrix * matrix.sum(0) ** power) @ rows
-        return rows.norm(dim=1).mean() * F.normalize(sums @ gram.inverse())
+        gram += ridge * gram.diagonal().mean() * torch.eye(len(gram))
+        return rows.norm(dim=1).mean() * F.normalize(matrix @ rows @ gram.inverse())
 
-    matrix = matrix_of(halves[0])
-    moved_users = users + 0.7 * step(matrix, items, -0.25, model.settings_["smoothing_ridge"])
-    moved_items = items + 0.3 * 0.7 * step(matrix.T, moved_users, 0, 2)
-    moved_items *= matrix.sum(0)[:, None] ** 0.3
+    matrix = matrix_of(data)
+    moved_users = users + 0.7 * step(matrix, items, model.settings_["smoothing_ridge"])
+    moved_items = items + 0.3 * 0.7 * step(matrix.T, moved_users, 2)
+    closeness = moved_users @ F.normalize(moved_items).T / moved_users.norm(dim=1).mean()
+    coherence = (matrix * closeness).sum(0) / matrix.sum(0)
+    moved_items *= (matrix.sum(0) ** 0.3 / coherence.clamp(min=0.2) ** damping)[:, None]
     torch.testing.assert_close(gmf_tables(model), [moved_users, moved_items], rtol=0, atol=1e-4)
     assert not model.module_.head.architecture.cosine
 
-    model.set_params(smoothing=0, popularity_boost=0).partial_fit(halves[0], epochs=0)
-    torch.testing.assert_close(gmf_tables(model), [users, items], rtol=0, atol=1e-4)
-    assert model.module_.head.architecture.cosine == cosine
+    model.partial_fit(data, epochs=0).save(tmp_path / "model")
+    torch.testing.assert_close(gmf_tables(model), [moved_users, moved_items], rtol=0, atol=1e-4)
+    for each in (model, Recommender.load(tmp_path / "model"), pickle.loads(pickle.dumps(model))):
+        each.set_params(smoothing=0, popularity_boost=0).partial_fit(data, epochs=0)
+        torch.testing.assert_close(gmf_tables(each), [users, items], rtol=0, atol=1e-4)
+        assert each.module_.head.architecture.cosine == cosine
+
+
+def test_damping_lifts_an_unfitting_item_only_so_far_and_one_without_pairs_not_at_all():
+    users = torch.tensor([[1.0, 0.0], [1.0, 0.0]])
+    items = torch.tensor([[1.0, 0.0], [-1.0, 0.0], [0.0, 1.0]])
+    sides = neighbours.sides_of(users, items, Lists.of(np.array([0, 1]), np.array([0, 1]), 2))
+    move = Move(share=0.0, power=0.0, ridge=1.0, damping=0.5)
+    smoothing._move(*reversed(sides), move, 1.0)
+    torch.testing.assert_close(items.norm(dim=1), torch.tensor([1, 0.2**-0.5, 1]))
+    smoothing._move(*reversed(sides), move, -1.0)
+    torch.testing.assert_close(items.norm(dim=1), torch.ones(3))
 
 
 @pytest.fixture(scope="module")
