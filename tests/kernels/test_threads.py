@@ -5,16 +5,19 @@ import pytest
 import torch
 
 from ncf_fast import Interactions, Recommender, optim
+from ncf_fast.ops.head import Head
 from ncf_fast_kernels.cpu import operations, steps
 
 OPTIONS = {"epochs": 1, "batch_size": 4096, "device": "cpu", "backend": "numba", "random_state": 0}
 # Adam would turn the rounding of a gradient near 0 into a whole step, so its rate is small.
+# Dropout keeps the softmax's gradient of a bias from cancelling.
+ADAM = {"dropout": 0.1, "learning_rate": 1e-3, "head_learning_rate": 1e-3}
 CASES = {
-    "adam": {"dropout": 0.1, "learning_rate": 1e-3, "head_learning_rate": 1e-3},
+    "adam": ADAM,
     "adagrad": {"loss": "bce", "optimizer": "rowwise_adagrad", "head_learning_rate": 1e-3},
     "sgd": {"model": "gmf", "loss": "bpr", "optimizer": "sgd", "negatives": 8},
     "shared": {"model": "mf", "factors": 256, "optimizer": "sgd", "shared_negatives": True},
-    "dense": {"optimizer": "adam", "learning_rate": 1e-3, "head_learning_rate": 1e-3},
+    "dense": ADAM | {"optimizer": "adam"},
 }
 
 
@@ -26,6 +29,20 @@ def data():
     return Interactions(keys // 200, keys % 200, weights=rng.uniform(0.5, 2, len(keys)))
 
 
+@pytest.fixture
+def decided_units(monkeypatch):
+    """Each ReLU starts clearly on or off, since rounding would flip one that is near 0."""
+    reset = Head.reset_parameters
+
+    def with_biases(head, generator=None):
+        reset(head, generator)
+        for layer, size in zip(head.layers, (0.2, 1.0), strict=False):
+            layer.bias.data[::2], layer.bias.data[1::2] = size, -size
+
+    monkeypatch.setattr(Head, "reset_parameters", with_biases)
+
+
+@pytest.mark.usefixtures("decided_units")
 @pytest.mark.usefixtures("two_threads")  # which also puts the count back
 @pytest.mark.parametrize("name", CASES)
 def test_training_on_two_threads_gives_the_values_of_one(data, monkeypatch, name):
@@ -53,7 +70,7 @@ def test_training_on_two_threads_gives_the_values_of_one(data, monkeypatch, name
     assert two.history_[0]["loss"] == pytest.approx(one.history_[0]["loss"], rel=1e-6)
     for key, before in start.module_.state_dict().items():
         alone, together = (model.module_.state_dict()[key] for model in (one, two))
-        assert (together - alone).norm() <= 1e-3 * (alone - before).norm(), key
+        assert (together - alone).norm() <= 1e-4 * (alone - before).norm(), key
     assert not one.module_.item_embedding.weight.equal(start.module_.item_embedding.weight)
 
 
