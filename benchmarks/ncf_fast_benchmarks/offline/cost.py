@@ -24,11 +24,6 @@ GROWTH = 0.1
 QUICK = ("paper", "mf")
 
 
-def seconds_at_best(cost: Cost) -> float:
-    moving = cost.bytes / H100_BYTES_PER_SECOND
-    return max(moving, (cost.instructions or 0) / H100_INSTRUCTIONS_PER_SECOND)
-
-
 def loss_instructions(costs: list[Cost]) -> float:
     """Without a tower the pass does most of the updating too, so there all of that counts."""
     names = [cost.kernel for cost in costs]
@@ -46,6 +41,8 @@ def count(case: str, optimizer: str) -> dict[str, Any]:
         with meter:
             work()
     costs = meter.costs
+    moving = (cost.bytes / H100_BYTES_PER_SECOND for cost in costs)
+    running = ((cost.instructions or 0) / H100_INSTRUCTIONS_PER_SECOND for cost in costs)
 
     def each(total: float | None) -> float | None:
         return None if total is None else float(f"{total / triples:.4g}")
@@ -57,7 +54,7 @@ def count(case: str, optimizer: str) -> dict[str, Any]:
         "bytes_per_triple": each(sum(cost.bytes for cost in costs)),
         "loss_instructions_per_triple": each(loss_instructions(costs)),
         "instructions_per_triple": each(sum(cost.instructions or 0 for cost in costs)),
-        "estimated_bound_per_second": float(f"{triples / sum(map(seconds_at_best, costs)):.3g}"),
+        "estimated_bound_per_second": float(f"{triples / sum(map(max, moving, running)):.3g}"),
         "kernels": [
             {
                 "kernel": cost.kernel,

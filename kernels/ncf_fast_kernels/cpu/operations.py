@@ -39,7 +39,7 @@ from .matrix import Matrix, RawRows, address_of, matrix_of, padded, round_up, ro
 from .rows import RawTable, Sink
 from .slots import copy_ids
 from .updates import RawRule, Target
-from .workspace import Workspace, new_workspace
+from .workspace import new_workspace
 
 # What moving one float of a row, and drawing one negative, cost in matmul FLOPs.
 ROW_FLOAT_FLOPS, DRAW_FLOPS = 40, 1000
@@ -130,16 +130,12 @@ def threads_for_pass(shape: Architecture, inputs: RawInputs, users: int) -> int:
     return threads_for(users * flops_per_positive(shape, inputs.columns, inputs.shared_count))
 
 
-_built = per_thread(new_workspace)
+_workspace_for = per_thread(new_workspace)
 
 
 def fewest_users(architecture: Architecture, users: int) -> int:
     """In a tile. Under BatchNorm, all of a batch's users must be in one."""
     return max(1, round_up(users, 64)) if architecture.batch_norm else 1
-
-
-def workspace_for(architecture: Architecture, columns: int, shared: int, users: int) -> Workspace:
-    return _built(architecture, columns, shared, fewest_users(architecture, users))
 
 
 def run_pass(
@@ -154,7 +150,7 @@ def run_pass(
     sums = [0.0] * threads
 
     def task(thread: int) -> None:
-        ws = workspace_for(shape, inputs.columns, inputs.shared_count, users)
+        ws = _workspace_for(shape, inputs.columns, inputs.shared_count, fewest_users(shape, users))
         rows = share(users, thread, threads)
         arguments = ws, inputs, objective, outputs[thread], rows.start, rows.stop
         sums[thread] = call(fused.run, shape.batch_norm, *arguments)
