@@ -65,12 +65,10 @@ SUITES = {
         "step": Run("ncf-bench features --threads 1 --only step"),
         "recall": Run("ncf-bench features --threads 1 --only amazon-toys citeulike", 1, False),
     },
-    # The rivals take hours to tune, and use none of our models, so their last results stand.
+    # The rivals take hours to tune, and use none of our models, so their last settings stand.
     "accuracy": {
         "defaults": Run(f"{ACCURACY} --only defaults --tuned {RESULTS}/accuracy.json", 1, False),
-        "by-time": Run(
-            f"{ACCURACY} --only last windows --rivals {RESULTS}/accuracy.json", 1, False
-        ),
+        "by-time": Run(f"{ACCURACY} --only last windows --tuned {RESULTS}/accuracy.json", 1, False),
         "without": Run(f"{ACCURACY} --only without", 1, False),
         "published": Run(f"{ACCURACY} --only paper ml-1m", 1, False),
         "gowalla": Run(f"{ACCURACY} --only gowalla/defaults gowalla/64", 1, False),

@@ -49,7 +49,7 @@ _BY_TIME = {
     ),
 }
 _NO_TERMS = {"recency": 0, "item_to_item": 0, "trend": 0}
-_WITHOUT = {"last": ("recency", "item_to_item", "terms"), "windows": ("trend", "terms")}
+_WITHOUT = {"last": (*_NO_TERMS, "terms"), "windows": ("trend", "terms")}
 _SMOOTHED = {"model": "mf", "factors": 192, "epochs": 6, "popularity_boost": 0.05}
 _TOWER = {"mlp_dim": 32, "hidden": (32, 16, 8)}
 _GMF_8 = _schedule(0.01, 0.15, 15, model="gmf", factors=8, loss="bce", negatives=4, l2=0)

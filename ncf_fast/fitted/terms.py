@@ -32,7 +32,7 @@ class Terms(NamedTuple):
 
     recency: float = 0.0
     decay: float = 1.0  # of an item's weight, for each later item of its user
-    half_life: float = 0.12  # of a pair's share in the trend, as a share of all pairs
+    half_life: float = 0.06  # the share of later pairs at which one counts half in the trend
     user_length: float = 0.0  # gives a visitor's scores a known user's spread; 0 if no closed form
     whitening: Tensor | None = None  # W, [factors, factors]
     neighbours: Tensor | None = None  # [items, at most 64] int32

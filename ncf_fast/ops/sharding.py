@@ -109,10 +109,10 @@ def overlap(rows: slice, block: slice) -> tuple[slice, slice]:
     return first, second
 
 
-def total(whole: Any, values: Tensor) -> Tensor:
-    """The sum of the ranks' `values`, which may be overwritten."""
+def total(whole: Any, values: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+    """The sum, or this `op`, of the ranks' `values`, which may be overwritten."""
     if isinstance(whole, Sharded):
-        dist.all_reduce(values := values.contiguous())
+        dist.all_reduce(values := values.contiguous(), op)
     return values
 
 

@@ -33,8 +33,8 @@ RECENCIES = (0.0, 0.3, 1.0, 3.0)
 ITEM_TO_ITEMS = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
 JUDGED_SHARE = 0.4  # of the pairs, at most, whose neighbours are summed to choose that weight
 TRENDS = (0.0, 0.5, 1.0, 2.0, 4.0)
-HALF_LIVES = NO_TERMS.half_life, 0.025
-USUAL_TREND = 2.5  # for the next period, if the items drift
+HALF_LIVES = NO_TERMS.half_life, 0.01
+USUAL_TREND = 1.5  # for the next period, if the items drift
 # A boost this far from the shortlist's own would lift items that it lacks, and needs a new one.
 FAR_BOOST = 0.25
 MOST_SHORTLISTS = 3
@@ -206,7 +206,7 @@ class Trials:
     def _trend(
         self, maker: TermMaker, lists: Shortlist, usual: TermWeights, weights: Iterable[float]
     ) -> tuple[TermWeights, Shortlist]:
-        lifts = {h: maker.spread * maker.trend(h).log_ratios[lists.items] for h in HALF_LIVES}
+        lifts = {h: maker.spread * maker.trend(h).lifts[lists.items] for h in HALF_LIVES}
 
         def scores_at(each: TermWeights) -> Tensor:
             return lists.scores + each.trend * lifts[each.half_life]
@@ -222,7 +222,8 @@ class Trials:
         validation, plain, usual = self.validation, maker.scorer, self.fitted.settings
         recency, trend = given["recency"], given["trend"]
         if trend is None:
-            trend = usual["trend"] or USUAL_TREND * (self.is_period and drifts(maker.items_in_time))
+            is_drifting = self.is_period and drifts(maker.pairs, maker.timeline)
+            trend = usual["trend"] or USUAL_TREND * is_drifting
         weights = TermWeights(trend=trend, half_life=self.fitted.terms.half_life)
         both = plain._replace(terms=maker.terms(weights._replace(recency=float(recency != 0))))
         shortlists = self._shortlist or validation.shortlist(plain), validation.shortlist(both)

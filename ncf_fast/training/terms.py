@@ -31,6 +31,7 @@ PARTNERS = 32  # of an item among its user's others, where there is none
 MOST_OCCURRENCES = 256  # of one item, evenly spaced among its users
 CPU_OCCURRENCES = 1 << 13  # summed at a time
 GPU_OCCURRENCES = 1 << 18
+FADING = 1.5  # a power of age: an exponential forgets rare items too soon, or sees new ones late
 DRIFT_ERRORS = 3.5
 SAMPLED_USERS, SAMPLED_ITEMS = 128, 512
 
@@ -127,23 +128,33 @@ def item_neighbours(
 
 
 class Trend(NamedTuple):
-    recent: Tensor  # each item's users, of whom an earlier one counts for less
-    log_ratios: Tensor  # of that to what the item's share of all pairs would give
+    recent: Tensor  # each item's users, of whom an earlier or a busier one counts for less
+    lifts: Tensor  # of mean 0, which an item with no pairs can then be given
 
 
-def trend_of(items: Tensor, num_items: int, half_life: float) -> Trend:
-    """From the pairs' items in time order. Time is counted in pairs, so no odd date can skew it."""
-    own, later = sharding.own(items), len(items) - sharding.span(items).stop
-    ages = torch.arange(later, later + len(own), device=items.device).flip(0)
-    weights = torch.exp2(ages / (-half_life * len(items)))
-    recent = sharding.total(items, weights.new_zeros(num_items).index_add_(0, own, weights))
-    counts = sharding.total(items, torch.bincount(own, minlength=num_items))
-    expected = counts * (sharding.total(items, weights.sum()) / len(items))
-    return Trend(recent, ((recent + 0.5) / (expected + 0.5)).log())
+def trend_of(pairs: DeviceLists, num_items: int, timeline: Timeline, half_life: float) -> Trend:
+    """Time is counted in pairs, so no odd date can skew it. docs/models.md has the formula."""
+    whole, own, users = pairs.items, pairs.own, pairs.own.users
+    later = timeline.now - 1 - sharding.own(timeline.ranks)
+    rate = (2 ** (1 / FADING) - 1) / (half_life * timeline.now)
+    weights = (later.clamp(min=0) * rate).add_(1).pow_(-FADING).mul_(later >= 0)
+    mass = sharding.total(whole, weights.sum())
+    activity = weights.new_zeros(len(own.counts)).index_add_(0, users, weights)
+    weights *= (activity + 10).rsqrt()[users]  # one user's spree is no fashion
+    votes = sharding.total(whole, weights.new_zeros(num_items).index_add_(0, own.items, weights))
+    counts = sharding.total(whole, torch.bincount(own.items[later >= 0], minlength=num_items))
+    recent, expected = (each * (mass / each.sum()) for each in (votes, counts))
+    oldest = later.new_zeros(num_items).scatter_reduce_(0, own.items.long(), later, "amax")
+    oldest = sharding.total(whole, oldest, torch.distributed.ReduceOp.MAX)
+    ages = (oldest / timeline.now).where(counts > 0, 1)  # that an item will come is not yet known
+    lifts = ((recent + 0.5) ** 1.4 / (expected + 0.5) / (ages + 0.05) ** 0.6).log()
+    return Trend(recent, lifts - lifts.mean())
 
 
-def drifts(items: Tensor) -> bool:
-    """Whether the items' mean places in this order differ by more than a shuffle's would."""
+def drifts(pairs: DeviceLists, timeline: Timeline | None) -> bool:
+    """Whether the items' mean places in time differ by more than a shuffle's would."""
+    assert timeline is not None
+    items = timeline.in_order(pairs.items)
     own, span = sharding.own(items), sharding.span(items)
     first, last = (place / max(1, len(items) - 1) - 0.5 for place in (span.start, span.stop - 1))
     places = torch.linspace(first, last, len(own), device=items.device)  # of variance 1 / 12
@@ -177,13 +188,9 @@ class TermMaker:
     def spread(self) -> float:
         return self._spread_of(self.scorer.query(self.sample))
 
-    @cached_property
-    def items_in_time(self) -> Tensor:
-        assert self.timeline is not None
-        return self.timeline.in_order(self.pairs.items)
-
     def trend(self, half_life: float) -> Trend:
-        return trend_of(self.items_in_time, self.num_items, half_life)
+        assert self.timeline is not None
+        return trend_of(self.pairs, self.num_items, self.timeline, half_life)
 
     @cached_property
     def whitening(self) -> Tensor:
@@ -207,8 +214,8 @@ class TermMaker:
         if weights.recency:
             terms = terms._replace(whitening=self.whitening)
         if weights.trend:
-            log_ratios = self.trend(weights.half_life).log_ratios
-            terms = terms._replace(trend=weights.trend * self.spread * log_ratios)
+            lifts = self.trend(weights.half_life).lifts
+            terms = terms._replace(trend=weights.trend * self.spread * lifts)
         if weights.item_to_item:
             terms = self._with_neighbours(terms, weights.item_to_item, is_sequential)
         return terms
@@ -236,5 +243,5 @@ def keep_pair_values(fitted: Fitted, data: Interactions) -> None:
     weights = None if data.weights is None else data.weights.copy()
     timeline, fitted.values = timed(pairs, weights, times_of(data))
     if timeline is not None and timeline.is_clock:
-        trend = trend_of(timeline.in_order(pairs.items), data.num_items, NO_TERMS.half_life)
+        trend = trend_of(pairs, data.num_items, timeline, NO_TERMS.half_life)
         fitted.terms = Terms(popularity=trend.recent)

@@ -10,10 +10,10 @@ import torch
 
 from ncf_fast import Features, Interactions, Recommender, evaluate, split
 from ncf_fast.cli import main
-from ncf_fast.data.lists import Lists
+from ncf_fast.data.lists import Lists, seen_in
 from ncf_fast.fitted import cache, scorer
 from ncf_fast.fitted.record import fitted_of
-from ncf_fast.training import device_lists, terms
+from ncf_fast.training import device_lists, terms, timeline
 
 TERMS = {"recency": 1.0, "item_to_item": 4.0, "trend": 1.0}
 OFF = dict.fromkeys(TERMS, 0)
@@ -87,11 +87,14 @@ def test_scores_are_the_documented_formula(frame):
     towards = unit(weights @ unit(q) @ np.linalg.inv(gram + ridge))
     dense = (p + np.linalg.norm(p, axis=1, keepdims=True) * towards) / 2 @ q.T
 
-    ages = frame.time.rank(ascending=False) - 1
-    decayed = 0.5 ** (ages / (own.half_life * len(frame)))
-    recent, counts = decayed.groupby(frame.item).sum(), frame.groupby("item").size()
-    log_ratios = np.log((recent + 0.5) / (counts * decayed.mean() + 0.5)).to_numpy()
-    dense += (p @ q.T).std(1).mean() * log_ratios
+    later = (frame.time.rank(ascending=False) - 1) / len(frame)
+    faded = (1 + (2 ** (2 / 3) - 1) * later / 0.06) ** -1.5
+    votes = faded / np.sqrt(faded.groupby(frame.user).transform("sum") + 10)
+    recent = votes.groupby(frame.item).sum() * faded.sum() / votes.sum()
+    expected = frame.groupby("item").size() * faded.mean()
+    ages = later.groupby(frame.item).max()
+    lifts = 1.4 * np.log(recent + 0.5) - np.log(expected + 0.5) - 0.6 * np.log(ages + 0.05)
+    dense += (p @ q.T).std(1).mean() * (lifts - lifts.mean()).to_numpy()
     np.testing.assert_allclose(model.user_vectors() @ model.item_vectors().T, dense, atol=1e-4)
     sparse = weights @ matrix_of(own.neighbours, own.affinities)
     assert sparse.max(1).mean() == pytest.approx(4 * (p @ q.T).std(1).mean(), rel=0.02)
@@ -329,6 +332,27 @@ def test_unknown_users_get_what_is_popular_now():
     for times, expected in ((np.arange(40), "new"), (np.zeros(40), "old")):
         model = Recommender(epochs=0).fit(Interactions(range(40), items, timestamps=times))
         assert model.recommend("guest", unknown="popular")[0][0] == expected
+
+
+def test_a_few_users_sprees_do_not_outvote_many_users():
+    sprees = [(user, item) for item in range(1, 2000) for user in (-1, -2, -3)]
+    users, items = zip(*sprees, (1, 0), (2, 0), strict=True)
+    model = Recommender(epochs=0).fit(Interactions(users, items, timestamps=np.arange(len(users))))
+    assert model.recommend("guest", unknown="popular")[0][0] == 0
+
+
+def test_the_trend_that_validation_judges_knows_nothing_of_its_period(frame):
+    def trend(frame, now):
+        data = timed(frame)
+        pairs = device_lists.on_device(seen_in(data), "cpu")
+        line, _ = timeline.timed(pairs, None, timeline.times_of(data))
+        lifts = terms.trend_of(pairs, data.num_items, line._replace(now=now), 0.06).lifts
+        return pd.Series(lifts.numpy(), np.unique(frame.item))
+
+    past = frame.nsmallest(100, "time")
+    judged, alone = trend(frame, 100), trend(past, 100)
+    np.testing.assert_allclose((judged - alone).dropna().diff()[1:], 0, atol=1e-5)
+    assert judged.drop(alone.index).max() < judged[alone.index].median()
 
 
 def test_a_default_fit_learns_what_comes_next():
