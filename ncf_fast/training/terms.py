@@ -27,10 +27,9 @@ RIDGE = 3.0  # as a share of the mean eigenvalue: one user's few items need more
 NEIGHBOURS = 64  # kept for each item
 WINDOW = 8  # places before and after an item, where there is an order
 BACKWARD_SHARE = 0.5
-PARTNERS = 32  # of an item among its user's others, where there is none
+PARTNER_BITS = 5  # where there is none, an item has 32 partners; a shift is faster than a division
 MOST_OCCURRENCES = 256  # of one item, evenly spaced among its users
-CPU_OCCURRENCES = 1 << 13  # summed at a time
-GPU_OCCURRENCES = 1 << 18
+CPU_OCCURRENCES, GPU_OCCURRENCES = 1 << 13, 1 << 18  # summed at a time
 FADING = 1.5  # a power of age: an exponential forgets rare items too soon, or sees new ones late
 DRIFT_ERRORS = 3.5
 SAMPLED_USERS, SAMPLED_ITEMS = 128, 512
@@ -71,9 +70,9 @@ def _partners(places: Tensor, counts: Tensor, is_sequential: bool) -> tuple[Tens
         others = torch.cat([places + steps, places - steps], 1)
         weights = torch.cat([1 / steps, BACKWARD_SHARE / steps])
         return others, weights * ((others >= 0) & (others < counts))
-    steps = torch.arange(PARTNERS, device=places.device)
-    others = (places + 1 + steps * (counts - 1).clamp(min=PARTNERS) // PARTNERS) % counts
-    return others, counts**-0.35 * (steps < counts - 1)
+    steps = torch.arange(1 << PARTNER_BITS, device=places.device)
+    others = places + 1 + (steps * (counts - 1).clamp(min=len(steps)) >> PARTNER_BITS)
+    return others - counts * (others >= counts), counts**-0.35 * (steps < counts - 1)
 
 
 def item_neighbours(
@@ -115,12 +114,13 @@ def item_neighbours(
         entry = by_item.items[(by_item.offsets[own] + nth)[found]]
         first, count = pairs.offsets[users[entry], None], counts[users[entry], None]
         others, weights = _partners(entry[:, None] - first, count, ages is not None)
-        partners = items.take(first + others * (weights > 0))
+        partners = items.index_select(0, (first + others * (weights > 0)).ravel()).view_as(others)
         addends = [sharding.joined(whole, x) for x in (rows[found, None], partners, weights)]
         kept, in_block = sharding.overlap(span, block)
         if len(rows) and kept.start < kept.stop:
             sums = SparseRows.summing(*addends)
-            values = sums.values**scaling.power * own_scales[block][sums.rows] * scales[sums.items]
+            values = sums.values**scaling.power * own_scales[block].index_select(0, sums.rows)
+            values *= scales.index_select(0, sums.items)  # twice as fast as indexing
             best = SparseRows(sums.keys, values).largest(block.stop - start, width)
             neighbours[kept], affinities[kept] = (part[in_block] for part in best)
         start = block.stop
